@@ -1,0 +1,10 @@
+// Process groups and collective communication. Start with collectives::init().
+#pragma once
+
+#include <collectives/buffer.h>
+#include <collectives/communicator.h>
+#include <collectives/error.h>
+#include <collectives/group.h>
+#include <collectives/init.h>
+#include <collectives/types.h>
+#include <collectives/work.h>

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <collectives/buffer.h>
+#include <collectives/types.h>
+#include <collectives/work.h>
+
+#include <cstddef>
+#include <functional>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace collectives {
+
+namespace detail {
+class Group;
+struct Access;
+}  // namespace detail
+
+/// The operations of a group. Every root and peer is a rank of this group.
+///
+/// All ranks make the same collective calls in the same order, and one thread at a time submits to a
+/// group. A call on CPU buffers has finished when it returns; one on CUDA buffers is ordered on its
+/// stream. Failures are thrown as Error. This is a shared handle: a copy is the same group.
+class Communicator {
+ public:
+  int rank() const noexcept;
+  int size() const noexcept;
+  /// The members' world ranks, in group order.
+  const std::vector<int>& ranks() const noexcept;
+  /// The name that errors use.
+  const std::string& name() const noexcept;
+
+  /// Every rank gets the same bits. `out` may be `in`.
+  void all_reduce(Buffer data, ReduceOp op = ReduceOp::sum, const CallOptions& options = {});
+  void all_reduce(ConstBuffer in, Buffer out, ReduceOp op = ReduceOp::sum, const CallOptions& options = {});
+  /// Only the root needs `out`, which may be its `in`.
+  void reduce(ConstBuffer in, Buffer out, int root, ReduceOp op = ReduceOp::sum,
+              const CallOptions& options = {});
+  /// `in` holds size() blocks; rank r gets the reduction of block r. `out` may be that block of `in`.
+  void reduce_scatter(ConstBuffer in, Buffer out, ReduceOp op = ReduceOp::sum,
+                      const CallOptions& options = {});
+  /// Block r has in_counts[r] elements. All ranks pass the same counts.
+  void reduce_scatter_v(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
+                        ReduceOp op = ReduceOp::sum, const CallOptions& options = {});
+
+  void broadcast(Buffer data, int root, const CallOptions& options = {});
+  /// `out` gets one block from each rank, in rank order. `in` may be this rank's block of `out`.
+  void all_gather(ConstBuffer in, Buffer out, const CallOptions& options = {});
+  /// Block r has out_counts[r] elements. All ranks pass the same counts.
+  void all_gather_v(ConstBuffer in, Buffer out, std::span<const std::size_t> out_counts,
+                    const CallOptions& options = {});
+  /// Only the root needs `out`. Its `in` may be its own block of `out`.
+  void gather(ConstBuffer in, Buffer out, int root, const CallOptions& options = {});
+  /// Only the root needs `in`. Its `out` may be its own block of `in`.
+  void scatter(ConstBuffer in, Buffer out, int root, const CallOptions& options = {});
+  /// Block r of `in` goes to rank r, and block r of `out` comes from it. They may not overlap.
+  void all_to_all(ConstBuffer in, Buffer out, const CallOptions& options = {});
+  /// The counts are elements per rank, packed in rank order.
+  void all_to_all_v(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
+                    std::span<const std::size_t> out_counts, const CallOptions& options = {});
+  /// Returns once every rank has called it.
+  void barrier(const CallOptions& options = {});
+
+  /// Messages between two ranks with one tag arrive in order. A send may wait for its receive, which
+  /// must have the same type and count. Tags are not negative.
+  void send(ConstBuffer data, int peer, int tag = 0, const CallOptions& options = {});
+  void recv(Buffer data, int peer, int tag = 0, const CallOptions& options = {});
+  /// On a CPU group these progress whatever else the rank does. Their deadline runs while Work waits.
+  Work isend(ConstBuffer data, int peer, int tag = 0, const CallOptions& options = {});
+  Work irecv(Buffer data, int peer, int tag = 0, const CallOptions& options = {});
+  template <TemporaryRange R>
+  Work isend(R&& data, int peer, int tag = 0, const CallOptions& options = {}) = delete;
+  template <TemporaryRange R>
+  Work irecv(R&& data, int peer, int tag = 0, const CallOptions& options = {}) = delete;
+  /// Sends and receives that progress together, so their order cannot deadlock.
+  void exchange(std::span<const Transfer> transfers, const CallOptions& options = {});
+  void exchange(std::initializer_list<Transfer> transfers, const CallOptions& options = {});
+
+  /// Runs `calls` on the group's worker thread, in submission order. A direct call first waits for
+  /// what is queued, so the group sees one order.
+  Work async(std::function<void()> calls);
+  /// Waits, with the deadline, for queued and stream-ordered work.
+  void synchronize(const CallOptions& options = {});
+  /// Also waits for everything on `stream`, which gives the replays of a CUDA graph a deadline.
+  void synchronize(Stream stream, const CallOptions& options = {});
+  /// Fails the group on every rank with ErrorCode::aborted. Any thread may call it.
+  void abort() noexcept;
+
+ protected:
+  /// Calls on CUDA buffers go to `cuda`, and all others to `cpu`. They may be one group.
+  Communicator(std::shared_ptr<detail::Group> cpu, std::shared_ptr<detail::Group> cuda) noexcept;
+
+ private:
+  friend struct detail::Access;
+
+  std::shared_ptr<detail::Group> cpu_;
+  std::shared_ptr<detail::Group> cuda_;
+};
+
+}  // namespace collectives

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <collectives/communicator.h>
+#include <collectives/types.h>
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace collectives {
+
+/// A group on one backend.
+class ProcessGroup : public Communicator {
+ public:
+  /// "shm", "gloo", "shm+gloo" or "nccl".
+  std::string_view backend_name() const noexcept;
+  /// Whether its calls can be captured in a CUDA graph.
+  bool supports_capture() const noexcept;
+
+ private:
+  friend struct detail::Access;
+  explicit ProcessGroup(const std::shared_ptr<detail::Group>& group) noexcept;
+};
+
+/// What is unset comes from the parent; for init(), from the environment.
+struct GroupOptions {
+  /// Shown in errors.
+  std::string name{};
+  std::optional<BackendKind> cpu_backend{};
+  std::optional<BackendKind> device_backend{};
+  /// How long a wait may go without progress, or no_timeout.
+  std::optional<std::chrono::milliseconds> timeout{};
+  /// The default is the local rank's GPU, or the only visible one. Device::cpu() never loads CUDA.
+  std::optional<Device> device{};
+};
+
+/// A CPU group and a device group over the same ranks. A call goes to the device group if its buffers
+/// are CUDA buffers, empty ones too, and otherwise to the CPU group, so the ranks must agree on that.
+class GroupCoordinator : public Communicator {
+ public:
+  ProcessGroup& cpu_group() noexcept { return cpu_group_; }
+  ProcessGroup& device_group() noexcept { return device_group_; }
+
+  /// Ranks of this group, wrapping around.
+  int next_rank() const noexcept { return (rank() + 1) % size(); }
+  int prev_rank() const noexcept { return (rank() + size() - 1) % size(); }
+  bool is_first_rank() const noexcept { return rank() == 0; }
+  bool is_last_rank() const noexcept { return rank() == size() - 1; }
+  /// This process's place among the job's processes on its host. It is the same in every group.
+  int local_rank() const noexcept;
+  Device device() const noexcept;
+
+  /// Every rank calls this with the same disjoint, non-empty lists of this group's ranks, in any order,
+  /// and the same options. A rank's position in its list is its rank in the child; a rank in no list
+  /// gets nullopt. If the ranks differ, or agree on something invalid, all get the same error and this
+  /// group stays usable.
+  std::optional<GroupCoordinator> split_group(const std::vector<std::vector<int>>& split_ranks,
+                                              const GroupOptions& options = {});
+  /// Called by the members alone, which must agree on `ranks` (of this group), on the options, and on
+  /// a `key` that no other group of this parent has.
+  GroupCoordinator new_group(const std::vector<int>& ranks, std::string_view key,
+                             const GroupOptions& options = {});
+
+ private:
+  friend struct detail::Access;
+  GroupCoordinator(const std::shared_ptr<detail::Group>& cpu,
+                   const std::shared_ptr<detail::Group>& device) noexcept;
+
+  ProcessGroup cpu_group_;
+  ProcessGroup device_group_;
+};
+
+}  // namespace collectives

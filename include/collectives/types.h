@@ -1,0 +1,111 @@
+// The small value types that the rest of the API is written in.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace collectives {
+
+/// Types that are moved but never reduced, such as float8, travel as uint8.
+enum class DataType { int8, uint8, int32, uint32, int64, uint64, float16, bfloat16, float32, float64 };
+
+/// The bitwise reductions take integers only.
+enum class ReduceOp { sum, product, min, max, avg, bit_and, bit_or, bit_xor };
+
+enum class BackendKind { automatic, shm, gloo, nccl };
+
+/// The bytes in one element, or 0 for a value that is not a DataType.
+constexpr std::size_t size_of(DataType type) noexcept {
+  switch (type) {
+    case DataType::int8:
+    case DataType::uint8:
+      return 1;
+    case DataType::float16:
+    case DataType::bfloat16:
+      return 2;
+    case DataType::int32:
+    case DataType::uint32:
+    case DataType::float32:
+      return 4;
+    case DataType::int64:
+    case DataType::uint64:
+    case DataType::float64:
+      return 8;
+  }
+  return 0;
+}
+
+/// The enumerator's name, except that BackendKind::automatic is "auto", as in the environment.
+std::string_view to_string(DataType type) noexcept;
+std::string_view to_string(ReduceOp op) noexcept;
+std::string_view to_string(BackendKind kind) noexcept;
+
+/// The library's version, "major.minor.patch".
+std::string_view version() noexcept;
+
+/// An IEEE half-precision number, for storage. Conversion from float rounds to nearest, ties to even.
+struct Float16 {
+  Float16() = default;
+  explicit Float16(float value) noexcept;
+  explicit operator float() const noexcept;
+
+  std::uint16_t bits = 0;
+};
+
+/// The upper half of a float, for storage. Conversion from float rounds to nearest, ties to even.
+struct BFloat16 {
+  BFloat16() = default;
+  explicit BFloat16(float value) noexcept;
+  explicit operator float() const noexcept;
+
+  std::uint16_t bits = 0;
+};
+
+/// Where memory lives.
+class Device {
+ public:
+  static constexpr Device cpu() noexcept { return {false, 0}; }
+  static constexpr Device cuda(int index = 0) noexcept { return {true, index}; }
+
+  constexpr bool is_cpu() const noexcept { return !cuda_; }
+  constexpr bool is_cuda() const noexcept { return cuda_; }
+  /// The CUDA device's ordinal; 0 for the CPU.
+  constexpr int index() const noexcept { return index_; }
+
+  friend constexpr bool operator==(Device, Device) = default;
+
+ private:
+  constexpr Device(bool cuda, int index) noexcept : cuda_(cuda), index_(index) {}
+
+  bool cuda_;
+  int index_;
+};
+
+/// A borrowed cudaStream_t, which converts to it. The default is CUDA's default stream.
+class Stream {
+ public:
+  constexpr Stream() noexcept = default;
+  constexpr Stream(void* handle) noexcept : handle_(handle) {}
+
+  constexpr void* handle() const noexcept { return handle_; }
+
+  friend constexpr bool operator==(Stream, Stream) = default;
+
+ private:
+  void* handle_ = nullptr;
+};
+
+/// Waits for as long as the peers live. A lost peer is still noticed.
+inline constexpr std::chrono::milliseconds no_timeout = std::chrono::milliseconds::max();
+
+struct CallOptions {
+  /// Orders a call on CUDA buffers. Calls on CPU buffers ignore it.
+  Stream stream{};
+  /// How long the call may go without progress. The default is the group's.
+  std::optional<std::chrono::milliseconds> timeout{};
+};
+
+}  // namespace collectives

@@ -1,0 +1,30 @@
+// Element-wise reduction of any number of inputs, with vector code chosen at run time.
+#pragma once
+
+#include <collectives/types.h>
+
+#include <cstddef>
+#include <span>
+
+namespace collectives::detail {
+
+struct Reduction {
+  DataType type = DataType::float32;
+  ReduceOp op = ReduceOp::sum;
+  /// What avg divides the sum by: a whole number for integers, and any positive one for floats.
+  double divisor = 1;
+};
+
+/// Writes `count` elements to `out`, and to `copy` unless it is null. Either may be one of the inputs,
+/// exactly; nothing else overlaps. Pointers need only their element's alignment.
+///
+/// The result has the same bits on every CPU and wherever an element falls in a vector:
+/// - Inputs are combined from first to last. There is at least one.
+/// - Integers wrap, and avg truncates the wrapped sum toward zero.
+/// - 16-bit floats are accumulated in float32 and rounded once, to nearest even. Their avg never
+///   overflows on the way.
+/// - min and max propagate NaN and put -0 below +0. Every NaN result is the positive quiet NaN.
+void reduce(const Reduction& reduction, std::span<const std::byte* const> inputs, std::size_t count,
+            std::byte* out, std::byte* copy = nullptr) noexcept;
+
+}  // namespace collectives::detail

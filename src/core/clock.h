@@ -1,0 +1,24 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+
+namespace collectives::detail {
+
+using Clock = std::chrono::steady_clock;
+using TimePoint = Clock::time_point;
+using Milliseconds = std::chrono::milliseconds;
+
+/// Longer timeouts, no_timeout among them, count as this one, so that sums of times cannot overflow.
+inline constexpr Milliseconds longest_timeout = std::chrono::hours(24 * 365 * 50);
+
+inline TimePoint deadline_after(Milliseconds timeout, TimePoint start = Clock::now()) {
+  return start + std::min(timeout, longest_timeout);
+}
+
+/// Rounded up, and never negative.
+inline Milliseconds time_left(TimePoint deadline) {
+  return std::max(std::chrono::ceil<Milliseconds>(deadline - Clock::now()), Milliseconds(0));
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,41 @@
+// Threads and signals, as a guest in someone else's process should handle them.
+#pragma once
+
+#include <csignal>
+#include <functional>
+#include <thread>
+
+namespace collectives::detail {
+
+/// Blocks asynchronous signals on this thread for a scope. Threads started in it inherit that, so the
+/// application's signals go to its own threads.
+class SignalsBlocked {
+ public:
+  SignalsBlocked() noexcept;
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+  ~SignalsBlocked();
+
+ private:
+  sigset_t previous_{};
+};
+
+/// Swallows any SIGPIPE that this thread raises in a scope, without touching the process's handlers.
+class SigpipeGuard {
+ public:
+  SigpipeGuard() noexcept;
+  SigpipeGuard(const SigpipeGuard&) = delete;
+  SigpipeGuard& operator=(const SigpipeGuard&) = delete;
+  ~SigpipeGuard();
+
+ private:
+  bool was_blocked_ = false;
+};
+
+/// Starts a thread that takes no asynchronous signals. `name` is a literal of at most 15 characters.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+/// Joins `thread`, or detaches it when that is the calling thread.
+void finish_thread(std::thread& thread) noexcept;
+
+}  // namespace collectives::detail
