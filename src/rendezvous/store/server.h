@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace collectives::detail {
+
+struct StoreServerOptions {
+  enum class Scope {
+    loopback,        ///< 127.0.0.1, and ::1 where the machine has it.
+    all_interfaces,  ///< IPv4 and IPv6.
+    local_socket,    ///< An abstract Unix socket, for this user alone.
+  };
+  Scope scope = Scope::loopback;
+  /// Zero picks a free one.
+  std::uint16_t port = 0;
+  /// The name for Scope::local_socket, without the leading zero byte.
+  std::string local_socket{};
+  /// Clients must present the same one, even when it is empty.
+  std::string token{};
+  /// Admits no new client once a meeting has ended, so that an address left over from an earlier world
+  /// is refused at once.
+  bool single_use = false;
+};
+
+struct StoreCounters {
+  std::uint64_t connections = 0;  ///< Accepted so far.
+  std::uint64_t refusals = 0;     ///< Connections dropped for what they sent or failed to send.
+  std::uint64_t requests = 0;
+  std::uint64_t bytes_received = 0;
+};
+
+/// A key-value store, served by a thread of its own. Hold it with make_fork_safe() where the process
+/// may fork.
+class StoreServer {
+ public:
+  /// Listens before it returns. Throws `unavailable` when the port or name is taken.
+  explicit StoreServer(const StoreServerOptions& options);
+  StoreServer(const StoreServer&) = delete;
+  StoreServer& operator=(const StoreServer&) = delete;
+  /// Waits a few seconds at most for unsent replies and requests in progress, but not for idle clients.
+  ~StoreServer();
+
+  /// Zero on a Unix socket.
+  std::uint16_t port() const noexcept;
+  StoreCounters counters() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace collectives::detail
