@@ -1,0 +1,206 @@
+#include "backends/reduce/reduce.h"
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "backends/reduce/float_mode.h"
+#include "backends/reduce/targets.h"
+#include "core/names.h"
+
+// Highway compiles what follows, down to HWY_ONCE, once for each target.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/reduce/reduce.cc"
+#include <hwy/foreach_target.h>  // NOLINT(misc-header-include-cycle)
+#include <hwy/highway.h>
+
+#include "backends/reduce/formats-inl.h"
+#include "backends/reduce/operators-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace collectives::detail::HWY_NAMESPACE {
+namespace {
+
+using Inputs = std::span<const std::byte* const>;
+
+/// Reduces one stretch of elements at a time. It loads all of a stretch before it stores any, which is
+/// what lets an output be an input.
+template <class Format, class Op>
+struct Stretch {
+  using Stored = typename Format::Stored;
+  static constexpr bool splits = std::is_same_v<Format, Brain>;
+
+  template <class D>
+  HWY_INLINE void one_vector(D d, std::size_t at) const {
+    auto total = op.prepare(d, Format::load(d, input(0) + at));
+    for (std::size_t index = 1; index < inputs.size(); ++index) {
+      total = Op::combine(d, total, op.prepare(d, Format::load(d, input(index) + at)));
+    }
+    store(hn::Rebind<Stored, D>(), Format::encode(d, op.finish(d, total)), at);
+  }
+
+  /// Four totals share the loop over the inputs, and hide the latency of combining.
+  template <class D>
+  HWY_INLINE void four_vectors(D d, std::size_t at) const {
+    const std::size_t middle = at + 2 * hn::Lanes(d);
+    auto [total0, total1] = load_two(d, input(0) + at);
+    auto [total2, total3] = load_two(d, input(0) + middle);
+    for (std::size_t index = 1; index < inputs.size(); ++index) {
+      const auto [next0, next1] = load_two(d, input(index) + at);
+      const auto [next2, next3] = load_two(d, input(index) + middle);
+      total0 = Op::combine(d, total0, next0);
+      total1 = Op::combine(d, total1, next1);
+      total2 = Op::combine(d, total2, next2);
+      total3 = Op::combine(d, total3, next3);
+    }
+    store_two(d, op.finish(d, total0), op.finish(d, total1), at);
+    store_two(d, op.finish(d, total2), op.finish(d, total3), middle);
+  }
+
+  template <class D>
+  struct Two {
+    hn::Vec<D> first;
+    hn::Vec<D> second;
+  };
+
+  template <class D>
+  HWY_INLINE Two<D> load_two(D d, const Stored* from) const {
+    if constexpr (splits) {
+      auto even = hn::Zero(d);
+      auto odd = hn::Zero(d);
+      Format::load_split(d, from, even, odd);
+      return {op.prepare(d, even), op.prepare(d, odd)};
+    } else {
+      return {op.prepare(d, Format::load(d, from)), op.prepare(d, Format::load(d, from + hn::Lanes(d)))};
+    }
+  }
+
+  template <class D>
+  HWY_INLINE void store_two(D d, hn::Vec<D> first, hn::Vec<D> second, std::size_t at) const {
+    if constexpr (splits) {
+      store(hn::Repartition<Stored, D>(), Format::encode_split(d, first, second), at);
+    } else {
+      store(hn::Rebind<Stored, D>(), Format::encode(d, first), at);
+      store(hn::Rebind<Stored, D>(), Format::encode(d, second), at + hn::Lanes(d));
+    }
+  }
+
+  template <class D>
+  HWY_INLINE void store(D d, hn::Vec<D> v, std::size_t at) const {
+    hn::StoreU(v, d, reinterpret_cast<Stored*>(out) + at);
+    if (copy != nullptr) hn::StoreU(v, d, reinterpret_cast<Stored*>(copy) + at);
+  }
+
+  HWY_INLINE const Stored* input(std::size_t index) const {
+    return reinterpret_cast<const Stored*>(inputs[index]);
+  }
+
+  Op op;
+  Inputs inputs;
+  std::byte* out;
+  std::byte* copy;
+};
+
+template <class Op>
+HWY_INLINE Op make_operator(double divisor, std::size_t inputs) {
+  if constexpr (std::is_base_of_v<Average, Op>) {
+    return Op(divisor, inputs);
+  } else {
+    return Op();
+  }
+}
+
+/// The tail goes in ever narrower vectors, so that nothing beyond the last element is touched: the next
+/// cache line may be one that another rank is writing.
+template <class Format, class Op>
+void kernel(double divisor, Inputs inputs, std::size_t count, std::byte* out, std::byte* copy) {
+  using Lane = typename Format::Lane;
+  constexpr hn::ScalableTag<Lane> full;
+  constexpr hn::CappedTag<Lane, 16 / sizeof(Lane)> narrow;
+  constexpr std::size_t full_lanes = hn::MaxLanes(full);
+  constexpr std::size_t narrow_lanes = hn::MaxLanes(narrow);
+  const Stretch<Format, Op> stretch{make_operator<Op>(divisor, inputs.size()), inputs, out, copy};
+
+  std::size_t at = 0;
+  if constexpr (full_lanes > 1) {
+    if (count >= narrow_lanes) {
+      for (; count - at >= 4 * full_lanes; at += 4 * full_lanes) stretch.four_vectors(full, at);
+      if constexpr (full_lanes > narrow_lanes) {
+        for (; count - at >= full_lanes; at += full_lanes) stretch.one_vector(full, at);
+      }
+      for (; count - at >= narrow_lanes; at += narrow_lanes) stretch.one_vector(narrow, at);
+    }
+  }
+  for (; at < count; ++at) stretch.one_vector(hn::CappedTag<Lane, 1>(), at);
+}
+
+/// No CPU divides vectors of integers. A float with bits to spare gives the same truncated quotient, in
+/// a loop that the compiler vectorises.
+template <class T>
+void integer_average(double divisor, Inputs inputs, std::size_t count, std::byte* out, std::byte* copy) {
+  using Exact = std::conditional_t<sizeof(T) == 1, float, std::conditional_t<sizeof(T) == 4, double, T>>;
+  kernel<Native<std::make_unsigned_t<T>>, Sum>(divisor, inputs, count, out, nullptr);
+  auto* const values = reinterpret_cast<T*>(out);
+  const auto by = static_cast<Exact>(divisor);
+  for (std::size_t at = 0; at < count; ++at) values[at] = static_cast<T>(static_cast<Exact>(values[at]) / by);
+  if (copy != nullptr && count != 0) std::memmove(copy, out, count * sizeof(T));
+}
+
+using Kernel = void (*)(double, Inputs, std::size_t, std::byte*, std::byte*);
+using KernelsByOp = std::array<Kernel, reduce_op_names.size()>;
+
+/// Only comparing and dividing look at the sign.
+template <class T, class Bits = Native<std::make_unsigned_t<T>>>
+constexpr KernelsByOp integer_kernels = {
+    kernel<Bits, Sum>,  kernel<Bits, Product>, kernel<Native<T>, Min>, kernel<Native<T>, Max>,
+    integer_average<T>, kernel<Bits, BitAnd>,  kernel<Bits, BitOr>,    kernel<Bits, BitXor>};
+
+template <class Format, class Avg = Average>
+constexpr KernelsByOp float_kernels = {kernel<Format, Sum>, kernel<Format, Product>, kernel<Format, Min>,
+                                       kernel<Format, Max>, kernel<Format, Avg>};
+
+/// In the order of DataType's and ReduceOp's values.
+constexpr std::array<KernelsByOp, data_type_names.size()> kernels = {
+    integer_kernels<std::int8_t>,  integer_kernels<std::uint8_t>,
+    integer_kernels<std::int32_t>, integer_kernels<std::uint32_t>,
+    integer_kernels<std::int64_t>, integer_kernels<std::uint64_t>,
+    float_kernels<Half>,           float_kernels<Brain, ScaledAverage>,
+    float_kernels<Native<float>>,  float_kernels<Native<double>>};
+
+void run_kernel(const Reduction& reduction, Inputs inputs, std::size_t count, std::byte* out,
+                std::byte* copy) {
+  const KernelsByOp& by_op = kernels[static_cast<std::size_t>(reduction.type)];
+  by_op[static_cast<std::size_t>(reduction.op)](reduction.divisor, inputs, count, out, copy);
+}
+
+std::int64_t target_bit() { return HWY_TARGET; }
+
+}  // namespace
+}  // namespace collectives::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace collectives::detail {
+
+HWY_EXPORT(run_kernel);
+HWY_EXPORT(target_bit);
+
+void reduce(const Reduction& reduction, std::span<const std::byte* const> inputs, std::size_t count,
+            std::byte* out, std::byte* copy) noexcept {
+  const DefaultFloatMode mode;
+  HWY_DYNAMIC_DISPATCH(run_kernel)(reduction, inputs, count, out, copy);
+}
+
+std::vector<SimdTarget> simd_targets() {
+  std::vector<SimdTarget> targets;
+  for (const std::int64_t bit : hwy::SupportedAndGeneratedTargets()) {
+    targets.push_back({bit, hwy::TargetName(bit)});
+  }
+  return targets;
+}
+
+std::string_view simd_target_in_use() noexcept { return hwy::TargetName(HWY_DYNAMIC_DISPATCH(target_bit)()); }
+
+}  // namespace collectives::detail
+#endif
