@@ -17,6 +17,8 @@ struct StoreAddress {
   std::uint16_t port = 0;
   /// If set, the abstract Unix socket to use instead of the host and port.
   std::string local_socket{};
+  /// See StoreServerOptions::ticket.
+  std::string ticket{};
 };
 
 /// "host:port", "[ipv6]:port" or "@socket".
@@ -29,11 +31,11 @@ struct Meeting {
   std::vector<std::string> payloads;
 };
 
-/// One connection to a StoreServer. Calls from several threads take turns.
+/// Talks to a StoreServer. Threads may call at once, and do not wait for each other.
 ///
-/// Failures throw Error: `timeout` when the store does not answer by the deadline, `unavailable` when it
-/// has gone away (after either, every later call is `unavailable`), and `invalid_argument` for a wrong
-/// token or a request past the store's limits.
+/// Failures throw Error: `timeout` when the store is still silent 2 s after the deadline, `unavailable`
+/// when it has gone away (after either, every later call is `unavailable`), and `invalid_argument` for a
+/// wrong token or a request past the store's limits.
 class StoreClient {
  public:
   /// Retries until the server is up, and throws `timeout` at the deadline.
@@ -66,10 +68,10 @@ class StoreClient {
   const std::string& server_address() const noexcept;
 
  private:
-  struct Connection;
-  explicit StoreClient(std::unique_ptr<Connection> connection) noexcept;
+  class Impl;
+  explicit StoreClient(std::unique_ptr<Impl> impl) noexcept;
 
-  std::unique_ptr<Connection> connection_;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace collectives::detail

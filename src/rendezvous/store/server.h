@@ -19,9 +19,9 @@ struct StoreServerOptions {
   std::string local_socket{};
   /// Clients must present the same one, even when it is empty.
   std::string token{};
-  /// Admits no new client once a meeting has ended, so that an address left over from an earlier world
-  /// is refused at once.
-  bool single_use = false;
+  /// Makes the store single-use. A client that shows a ticket is admitted only if it is this one and no
+  /// meeting has ended yet, so an address left over from an earlier world is refused at once.
+  std::string ticket{};
 };
 
 struct StoreCounters {
@@ -31,8 +31,8 @@ struct StoreCounters {
   std::uint64_t bytes_received = 0;
 };
 
-/// A key-value store, served by a thread of its own. Hold it with make_fork_safe() where the process
-/// may fork.
+/// A key-value store, served by a thread of its own. A forked child keeps none of its sockets, and
+/// may destroy its copy.
 class StoreServer {
  public:
   /// Listens before it returns. Throws `unavailable` when the port or name is taken.
