@@ -1,1 +1,2 @@
 add_subdirectory(reduce)
+add_subdirectory(core)
