@@ -6,8 +6,8 @@
 #include <type_traits>
 
 #include "backends/reduce/float_mode.h"
+#include "backends/reduce/kernel_table.h"
 #include "backends/reduce/targets.h"
-#include "core/names.h"
 
 // Highway compiles what follows, down to HWY_ONCE, once for each target.
 #undef HWY_TARGET_INCLUDE
@@ -21,8 +21,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace collectives::detail::HWY_NAMESPACE {
 namespace {
-
-using Inputs = std::span<const std::byte* const>;
 
 /// Reduces one stretch of elements at a time. It loads all of a stretch before it stores any, which is
 /// what lets an output be an input.
@@ -147,9 +145,6 @@ void integer_average(double divisor, Inputs inputs, std::size_t count, std::byte
   if (copy != nullptr && count != 0) std::memmove(copy, out, count * sizeof(T));
 }
 
-using Kernel = void (*)(double, Inputs, std::size_t, std::byte*, std::byte*);
-using KernelsByOp = std::array<Kernel, reduce_op_names.size()>;
-
 /// Only comparing and dividing look at the sign.
 template <class T, class Bits = Native<std::make_unsigned_t<T>>>
 constexpr KernelsByOp integer_kernels = {
@@ -160,21 +155,12 @@ template <class Format, class Avg = Average>
 constexpr KernelsByOp float_kernels = {kernel<Format, Sum>, kernel<Format, Product>, kernel<Format, Min>,
                                        kernel<Format, Max>, kernel<Format, Avg>};
 
-/// In the order of DataType's and ReduceOp's values.
-constexpr std::array<KernelsByOp, data_type_names.size()> kernels = {
-    integer_kernels<std::int8_t>,  integer_kernels<std::uint8_t>,
-    integer_kernels<std::int32_t>, integer_kernels<std::uint32_t>,
-    integer_kernels<std::int64_t>, integer_kernels<std::uint64_t>,
-    float_kernels<Half>,           float_kernels<Brain, ScaledAverage>,
-    float_kernels<Native<float>>,  float_kernels<Native<double>>};
-
-void run_kernel(const Reduction& reduction, Inputs inputs, std::size_t count, std::byte* out,
-                std::byte* copy) {
-  const KernelsByOp& by_op = kernels[static_cast<std::size_t>(reduction.type)];
-  by_op[static_cast<std::size_t>(reduction.op)](reduction.divisor, inputs, count, out, copy);
-}
-
-std::int64_t target_bit() { return HWY_TARGET; }
+constexpr KernelTable kernels = {
+    HWY_TARGET,
+    {integer_kernels<std::int8_t>, integer_kernels<std::uint8_t>, integer_kernels<std::int32_t>,
+     integer_kernels<std::uint32_t>, integer_kernels<std::int64_t>, integer_kernels<std::uint64_t>,
+     float_kernels<Half>, float_kernels<Brain, ScaledAverage>, float_kernels<Native<float>>,
+     float_kernels<Native<double>>}};
 
 }  // namespace
 }  // namespace collectives::detail::HWY_NAMESPACE
@@ -183,13 +169,40 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace collectives::detail {
 
-HWY_EXPORT(run_kernel);
-HWY_EXPORT(target_bit);
+namespace {
+
+// This is HWY_DYNAMIC_DISPATCH taken apart, to reach a kernel in one indirect call where it makes three.
+// Entry 0 stands for "no target chosen yet".
+constexpr auto kernels_by_target = std::to_array<const KernelTable*>(
+    {nullptr, HWY_CHOOSE_TARGET_LIST(kernels), HWY_CHOOSE_FALLBACK(kernels)});
+
+/// Null until this file's statics are initialised, which a caller's own statics need not wait for.
+const hwy::ChosenTarget* const chosen_target = &hwy::GetChosenTarget();
+
+const KernelTable& choose_kernels() {
+  hwy::ChosenTarget& chosen = hwy::GetChosenTarget();
+  for (;;) {
+    if (const auto* kernels = kernels_by_target[chosen.GetIndex()]) return *kernels;
+    chosen.Update(hwy::SupportedTargets());
+  }
+}
+
+HWY_NOINLINE void reduce_slowly(const Reduction& reduction, Inputs inputs, std::size_t count, std::byte* out,
+                                std::byte* copy) {
+  const DefaultFloatMode mode;
+  choose_kernels().find(reduction)(reduction.divisor, inputs, count, out, copy);
+}
+
+}  // namespace
 
 void reduce(const Reduction& reduction, std::span<const std::byte* const> inputs, std::size_t count,
             std::byte* out, std::byte* copy) noexcept {
-  const DefaultFloatMode mode;
-  HWY_DYNAMIC_DISPATCH(run_kernel)(reduction, inputs, count, out, copy);
+  const auto* kernels = chosen_target != nullptr ? kernels_by_target[chosen_target->GetIndex()] : nullptr;
+  if (kernels != nullptr && DefaultFloatMode::is_set()) [[likely]] {
+    kernels->find(reduction)(reduction.divisor, inputs, count, out, copy);
+  } else {
+    reduce_slowly(reduction, inputs, count, out, copy);
+  }
 }
 
 std::vector<SimdTarget> simd_targets() {
@@ -200,7 +213,7 @@ std::vector<SimdTarget> simd_targets() {
   return targets;
 }
 
-std::string_view simd_target_in_use() noexcept { return hwy::TargetName(HWY_DYNAMIC_DISPATCH(target_bit)()); }
+std::string_view simd_target_in_use() noexcept { return hwy::TargetName(choose_kernels().target); }
 
 }  // namespace collectives::detail
 #endif
