@@ -1,3 +1,5 @@
 add_subdirectory(support)
 add_subdirectory(unit)
 add_subdirectory(multiproc)
+add_subdirectory(launch)
+add_subdirectory(bench)

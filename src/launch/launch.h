@@ -16,6 +16,9 @@ namespace collectives::detail {
 /// Changes to the launcher's environment. nullopt removes a variable.
 using EnvironmentChanges = std::map<std::string, std::optional<std::string>>;
 
+/// Far more than a host can use, so that a slip of the finger does not flood it with processes.
+inline constexpr int most_local_ranks = 4096;
+
 enum class OutputMode {
   inherit,  ///< Ranks write to the launcher's stdout and stderr themselves.
   prefix,   ///< Each line is passed on behind "[rank] ".
@@ -94,7 +97,7 @@ struct JobResult {
 /// the port is taken, and the store's errors when the nodes cannot meet.
 JobResult run_job(const JobSpec& spec);
 
-/// "exited with status 3" or "was killed by SIGSEGV (Segmentation fault)".
+/// "exited with status 3" or "was killed by SIGSEGV (signal 11, Segmentation fault)".
 std::string describe_end(const RankResult& rank);
 
 /// A path that executes the running program again.

@@ -1,0 +1,84 @@
+// What the launchers of one job tell each other.
+//
+// They meet in node 0's store, and then node 0 holds a TCP link to each other node. A link's closing shows
+// at once that a launcher is gone, which the store would not.
+#pragma once
+
+#include <poll.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/config.h"
+#include "core/fd.h"
+#include "launch/launch.h"
+
+namespace collectives::detail {
+
+class StoreServer;
+
+struct JobFailure {
+  std::string text;
+  /// Negative when no rank is the cause.
+  int rank = -1;
+};
+
+class Nodes {
+ public:
+  /// Hosts the store on node 0, and waits for all nodes until the configured timeout.
+  Nodes(const JobSpec& spec, const Config& config);
+  Nodes(const Nodes&) = delete;
+  Nodes& operator=(const Nodes&) = delete;
+  ~Nodes();
+
+  int first_rank() const noexcept { return first_rank_; }
+  int world_size() const noexcept { return world_size_; }
+  std::uint16_t store_port() const noexcept { return store_port_; }
+
+  /// Adds the descriptors that are readable when receive() has work.
+  void add_waits(std::vector<pollfd>& waits) const;
+  /// Never waits.
+  void receive();
+
+  /// Stops every node, or under keep_going this one alone. Only the first failure counts.
+  void fail(const JobFailure& failure);
+  /// Why this node must stop.
+  const std::optional<JobFailure>& failure() const noexcept { return failure_; }
+
+  /// Says that this node's ranks have all ended.
+  void finish(bool any_succeeded);
+  /// Whether every node has finished or is lost. Then the nodes that are left agree on the outcome.
+  bool all_finished() const noexcept;
+  bool any_succeeded() const noexcept { return any_succeeded_; }
+
+ private:
+  enum class Message : std::uint8_t { stop, finished };
+  struct Link {
+    Fd socket;
+    std::string name;
+    std::string inbox{};
+    bool finished = false;  // node 0 says so last, for the whole job
+  };
+
+  void meet(const Config& config);
+  void add_link(Fd socket, std::string name);
+  void send(Message kind);
+  void read_from(Link& link);
+  void handle(Link& link, std::string_view message);
+  void announce_end();
+
+  const JobSpec& spec_;
+  std::unique_ptr<StoreServer> store_;
+  std::uint16_t store_port_;
+  int first_rank_ = 0;
+  int world_size_;
+  std::vector<Link> links_;
+  std::optional<JobFailure> failure_;
+  bool finished_ = false;
+  bool any_succeeded_ = false;
+};
+
+}  // namespace collectives::detail

@@ -1,0 +1,13 @@
+# Not registered with ctest: its tests fail on purpose, and launch_tests reads the reports.
+collectives_add_program(faulty_tests faulty_tests.cc)
+set_target_properties(faulty_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
+target_link_libraries(faulty_tests PRIVATE collectives::testing)
+
+collectives_add_test(launch_tests
+  SOURCES harness_failure_test.cc harness_test.cc process.cc
+  LIBRARIES collectives::testing collectives_launch collectives_rendezvous
+  LABELS launch)
+target_compile_definitions(launch_tests PRIVATE
+  FAULTY_TESTS_PROGRAM="$<TARGET_FILE:faulty_tests>"
+  COLLECTIVES_PROGRAM="$<TARGET_FILE:collectives_cli>")
+add_dependencies(launch_tests faulty_tests collectives_cli)
