@@ -1,2 +1,3 @@
 add_subdirectory(reduce)
 add_subdirectory(core)
+add_subdirectory(rendezvous)

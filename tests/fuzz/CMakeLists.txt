@@ -1,0 +1,18 @@
+# CXX=clang++-19 cmake --preset release -B build-fuzz -DCOLLECTIVES_FUZZ=ON
+# cmake --build build-fuzz --target store_fuzz && build-fuzz/bin/store_fuzz -max_total_time=30
+option(COLLECTIVES_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
+if(NOT COLLECTIVES_FUZZ)
+  return()
+endif()
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  message(FATAL_ERROR "COLLECTIVES_FUZZ needs Clang, but the compiler is ${CMAKE_CXX_COMPILER_ID}")
+endif()
+
+# The state machine is compiled again here, with the coverage that guides the fuzzer.
+set(store "${PROJECT_SOURCE_DIR}/src/rendezvous/store")
+collectives_add_program(store_fuzz
+  store_fuzz.cc store_script.cc "${store}/protocol.cc" "${store}/round.cc" "${store}/state.cc")
+target_include_directories(store_fuzz PRIVATE "${PROJECT_SOURCE_DIR}/tests")
+target_compile_options(store_fuzz PRIVATE -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+target_link_options(store_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)
+target_link_libraries(store_fuzz PRIVATE collectives_core)
