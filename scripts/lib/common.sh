@@ -88,13 +88,17 @@ conda_environment() {
   echo "$folder"
 }
 
-# Builds targets in build/. A new tree is configured without the tests, so that it needs no GoogleTest;
-# turning them on later changes no compiler flag.
+# build_programs [-DNAME=VALUE...] TARGET...: builds them in build/. A new tree is configured without the
+# tests, so that it needs no GoogleTest; turning them on later changes no compiler flag.
 build_programs() {
-  local tests=OFF
+  local settings=(-DCOLLECTIVES_BUILD_TESTS=OFF)
+  grep -qs '^COLLECTIVES_BUILD_TESTS:[A-Z]*=ON' "$root/build/CMakeCache.txt" && settings=()
+  while [[ $1 == -D* ]]; do
+    settings+=("$1")
+    shift
+  done
   install_packages "${build_packages[@]}"
-  grep -qs '^COLLECTIVES_BUILD_TESTS:[A-Z]*=ON' "$root/build/CMakeCache.txt" && tests=ON
   say "Building $*"
-  cmake -S "$root" --preset release --log-level=WARNING "-DCOLLECTIVES_BUILD_TESTS=$tests" >/dev/null &&
+  cmake -S "$root" --preset release --log-level=WARNING "${settings[@]}" >/dev/null &&
     cmake --build "$root/build" --parallel "$jobs" --target "$@" >&2
 }

@@ -101,7 +101,9 @@ def main() -> int:
 
     with ThreadPoolExecutor(args.jobs) as pool:
         units = pool.map(lambda source: describe(source, flags[source], headers, args.build, version), flags)
-        passed = list(pool.map(lambda unit: check(unit, args.build, args.cache), choose(list(units), sources)))
+        passed = list(
+            pool.map(lambda unit: check(unit, args.build, args.cache), choose(list(units), sources))
+        )
 
     for stamp in args.cache.iterdir():
         if stamp.stat().st_mtime < time.time() - KEEP_SECONDS:

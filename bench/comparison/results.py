@@ -1,0 +1,124 @@
+"""Turns samples into the tables of the JSON file, and those into Markdown."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from comparison.runner import Samples
+from comparison.suites import Case, Contender, ProbeTable, Table, format_size
+
+Json = dict[str, Any]
+
+
+def percentile(values: Sequence[float], percent: int) -> float:
+    """By nearest rank, so the 99th of fewer than 100 values is their largest."""
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
+
+
+def summarise(samples: Samples) -> Json:
+    return {
+        "median_us": 1e6 * statistics.median(samples.batch_means),
+        "p99_us": 1e6 * percentile(samples.single_calls, 99),
+        "batches": len(samples.batch_means),
+        "single_calls": len(samples.single_calls),
+        "bytes_between_hosts": statistics.median(samples.interface_bytes)
+        if samples.interface_bytes
+        else None,
+    }
+
+
+def timing_table(table: Table, samples_of: Callable[[Contender, Case], Samples]) -> Json:
+    rows: list[Json] = []
+    for size in table.sizes:
+        cells = {
+            column.label: summarise(samples_of(column.contender, replace(column.case, size=size)))
+            for column in table.columns
+        }
+        best = min(cells[column.label]["median_us"] for column in table.baselines)
+        rows.append({"size": size, "cells": cells, "ratio": best / cells[table.subject.label]["median_us"]})
+    worst = min(rows, key=lambda row: row["ratio"])
+    return {
+        "kind": "timing",
+        "title": table.title,
+        "ranks": table.ranks,
+        "hosts": table.hosts,
+        "subject": table.subject.label,
+        "baselines": [column.label for column in table.baselines],
+        "rows": rows,
+        "geometric_mean": statistics.geometric_mean(row["ratio"] for row in rows),
+        "lowest_ratio": worst["ratio"],
+        "lowest_ratio_size": worst["size"],
+    }
+
+
+def probe_table(table: ProbeTable, runs: list[list[dict[str, float]]]) -> Json:
+    """`runs` has, for each probe, one result for each round."""
+    rows = [
+        {
+            "label": probe.label,
+            "figures": {name: statistics.median(run[name] for run in rounds) for name in rounds[0]},
+        }
+        for probe, rounds in zip(table.probes, runs, strict=True)
+    ]
+    return {"kind": "probe", "title": table.title, "rows": rows}
+
+
+def plottable(results: Json) -> list[Json]:
+    return [table for table in results["tables"] if table["kind"] == "timing" and len(table["rows"]) > 1]
+
+
+def number(value: float) -> str:
+    """At least three significant digits, and no exponent."""
+    decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
+    return f"{value:,.{decimals}f}"
+
+
+def grid(headings: list[str], rows: list[list[str]]) -> str:
+    rule = ["---", *["---:"] * (len(headings) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, rule, *rows])
+
+
+def table_markdown(table: Json) -> str:
+    rows = table["rows"]
+    if table["kind"] == "probe":
+        return grid(
+            ["", *rows[0]["figures"]], [[row["label"], *map(number, row["figures"].values())] for row in rows]
+        )
+
+    labels = list(rows[0]["cells"])
+    counted = labels if table["hosts"] > 1 else []
+    headings = ["size", *labels, "ratio", *(f"bytes between hosts, {label}" for label in counted)]
+    body = [
+        [
+            format_size(row["size"]),
+            *(f"{number(cell['median_us'])} ({number(cell['p99_us'])})" for cell in row["cells"].values()),
+            f"{row['ratio']:.2f}",
+            *(f"{row['cells'][label]['bytes_between_hosts']:,.0f}" for label in counted),
+        ]
+        for row in rows
+    ]
+    return grid(headings, body)
+
+
+def markdown(results: Json) -> str:
+    parts = [
+        "# Comparison",
+        "; ".join(f"{name}: {value}" for name, value in (results["hardware"] | results["software"]).items()),
+        "Times are in µs: the median, and in brackets the 99th percentile of single calls.\n"
+        "A ratio is the fastest baseline's median over the subject's, so higher is better.",
+    ]
+    summary = []
+    for table in results["tables"]:
+        parts += [f"## {table['title']}", table_markdown(table)]
+        if table["kind"] == "timing":
+            lowest = f"{table['lowest_ratio']:.2f} at {format_size(table['lowest_ratio_size'])}"
+            against = ", ".join(table["baselines"])
+            summary.append(
+                [table["title"], table["subject"], against, f"{table['geometric_mean']:.2f}", lowest]
+            )
+    if summary:
+        parts += ["## Ratios", grid(["case", "subject", "baselines", "geometric mean", "lowest"], summary)]
+    parts += [f"Skipped {suite}: {reason}" for suite, reason in results["skipped"].items()]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,16 @@
+collectives_add_test(bench_pattern_test SOURCES pattern_test.cc LIBRARIES bench_loop collectives_test_reference)
+
+find_package(nlohmann_json CONFIG REQUIRED)
+collectives_add_test(bench_sweep_test
+  SOURCES sweep_test.cc
+  LIBRARIES bench_sweep collectives_launch nlohmann_json::nlohmann_json)
+target_compile_definitions(bench_sweep_test PRIVATE ALLREDUCE_BENCH="$<TARGET_FILE:allreduce_bench>")
+add_dependencies(bench_sweep_test allreduce_bench)
+
+find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+foreach(suite Arithmetic Jobs)
+  add_test(NAME Comparison.${suite} COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/comparison_test.py" ${suite})
+  set_tests_properties(Comparison.${suite} PROPERTIES
+    TIMEOUT 300
+    ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/bench;COLLECTIVES_BUILD=${PROJECT_BINARY_DIR}")
+endforeach()

@@ -1,0 +1,61 @@
+"""bench/compare's arithmetic, and its jobs that need no MPI. COLLECTIVES_BUILD names the build folder."""
+
+import os
+import unittest
+from pathlib import Path
+
+from comparison import cli, machine, results
+from comparison.runner import Runner, Samples
+from comparison.suites import MIB, MPICH, OPEN_MPI, SHM, Case, Contender, Probe, Scale, make_suites, versus
+from comparison.tools import ComparisonError
+
+
+class Arithmetic(unittest.TestCase):
+    def test_each_ratio_is_against_the_faster_baseline_at_that_size(self) -> None:
+        micros = {SHM: {8: 1, 16: 2}, OPEN_MPI: {8: 8, 16: 5}, MPICH: {8: 9, 16: 1}}
+
+        def samples(contender: Contender, case: Case) -> Samples:
+            seconds = micros[contender][case.size] / 1e6
+            return Samples([seconds, 50 * seconds, seconds], [seconds])
+
+        table = results.timing_table(versus("t", Case(), [SHM, OPEN_MPI, MPICH], (8, 16), 2), samples)
+        self.assertAlmostEqual(table["geometric_mean"], 2)
+        self.assertAlmostEqual(table["lowest_ratio"], 0.5)
+        self.assertEqual(table["lowest_ratio_size"], 16)
+        self.assertIn(
+            "| 16 B | 2.00 (2.00) | 5.00 (5.00) | 1.00 (1.00) | 0.50 |", results.table_markdown(table)
+        )
+
+    def test_percentile(self) -> None:
+        self.assertEqual(results.percentile(range(1000, 0, -1), 99), 990)
+        self.assertEqual(results.percentile([3, 9, 1], 99), 9)
+
+    def test_sizes_end_at_the_largest(self) -> None:
+        self.assertEqual(Scale(most=64).sizes(4), (8, 32, 64))
+        self.assertEqual(Scale(most=64).sizes(4, least=MIB), ())
+
+
+class Jobs(unittest.TestCase):
+    def setUp(self) -> None:
+        self.runner = Runner(Path(os.environ["COLLECTIVES_BUILD"]), {}, machine.physical_cores()[:2], 1e-4)
+
+    def test_a_suite_times_both_contenders(self) -> None:
+        (table,) = cli.run_suite("gloo", make_suites(Scale(most=32))["gloo"], self.runner, rounds=2)
+        self.assertEqual([row["size"] for row in table["rows"]], [8, 32])
+        for cell in table["rows"][0]["cells"].values():
+            self.assertGreaterEqual(cell["batches"], 6)
+            self.assertGreater(cell["median_us"], 0)
+
+    def test_a_wrong_result_fails_the_job(self) -> None:
+        # That program can only allreduce, so as an all-to-all its result is wrong.
+        with self.assertRaisesRegex(ComparisonError, "failed"):
+            self.runner.time(Contender("gloo", "gloo"), 2, 1, [Case("all_to_all", size=64)])
+
+    def test_every_probe_reports(self) -> None:
+        for arguments in (("memory", "4096"), ("overlap", "4096"), ("startup",), ("split",)):
+            with self.subTest(arguments[0]):
+                self.assertGreater(next(iter(self.runner.probe(Probe("", arguments, 2)).values())), 0)
+
+
+if __name__ == "__main__":
+    unittest.main()
