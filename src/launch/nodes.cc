@@ -216,6 +216,7 @@ void Nodes::fail(const JobFailure& failure) {
 }
 
 void Nodes::finish(bool any_succeeded) {
+  if (failure_ && spec_.keep_going) return;  // it just leaves, and the others report it as lost
   finished_ = true;
   any_succeeded_ = any_succeeded_ || any_succeeded;
   if (spec_.node_rank != 0) send(Message::finished);

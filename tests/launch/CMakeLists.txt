@@ -4,7 +4,7 @@ set_target_properties(faulty_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJEC
 target_link_libraries(faulty_tests PRIVATE collectives::testing)
 
 collectives_add_test(launch_tests
-  SOURCES harness_failure_test.cc harness_test.cc process.cc
+  SOURCES harness_failure_test.cc harness_test.cc nodes_test.cc process.cc run_test.cc
   LIBRARIES collectives::testing collectives_launch collectives_rendezvous
   LABELS launch)
 target_compile_definitions(launch_tests PRIVATE
