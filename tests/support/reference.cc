@@ -114,12 +114,6 @@ T reduce_element(ReduceOp op, std::span<const Bytes> inputs, std::size_t index, 
   }
 }
 
-int fraction_bits(DataType type) {
-  if (type == DataType::float16) return 10;
-  if (type == DataType::bfloat16) return 7;
-  return type == DataType::float32 ? 23 : 52;
-}
-
 std::uint64_t bits_at(DataType type, ByteView elements, std::size_t index) {
   std::uint64_t bits = 0;
   std::memcpy(&bits, elements.data() + index * size_of(type), size_of(type));
@@ -135,6 +129,12 @@ Bytes from_bits(DataType type, std::span<const std::uint64_t> bits) {
 }
 
 }  // namespace
+
+int fraction_bits(DataType type) {
+  if (type == DataType::float16) return 10;
+  if (type == DataType::bfloat16) return 7;
+  return type == DataType::float32 ? 23 : 52;
+}
 
 std::vector<ReduceOp> ops_for(DataType type) {
   std::vector ops = {ReduceOp::sum, ReduceOp::product, ReduceOp::min,    ReduceOp::max,

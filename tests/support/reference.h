@@ -21,6 +21,9 @@ inline constexpr std::array all_types = {
 inline constexpr std::array float_types = {DataType::float16, DataType::bfloat16, DataType::float32,
                                            DataType::float64};
 
+/// The stored bits of a floating-point type's significand.
+int fraction_bits(DataType type);
+
 /// The reductions that `type` allows.
 std::vector<ReduceOp> ops_for(DataType type);
 

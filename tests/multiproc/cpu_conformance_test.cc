@@ -1,0 +1,60 @@
+// The conformance suite on CPU buffers.
+#include <set>
+
+#include "multiproc/conformance/suite.h"
+
+namespace collectives::test {
+namespace {
+
+Layout layout(const std::string& name, const std::string& asked_for, const std::vector<int>& hosts,
+              Layout::Group group = Layout::Group::coordinator) {
+  const std::size_t host_count = std::set(hosts.begin(), hosts.end()).size();
+  const char* const chosen = host_count == 1 ? "shm" : host_count == hosts.size() ? "gloo" : "shm+gloo";
+  const auto environment = [=](int rank) {
+    return std::map<std::string, std::string>{{"COLLECTIVES_CPU_BACKEND", asked_for},
+                                              {"COLLECTIVES_DEVICE_BACKEND", asked_for},
+                                              {"COLLECTIVES_HOST_ID", "host-" + std::to_string(hosts[rank])},
+                                              {"COLLECTIVES_SOCKET_IFNAME", "lo"},
+                                              {"COLLECTIVES_TIMEOUT", "60"}};
+  };
+  return {.name = name,
+          .hosts = hosts,
+          .backend = asked_for == "auto" ? chosen : asked_for,
+          .environment = environment,
+          .options = {.device = Device::cpu()},
+          .group = group};
+}
+
+Layout shm(int ranks) { return layout("shm", "shm", std::vector(ranks, 0)); }
+Layout gloo(int ranks) { return layout("gloo", "gloo", std::vector(ranks, 0), Layout::Group::cpu_group); }
+Layout blocks(const std::vector<int>& hosts) { return layout("blocks", "auto", hosts); }
+Layout interleaved(const std::vector<int>& hosts) { return layout("interleaved", "auto", hosts); }
+
+std::vector<Layout> layouts() {
+  std::vector all = {blocks({0}),
+                     blocks({0, 0}),
+                     blocks({0, 0, 1}),
+                     blocks({0, 1, 1, 1}),
+                     blocks({0, 0, 1, 2, 2, 2, 2}),
+                     interleaved({0, 1}),
+                     interleaved({0, 1, 0}),
+                     interleaved({0, 1, 0, 1}),
+                     interleaved({0, 1, 2, 0, 1, 2, 0})};
+  for (const int ranks : {1, 2, 3, 4, 7}) all.insert(all.end(), {shm(ranks), gloo(ranks)});
+  return all;
+}
+
+std::vector<Layout> with_five_ranks_too() {
+  std::vector all = layouts();
+  all.insert(all.end(), {shm(5), gloo(5), blocks({0, 0, 0, 1, 1})});
+  return all;
+}
+
+const ::testing::PrintToStringParamName name;
+
+INSTANTIATE_TEST_SUITE_P(Cpu, Conformance, ::testing::ValuesIn(layouts()), name);
+INSTANTIATE_TEST_SUITE_P(Cpu, Numerics, ::testing::ValuesIn(with_five_ranks_too()), name);
+INSTANTIATE_TEST_SUITE_P(Cpu, LargeCounts, ::testing::Values(shm(2), gloo(2), blocks({0, 0, 1})), name);
+
+}  // namespace
+}  // namespace collectives::test
