@@ -24,7 +24,7 @@ namespace {
 
 /// Reduces one stretch of elements at a time. It loads all of a stretch before it stores any, which is
 /// what lets an output be an input.
-template <class Format, class Op>
+template <class Format, class Op, class Pointers>
 struct Stretch {
   using Stored = typename Format::Stored;
   static constexpr bool splits = std::is_same_v<Format, Brain>;
@@ -95,7 +95,7 @@ struct Stretch {
   }
 
   Op op;
-  Inputs inputs;
+  Pointers inputs;
   std::byte* out;
   std::byte* copy;
 };
@@ -111,14 +111,14 @@ HWY_INLINE Op make_operator(double divisor, std::size_t inputs) {
 
 /// The tail goes in ever narrower vectors, so that nothing beyond the last element is touched: the next
 /// cache line may be one that another rank is writing.
-template <class Format, class Op>
-void kernel(double divisor, Inputs inputs, std::size_t count, std::byte* out, std::byte* copy) {
+template <class Format, class Op, class Pointers>
+HWY_NOINLINE void walk(double divisor, Pointers inputs, std::size_t count, std::byte* out, std::byte* copy) {
   using Lane = typename Format::Lane;
   constexpr hn::ScalableTag<Lane> full;
   constexpr hn::CappedTag<Lane, 16 / sizeof(Lane)> narrow;
   constexpr std::size_t full_lanes = hn::MaxLanes(full);
   constexpr std::size_t narrow_lanes = hn::MaxLanes(narrow);
-  const Stretch<Format, Op> stretch{make_operator<Op>(divisor, inputs.size()), inputs, out, copy};
+  const Stretch<Format, Op, Pointers> stretch{make_operator<Op>(divisor, inputs.size()), inputs, out, copy};
 
   std::size_t at = 0;
   if constexpr (full_lanes > 1) {
@@ -131,6 +131,17 @@ void kernel(double divisor, Inputs inputs, std::size_t count, std::byte* out, st
     }
   }
   for (; at < count; ++at) stretch.one_vector(hn::CappedTag<Lane, 1>(), at);
+}
+
+/// Sums of two inputs are the commonest call, so they get code with no loop over the inputs.
+template <class Format, class Op>
+void kernel(double divisor, Inputs inputs, std::size_t count, std::byte* out, std::byte* copy) {
+  if constexpr (std::is_base_of_v<Sum, Op>) {
+    if (inputs.size() == 2) [[likely]] {
+      return walk<Format, Op>(divisor, std::array{inputs[0], inputs[1]}, count, out, copy);
+    }
+  }
+  walk<Format, Op>(divisor, inputs, count, out, copy);
 }
 
 /// No CPU divides vectors of integers. A float with bits to spare gives the same truncated quotient, in
