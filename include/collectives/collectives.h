@@ -6,5 +6,6 @@
 #include <collectives/error.h>
 #include <collectives/group.h>
 #include <collectives/init.h>
+#include <collectives/recorder.h>
 #include <collectives/types.h>
 #include <collectives/work.h>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <collectives/buffer.h>
+#include <collectives/recorder.h>
 #include <collectives/types.h>
 #include <collectives/work.h>
 
@@ -10,6 +11,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace collectives {
@@ -26,6 +28,11 @@ struct Access;
 /// stream. Failures are thrown as Error. This is a shared handle: a copy is the same group.
 class Communicator {
  public:
+  // There is no moved-from state: moving a handle copies it.
+  Communicator(const Communicator&) = default;
+  Communicator& operator=(const Communicator&) = default;
+  ~Communicator() = default;
+
   int rank() const noexcept;
   int size() const noexcept;
   /// The members' world ranks, in group order.
@@ -88,6 +95,12 @@ class Communicator {
   void synchronize(Stream stream, const CallOptions& options = {});
   /// Fails the group on every rank with ErrorCode::aborted. Any thread may call it.
   void abort() noexcept;
+
+  /// This rank's last 64 calls, oldest first; for a coordinator, those of its CPU group. Any thread may
+  /// ask, also during a call and after a failure.
+  std::vector<CallRecord> recent_calls() const;
+  /// Names a stretch of the caller's own work in the trace. It does nothing without COLLECTIVES_TRACE.
+  TraceSpan trace_span(std::string_view name) const;
 
  protected:
   /// Calls on CUDA buffers go to `cuda`, and all others to `cpu`. They may be one group.

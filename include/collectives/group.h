@@ -4,6 +4,7 @@
 #include <collectives/types.h>
 
 #include <chrono>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -37,6 +38,16 @@ struct GroupOptions {
   std::optional<Device> device{};
 };
 
+/// What the survivors learnt in shrink(). It is the same on all of them.
+struct ShrinkReport {
+  /// The world ranks that were left behind, ascending.
+  std::vector<int> lost_ranks;
+  /// By rank of the new group: the number of the last collective that it finished on the old CPU group,
+  /// and on the old device group. A call can finish on some survivors and fail on others.
+  std::vector<std::uint64_t> completed_calls;
+  std::vector<std::uint64_t> completed_device_calls;
+};
+
 /// A CPU group and a device group over the same ranks. A call goes to the device group if its buffers
 /// are CUDA buffers, empty ones too, and otherwise to the CPU group, so the ranks must agree on that.
 class GroupCoordinator : public Communicator {
@@ -63,6 +74,13 @@ class GroupCoordinator : public Communicator {
   /// a `key` that no other group of this parent has.
   GroupCoordinator new_group(const std::vector<int>& ranks, std::string_view key,
                              const GroupOptions& options = {});
+
+  /// Called by the survivors of a failure, which agree on who is left and get a working coordinator in
+  /// their old order. This one is failed afterwards, if it was not already. A rank that the others have
+  /// left behind gets ErrorCode::aborted; without the job's store all get ErrorCode::unavailable.
+  GroupCoordinator shrink();
+  /// Empty unless this coordinator came from shrink().
+  const ShrinkReport& shrink_report() const noexcept;
 
  private:
   friend struct detail::Access;

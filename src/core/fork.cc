@@ -15,6 +15,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::vector<bool> is_private;  // by descriptor
+  std::vector<std::shared_ptr<void>> abandoned;
 };
 
 Registry& registry();
@@ -49,6 +50,12 @@ void close_in_children(int fd) {
   const auto index = static_cast<std::size_t>(fd);
   if (state.is_private.size() <= index) state.is_private.resize(index + 1);
   state.is_private[index] = true;
+}
+
+void abandon(std::shared_ptr<void> object) noexcept {
+  Registry& state = registry();
+  const std::lock_guard lock(state.mutex);
+  state.abandoned.push_back(std::move(object));
 }
 
 void close_private(int fd) noexcept {

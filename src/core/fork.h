@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <memory>
-#include <utility>
 
 namespace collectives::detail {
 
@@ -26,19 +25,8 @@ void close_in_children(int fd);
 /// Closes a descriptor that was passed to close_in_children().
 void close_private(int fd) noexcept;
 
-/// A forked child has none of its parent's threads and must not speak for it, so an object that owns
-/// threads or sockets is left alone there.
-template <class T>
-struct DeleteUnlessForked {
-  ForkMark mark;
-  void operator()(T* object) const noexcept {
-    if (!mark.in_child()) delete object;
-  }
-};
-
-template <class T, class... Args>
-std::shared_ptr<T> make_fork_safe(Args&&... args) {
-  return std::shared_ptr<T>(new T(std::forward<Args>(args)...), DeleteUnlessForked<T>());
-}
+/// Keeps an object from ever being destroyed. A forked child has none of its parent's threads and must
+/// not speak for it, so it leaves alone whatever owns threads or sockets.
+void abandon(std::shared_ptr<void> object) noexcept;
 
 }  // namespace collectives::detail

@@ -9,6 +9,8 @@
 namespace collectives::detail {
 namespace {
 
+thread_local bool is_library_thread = false;
+
 sigset_t only_sigpipe() {
   sigset_t set;
   sigemptyset(&set);
@@ -47,12 +49,15 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   try {
     return std::thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
+      is_library_thread = true;
       body();
     });
   } catch (const std::system_error& error) {
     throw_errno("start a thread", error.code().value());
   }
 }
+
+bool on_library_thread() noexcept { return is_library_thread; }
 
 void finish_thread(std::thread& thread) noexcept {
   if (!thread.joinable()) return;

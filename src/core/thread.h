@@ -35,6 +35,9 @@ class SigpipeGuard {
 /// Starts a thread that takes no asynchronous signals. `name` is a literal of at most 15 characters.
 std::thread start_thread(const char* name, std::function<void()> body);
 
+/// Whether start_thread() made the calling thread.
+bool on_library_thread() noexcept;
+
 /// Joins `thread`, or detaches it when that is the calling thread.
 void finish_thread(std::thread& thread) noexcept;
 

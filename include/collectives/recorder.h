@@ -1,0 +1,47 @@
+// Looking at what a group has been doing.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace collectives {
+
+namespace detail {
+class Tracer;
+}
+
+/// One of a rank's recent calls. See Communicator::recent_calls().
+struct CallRecord {
+  enum class State {
+    running,
+    returned,  ///< For isend, irecv and calls on CUDA buffers, the operation itself may still be going on.
+    refused,   ///< It threw invalid_argument.
+    failed,
+  };
+
+  /// A collective's number in its group, from 1, as errors show it; 0 for other calls.
+  std::uint64_t sequence = 0;
+  /// Such as "all_reduce(float32 x 4096, sum)".
+  std::string call;
+  State state = State::running;
+};
+
+/// Puts a span from its making to its destruction into the trace. See Communicator::trace_span().
+class [[nodiscard]] TraceSpan {
+ public:
+  TraceSpan(const TraceSpan&) = delete;
+  TraceSpan& operator=(const TraceSpan&) = delete;
+  ~TraceSpan();
+
+ private:
+  friend class Communicator;
+  TraceSpan(std::shared_ptr<detail::Tracer> tracer, std::string name);
+
+  std::shared_ptr<detail::Tracer> tracer_;
+  std::string name_;
+  std::chrono::steady_clock::time_point start_;
+};
+
+}  // namespace collectives

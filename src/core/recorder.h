@@ -1,0 +1,51 @@
+#pragma once
+
+#include <collectives/recorder.h>
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <vector>
+
+#include "core/op.h"
+
+namespace collectives::detail {
+
+/// A group's last calls. The thread that submits to the group writes them, without a lock or a clock,
+/// and any thread may read.
+class Recorder {
+ public:
+  static constexpr std::size_t capacity = 64;
+
+  /// Returns the entry's number, for end().
+  std::uint64_t begin(const Signature& call) noexcept {
+    const std::uint64_t number = written_.load(std::memory_order_relaxed);
+    Entry& entry = entries_[number % entries_.size()];
+    const auto words = std::bit_cast<Words>(call);
+    // Release order lets a reader that sees a new word also see the count that makes the old entry stale.
+    for (std::size_t word = 0; word < words.size(); ++word) {
+      entry.call[word].store(words[word], std::memory_order_release);
+    }
+    entry.state.store(CallRecord::State::running, std::memory_order_release);
+    written_.store(number + 1, std::memory_order_release);
+    return number;
+  }
+  void end(std::uint64_t number, CallRecord::State state) noexcept {
+    entries_[number % entries_.size()].state.store(state, std::memory_order_release);
+  }
+
+  std::vector<CallRecord> read() const;
+
+ private:
+  using Words = std::array<std::uint64_t, sizeof(Signature) / sizeof(std::uint64_t)>;
+  struct Entry {
+    std::array<std::atomic<std::uint64_t>, std::tuple_size_v<Words>> call{};
+    std::atomic<CallRecord::State> state{};
+  };
+
+  std::atomic<std::uint64_t> written_{0};
+  // The spare half is what the writer can overwrite while a reader copies the rest.
+  std::array<Entry, 2 * capacity> entries_;
+};
+
+}  // namespace collectives::detail
