@@ -1,0 +1,209 @@
+#include "rendezvous/control/control_plane.h"
+
+#include "core/wire.h"
+#include "rendezvous/control/team.h"
+
+namespace collectives::detail {
+
+void ControlPlane::open() {
+  const std::lock_guard lock(mutex_);
+  open_ = true;
+  for (auto& [from, message] : std::exchange(held_, {})) {
+    if (message) {
+      dispatch(from, std::move(*message));
+    } else {
+      mark_gone(from);
+    }
+  }
+}
+
+void ControlPlane::attach(Team& team) {
+  const std::lock_guard lock(mutex_);
+  if (teams_.contains(team.id())) throw_invalid("{} already exists on this rank", team.label());
+  team.slot_ = page_.claim(peers_[rank()].row, team.id(), team.label());
+  teams_[team.id()] = &team;
+}
+
+void ControlPlane::detach(Team& team) noexcept {
+  const std::lock_guard lock(mutex_);
+  teams_.erase(team.id());
+}
+
+void ControlPlane::send(int to, const Envelope& envelope, std::string_view body, int fd) {
+  if (to != rank()) peers_[to].link->send(envelope, body, fd);
+}
+
+Fd ControlPlane::dial(int to, Purpose purpose, TimePoint deadline) const {
+  return doorman_.value().dial(to, false, purpose, deadline);
+}
+
+void ControlPlane::announce(std::uint64_t team, const Failure& failure) {
+  const std::string body = encode(failure.code, failure.culprits, failure.cause);
+  for (int other = 0; other < size(); ++other) send(other, {MessageKind::failure, team}, body);
+}
+
+void ControlPlane::on_message(int from, Message message) {
+  const std::lock_guard lock(mutex_);
+  if (open_) return dispatch(from, std::move(message));
+  if (message.envelope.kind == MessageKind::status_page) {
+    page_file_ = std::move(message.fd);
+    changed_.notify_all();
+  } else {
+    held_.emplace_back(from, std::move(message));
+  }
+}
+
+void ControlPlane::dispatch(int from, Message message) {
+  const auto found = teams_.find(message.envelope.team);
+  Team* team = found == teams_.end() ? nullptr : found->second;
+  WireReader body(message.body);
+  switch (message.envelope.kind) {
+    case MessageKind::failure:
+      peers_[from].failure = {body.get<ErrorCode>(), body.get<std::vector<int>>(), body.get<std::string>()};
+      if (team != nullptr && team->rank_of(from) >= 0) team->fail(peers_[from].failure.value());
+      return;
+    case MessageKind::obituary:
+      return mark_gone(static_cast<int>(message.envelope.topic));
+    case MessageKind::query:
+      return answer(from, message);
+    case MessageKind::answer:
+      return take_answer(from, message);
+    case MessageKind::heartbeat:
+      peers_[from].status = body.get<RankStatus>();
+      return;
+    default:
+      if (team != nullptr) team->deliver(from, std::move(message));
+  }
+}
+
+void ControlPlane::mark_gone(int other) {
+  if (peers_[other].gone_since) return;
+  peers_[other].gone_since = Clock::now();
+  anyone_gone_.store(true, std::memory_order_release);
+  changed_.notify_all();
+  for (const auto& [id, team] : teams_) {
+    if (team->rank_of(other) >= 0) team->alert();
+  }
+  // Other hosts cannot watch the process, and a child may be holding its sockets open.
+  if (read_page(other).empty()) return;
+  for (int remote = 0; remote < size(); ++remote) {
+    if (!is_local(remote))
+      send(remote, {.kind = MessageKind::obituary, .topic = static_cast<unsigned>(other)});
+  }
+}
+
+std::optional<TimePoint> ControlPlane::gone_since(int other) {
+  const std::lock_guard lock(mutex_);
+  return peers_[other].gone_since;
+}
+
+std::optional<Failure> ControlPlane::last_failure_of(int other) {
+  const std::lock_guard lock(mutex_);
+  return peers_[other].failure;
+}
+
+RankStatus ControlPlane::read_page(int other) const {
+  return is_local(other) ? page_.read(peers_[other].row) : RankStatus();
+}
+
+void ControlPlane::tick() {
+  if (doorman_) doorman_->tidy();
+  const std::lock_guard lock(mutex_);
+  if (!open_) return;
+  for (const auto& [id, team] : teams_) team->tick();
+  send_heartbeat();
+}
+
+// A stopped rank cannot answer a query, and a host that is cut off cannot answer for it. So each rank
+// leaves its status, whenever that has changed, with a rank of another host.
+void ControlPlane::send_heartbeat() {
+  for (int step = 1; step < size(); ++step) {
+    const int other = (rank() + step) % size();
+    if (is_local(other) || peers_[other].gone_since) continue;
+    RankStatus status = read_page(rank());
+    for (GroupStatus& group : status) group.stalled = -1;
+    std::string body = encode(status);
+    if (body == last_heartbeat_ || peers_[other].link->has_backlog()) return;
+    send(other, {.kind = MessageKind::heartbeat}, body);
+    last_heartbeat_ = std::move(body);
+    return;
+  }
+}
+
+void ControlPlane::ask_everyone() {
+  std::vector<int> silent;
+  for (int other = 0; other < size(); ++other) {
+    if (peers_[other].silent_since && !is_local(other)) silent.push_back(other);
+  }
+  const std::string body = encode(silent);
+  ++queries_;
+  for (int other = 0; other < size(); ++other) {
+    if (other == rank()) continue;
+    if (!peers_[other].silent_since) peers_[other].silent_since = Clock::now();
+    send(other, {.kind = MessageKind::query, .topic = queries_}, body);
+  }
+}
+
+void ControlPlane::answer(int to, const Message& query) {
+  WireWriter body;
+  body.put(rank()).put(read_page(rank()));
+  for (const int other : WireReader(query.body).get<std::vector<int>>()) {
+    const RankStatus status = is_local(other) ? read_page(other) : peers_[other].status;
+    if (other != rank() && !status.empty()) body.put(other).put(status);
+  }
+  send(to, {.kind = MessageKind::answer, .topic = query.envelope.topic}, body.take());
+}
+
+void ControlPlane::take_answer(int from, const Message& answer) {
+  const auto progress = [](const RankStatus& status) {
+    std::uint64_t calls = 0;
+    for (const GroupStatus& group : status) calls += group.entered + group.completed + 1;
+    return calls;
+  };
+  for (WireReader body(answer.body); !body.done();) {
+    const int other = body.get<int>();
+    auto status = body.get<RankStatus>();
+    // Of several second-hand accounts, the one that has got furthest is the latest.
+    if (other == from || (peers_[other].silent_since && progress(status) >= progress(peers_[other].status))) {
+      peers_[other].status = std::move(status);
+    }
+  }
+  Peer& peer = peers_[from];
+  peer.answered = answer.envelope.topic;
+  peer.silent_since = peer.answered == queries_ ? std::nullopt : std::optional(Clock::now());
+  changed_.notify_all();
+}
+
+void ControlPlane::probe() {
+  const std::lock_guard lock(mutex_);
+  ask_everyone();
+}
+
+std::vector<Sighting> ControlPlane::survey() {
+  std::unique_lock lock(mutex_);
+  std::vector<Sighting> sightings(peers_.size());
+  // The page is read first: a rank that arrives during the survey was still late.
+  for (int other = 0; other < size(); ++other) sightings[other].status = read_page(other);
+  ask_everyone();
+  const std::uint64_t query = queries_;
+  // This process may itself have been stopped since the probe, with the answers still unread.
+  const TimePoint soonest = deadline_after(tick_period);
+  for (int other = 0; other < size(); ++other) {
+    const Peer& peer = peers_[other];
+    const auto has_answered = [&] { return other == rank() || peer.answered >= query; };
+    while (!has_answered() && !peer.gone_since) {
+      const TimePoint give_up = std::max(peer.silent_since.value_or(soonest) + patience, soonest);
+      if (Clock::now() >= give_up) break;
+      changed_.wait_until(lock, give_up);
+    }
+    if (peer.gone_since) sightings[other].state = Sighting::State::gone;
+    if (has_answered()) sightings[other].state = Sighting::State::answered;
+  }
+  for (int other = 0; other < size(); ++other) {
+    if (!is_local(other)) sightings[other].status = peers_[other].status;
+    sightings[other].failure = peers_[other].failure;
+  }
+  return sightings;
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "core/log.h"
+#include "rendezvous/control/doorman.h"
+#include "rendezvous/control/link.h"
+#include "rendezvous/control/stall.h"
+
+namespace collectives::detail {
+
+class Team;
+
+/// One world's knowledge of who is alive and what each rank is doing. Every pair of ranks has a link of
+/// its own, so none of it depends on rank 0 or on the store. Ranks here are world ranks.
+class ControlPlane {
+ public:
+  /// How often the control thread looks after things, and how long a sleeping wait goes unchecked.
+  static constexpr Milliseconds tick_period{50};
+  /// A rank that has not answered a query for this long counts as silent.
+  static constexpr Milliseconds patience{500};
+
+  /// Returns once this rank is linked to every other.
+  ControlPlane(Admission admission, Config config);
+  ~ControlPlane();
+
+  /// Starts delivering messages. Until then they are held, so that the first teams can register.
+  void open();
+
+  int rank() const noexcept { return world_.rank; }
+  int size() const noexcept { return static_cast<int>(world_.members.size()); }
+  const Admission& world() const noexcept { return world_; }
+  const Config& config() const noexcept { return config_; }
+  Logger logger() const noexcept { return {.level = config_.log_level, .rank = rank()}; }
+  bool is_local(int other) const noexcept {
+    return world_.members[other].host == world_.members[rank()].host;
+  }
+
+  /// A team gets its messages between these two calls. Messages for no team are dropped.
+  void attach(Team& team);
+  void detach(Team& team) noexcept;
+
+  /// Never waits. A message to a rank that is gone is dropped.
+  void send(int to, const Envelope& envelope, std::string_view body = {}, int fd = -1);
+  /// A new TCP connection, which the other end gets as mail.
+  Fd dial(int to, Purpose purpose, TimePoint deadline) const;
+  /// Tells every rank that a team failed.
+  void announce(std::uint64_t team, const Failure& failure);
+
+  bool anyone_gone() const noexcept { return anyone_gone_.load(std::memory_order_acquire); }
+  /// When this rank learnt that the other's process had ended.
+  std::optional<TimePoint> gone_since(int other);
+  std::optional<Failure> last_failure_of(int other);
+  /// Empty for a rank of another host.
+  RankStatus read_page(int other) const;
+
+  /// Asks every rank for its status. Calling it `patience` before survey() spares that the wait.
+  void probe();
+  std::vector<Sighting> survey();
+
+ private:
+  struct Peer {
+    std::unique_ptr<Link> link;  // set once, before the constructor returns
+    int row = -1;                // in the status page
+    std::optional<TimePoint> gone_since;
+    std::optional<TimePoint> silent_since;
+    std::uint64_t answered = 0;  // the last query that it answered
+    RankStatus status;
+    std::optional<Failure> failure;
+  };
+
+  void link_up();
+  void add_link(int other, Fd socket);
+  void await_links(TimePoint deadline);
+  void on_message(int from, Message message);
+  void tick();
+  // These need the lock.
+  void dispatch(int from, Message message);
+  void mark_gone(int other);
+  void ask_everyone();
+  void answer(int to, const Message& query);
+  void take_answer(int from, const Message& answer);
+  void send_heartbeat();
+
+  Admission world_;
+  Config config_;
+  int local_count_ = 0;
+  StatusPage page_;
+  EventLoop loop_;
+
+  std::mutex mutex_;  // taken before any team's
+  std::condition_variable changed_;
+  std::vector<Peer> peers_;
+  Fd page_file_;
+  bool open_ = false;
+  std::deque<std::pair<int, std::optional<Message>>> held_;  // no message: the link closed
+  std::unordered_map<std::uint64_t, Team*> teams_;
+  std::uint64_t queries_ = 0;
+  std::string last_heartbeat_;
+  std::atomic<bool> anyone_gone_{false};
+  std::optional<Doorman> doorman_;
+};
+
+}  // namespace collectives::detail

@@ -1,0 +1,39 @@
+// Finds the ranks at fault when a wait passes its deadline.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "rendezvous/control/failure.h"
+#include "rendezvous/control/status.h"
+
+namespace collectives::detail {
+
+/// What a survey learnt of one rank.
+struct Sighting {
+  enum class State { answered, silent, gone };
+
+  State state = State::silent;
+  /// A silent rank's comes from its host's page or from its last heartbeat.
+  RankStatus status{};
+  /// The last failure that it reported.
+  std::optional<Failure> failure{};
+};
+
+struct Stall {
+  int world_rank = 0;
+  std::uint64_t team = 0;
+  std::span<const int> team_ranks{};
+  Signature call{};
+  Milliseconds timeout{};
+  /// The world ranks that the backend was waiting for. In a collective they may just be relays.
+  std::vector<int> awaited{};
+};
+
+/// Follows who waits for whom, across groups, to the ranks that wait for nobody or to a cycle.
+/// `sightings` and `members` are indexed by world rank.
+Failure explain_stall(const Stall& stall, std::span<const Sighting> sightings,
+                      std::span<const Member> members);
+
+}  // namespace collectives::detail

@@ -1,0 +1,91 @@
+// What each rank is doing, kept where the other ranks of its host can read it after it stops or dies.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "core/clock.h"
+#include "core/memory.h"
+#include "core/op.h"
+
+namespace collectives::detail {
+
+/// One rank's progress in one group.
+struct GroupStatus {
+  std::uint64_t id = 0;
+  /// The numbers of the last collective that it began, and of the last that it finished.
+  std::uint64_t entered = 0;
+  std::uint64_t completed = 0;
+  Signature last_call{};
+  /// How long its wait has gone without progress, in milliseconds, or negative if it is not waiting.
+  /// In the page this is the time at which the wait stalled.
+  std::int64_t stalled = -1;
+  /// The world rank that the wait is for, if it is not a collective's; or negative.
+  std::int64_t awaited = -1;
+  std::uint64_t failed = 0;
+  std::array<char, 56> label{};
+};
+
+/// A rank's groups, with the one that it called last at the front.
+using RankStatus = std::vector<GroupStatus>;
+
+/// A team's entry in the page. Others read it only to explain a failure, so the stores are relaxed and
+/// stay in this core's cache.
+class StatusSlot {
+ public:
+  StatusSlot(GroupStatus* entry, std::uint64_t* latest, std::uint64_t index) noexcept
+      : entry_(entry), latest_(latest), index_(index) {}
+
+  void begin(const Signature& call) noexcept {
+    const auto words = std::bit_cast<std::array<std::uint64_t, 3>>(call);
+    auto* last_call = reinterpret_cast<std::uint64_t*>(&entry_->last_call);
+    for (std::size_t word = 0; word < words.size(); ++word) store(last_call[word], words[word]);
+    if (is_collective(call.kind)) store(entry_->entered, call.sequence);
+    store(*latest_, index_);
+  }
+  void complete(std::uint64_t sequence) noexcept { store(entry_->completed, sequence); }
+  std::uint64_t completed() const noexcept {
+    return std::atomic_ref(entry_->completed).load(std::memory_order_relaxed);
+  }
+  void stall(TimePoint since, int awaited) noexcept;
+  void resume() noexcept { store(entry_->stalled, std::int64_t{-1}); }
+  void mark_failed() noexcept { store(entry_->failed, std::uint64_t{1}); }
+  void release() noexcept { store(entry_->id, std::uint64_t{0}); }
+
+ private:
+  template <class T>
+  static void store(T& word, T value) noexcept {
+    std::atomic_ref(word).store(value, std::memory_order_relaxed);
+  }
+
+  GroupStatus* entry_;
+  std::uint64_t* latest_;
+  std::uint64_t index_;
+};
+
+/// A host's table of statuses: a row for each of its ranks, which only that rank writes.
+class StatusPage {
+ public:
+  /// How many process groups a rank can hold at once. Unused entries take no memory.
+  static constexpr std::size_t most_groups = 8191;
+
+  static std::size_t bytes_for(int rows);
+
+  StatusPage() = default;
+  StatusPage(const Fd& file, int rows) : mapping_(file, bytes_for(rows)) {}
+
+  /// One thread at a time.
+  StatusSlot claim(int row, std::uint64_t id, std::string_view label);
+  RankStatus read(int row) const;
+
+ private:
+  struct Row;
+
+  Mapping mapping_;
+};
+
+}  // namespace collectives::detail

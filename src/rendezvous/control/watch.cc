@@ -1,0 +1,57 @@
+#include "rendezvous/control/watch.h"
+
+#include <fmt/core.h>
+
+#include <thread>
+
+namespace collectives::detail {
+
+void Watch::check(std::span<const int> awaited) {
+  if (team_.failed()) throw team_.error(call_);
+  if (idle_since_ == TimePoint{}) idle_since_ = Clock::now();
+  const bool waits_for_one = !is_collective(call_.kind) && !awaited.empty();
+  team_.status().stall(idle_since_, waits_for_one ? team_.world_ranks()[awaited.front()] : -1);
+  if (const auto failure = team_.doom(call_, awaited, idle_since_)) fail(*failure);
+}
+
+Milliseconds Watch::poll(std::span<const int> awaited) {
+  check(awaited);
+  ControlPlane& plane = *team_.plane();
+  const Milliseconds left = time_left(deadline_after(timeout_, idle_since_));
+  // Asking early tells stopped ranks from live ones by the deadline. With a short timeout, ordinary
+  // waits must not set that off.
+  if (!probed_ && left <= std::min(ControlPlane::patience, timeout_ / 2)) {
+    probed_ = true;
+    plane.probe();
+  }
+  if (left.count() > 0) return std::min(left, ControlPlane::tick_period);
+
+  Stall stall{.world_rank = plane.rank(),
+              .team = team_.id(),
+              .team_ranks = team_.world_ranks(),
+              .call = call_,
+              .timeout = timeout_};
+  for (const int rank : awaited) stall.awaited.push_back(team_.world_ranks()[rank]);
+  const std::vector<Sighting> sightings = plane.survey();
+  check(awaited);
+  fail(explain_stall(stall, sightings, plane.world().members));
+}
+
+void Watch::fail(const Failure& failure) {
+  team_.fail(failure);
+  throw team_.error(call_);
+}
+
+void Watch::link_broke(int peer, std::string_view what) {
+  for (const TimePoint give_up = deadline_after(std::chrono::seconds(5)); Clock::now() < give_up;) {
+    std::this_thread::sleep_for(std::min(poll(peer), Milliseconds(5)));
+  }
+  const ControlPlane& plane = *team_.plane();
+  const int world_rank = team_.world_ranks()[peer];
+  fail({ErrorCode::peer_lost,
+        {world_rank},
+        fmt::format("world rank {} lost its connection to {}: {}", plane.rank(),
+                    describe_process(plane.world().members, world_rank), what)});
+}
+
+}  // namespace collectives::detail

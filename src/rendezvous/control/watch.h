@@ -1,0 +1,53 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "rendezvous/control/team.h"
+
+namespace collectives::detail {
+
+/// Guards the waits of one call. It costs nothing until a wait is about to sleep: only then does it read
+/// the clock and look for failures.
+class Watch {
+ public:
+  Watch(Team& team, const Signature& call, Milliseconds timeout) noexcept
+      : team_(team), call_(call), timeout_(timeout) {}
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+  ~Watch() { progressed(); }
+
+  Team& team() const noexcept { return team_; }
+  const Signature& call() const noexcept { return call_; }
+  Milliseconds timeout() const noexcept { return timeout_; }
+
+  /// Restarts the deadline.
+  void progressed() noexcept {
+    if (idle_since_ == TimePoint{}) return;
+    idle_since_ = {};
+    probed_ = false;
+    team_.status().resume();
+  }
+
+  /// Call it before each sleep, with the ranks that the wait is for. Throws the group's error if the
+  /// group has failed, the call cannot finish or its deadline has passed. Returns how long to sleep.
+  Milliseconds poll(std::span<const int> awaited);
+  Milliseconds poll(int awaited) { return poll({&awaited, 1}); }
+
+  /// Fails the group and throws its error.
+  [[noreturn]] void fail(const Failure& failure);
+  /// A connection to `peer` failed. That is nearly always an effect, so this waits a while to hear the
+  /// cause from the control plane, and throws.
+  [[noreturn]] void link_broke(int peer, std::string_view what);
+
+ private:
+  void check(std::span<const int> awaited);
+
+  Team& team_;
+  Signature call_;
+  Milliseconds timeout_;
+  TimePoint idle_since_{};
+  bool probed_ = false;
+};
+
+}  // namespace collectives::detail
