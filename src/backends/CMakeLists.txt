@@ -1,1 +1,9 @@
 add_subdirectory(reduce)
+
+collectives_add_layer(collectives_backends
+  backend.cc
+  cpu/agreement.cc cpu/collectives.cc cpu/cpu_backend.cc cpu/matcher.cc cpu/messenger.cc
+  gloo/gloo_context.cc gloo/gloo_courier.cc gloo/mesh.cc gloo/network_transport.cc gloo/socket_pipe.cc
+  hierarchical/two_level_transport.cc
+  shm/segment.cc shm/shm_pipe.cc shm/shm_transport.cc)
+target_link_libraries(collectives_backends PUBLIC collectives_control collectives_reduce PRIVATE gloo)

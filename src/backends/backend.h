@@ -1,0 +1,58 @@
+// All that a backend has to do: move data. Calls reach it validated, numbered and one at a time.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/completion.h"
+#include "core/op.h"
+#include "rendezvous/control/watch.h"
+
+namespace collectives::detail {
+
+/// What a group asks of its backend.
+struct BackendRequest {
+  BackendKind kind = BackendKind::automatic;
+  bool for_device_group = false;
+  /// This rank's device.
+  Device device = Device::cpu();
+};
+
+using SplitRanks = std::vector<std::vector<int>>;
+
+/// Every wait goes through the call's Watch, which throws when the group fails or is aborted. Whatever
+/// a backend throws, it has first let go of the call's CPU buffers. It throws invalid_argument only
+/// before it has sent anything.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string_view name() const noexcept = 0;
+  virtual bool supports_capture() const noexcept { return false; }
+
+  /// Runs a collective, and compares the ranks' signatures (Watch::call()).
+  virtual void run(const Op& op, Stream stream, Watch& watch) = 0;
+  virtual void exchange(std::span<const Transfer> transfers, Stream stream, Watch& watch) = 0;
+  /// Starts a transfer and does not wait for it. The backend outlives the result.
+  virtual std::shared_ptr<Completion> post(const Transfer& transfer, Stream stream, Watch& watch) = 0;
+  /// Waits for the calls that were ordered on streams, and for all that is on `stream`.
+  virtual void synchronize(std::optional<Stream> /*stream*/, Watch& /*watch*/) {}
+
+  /// Every rank of this backend calls it with the same lists. `child` watches the forming of this rank's
+  /// new team; it is null, as is the result, on a rank in no list.
+  virtual std::unique_ptr<Backend> split(const SplitRanks& lists, const BackendRequest& request, Watch* child,
+                                         Watch& parent);
+};
+
+/// Why a backend cannot serve these world ranks, as far as any rank can tell alone; empty if it can.
+std::string why_unavailable(const BackendRequest& request, std::span<const Member> members,
+                            std::span<const int> world_ranks);
+
+/// Every member of `watch`'s team calls it, and all make the same choice. A backend that was asked for
+/// by name and cannot run is `unavailable` on all of them.
+std::unique_ptr<Backend> make_backend(const BackendRequest& request, Watch& watch);
+
+}  // namespace collectives::detail

@@ -1,0 +1,33 @@
+// Comparing the ranks' signatures, and saying how they differ.
+#pragma once
+
+#include "backends/cpu/transport.h"
+
+namespace collectives::detail {
+
+/// One signature that stands for all of `records`. It can be merged again with others.
+inline Signature merge(Records records) {
+  Signature merged = signature_before(records[0]);
+  bool differ = false;
+  for (const std::byte* record : records.subspan(1)) {
+    Signature other = signature_before(record);
+    if (merged.kind == OpKind::all_to_all_v) other.count = merged.count += other.count;
+    differ |= other != merged;
+  }
+  merged.disputed |= static_cast<std::uint8_t>(differ);
+  return merged;
+}
+
+/// Whether the merged signature of a whole group shows that its calls match.
+inline bool is_agreed(const Signature& merged) {
+  return merged.disputed == 0 && (merged.kind != OpKind::all_to_all_v || merged.count == 0);
+}
+
+/// Every rank of `transport`, which spans the team, calls this once it knows that the calls do not
+/// match. They tell each other what they called, and the group fails.
+[[noreturn]] void fail_on_disagreement(Transport& transport, const Op& op, Watch& watch);
+
+/// The failure for a send and the receive that it met, whose types or counts differ.
+Failure transfer_mismatch(const Team& team, int sender, const Signature& send, const Signature& receive);
+
+}  // namespace collectives::detail

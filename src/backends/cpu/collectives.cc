@@ -1,0 +1,105 @@
+#include "backends/cpu/collectives.h"
+
+#include <numeric>
+
+#include "backends/cpu/agreement.h"
+
+namespace collectives::detail {
+namespace {
+
+/// Cuts a buffer into a block for each rank: by `counts`, or evenly if there are none.
+template <class AnyBuffer, class Span>
+void cut(const AnyBuffer& buffer, std::span<const std::size_t> counts, std::vector<Span>& blocks) {
+  Span rest = bytes_of(buffer);
+  const std::size_t even = rest.size() / blocks.size();
+  for (std::size_t rank = 0; rank < blocks.size(); ++rank) {
+    blocks[rank] = rest.first(counts.empty() ? even : counts[rank] * size_of(buffer.type()));
+    rest = rest.subspan(blocks[rank].size());
+  }
+}
+
+template <class Span>
+void only_for(int root, Span bytes, std::vector<Span>& blocks) {
+  std::ranges::fill(blocks, Span());
+  blocks[root] = bytes;
+}
+
+/// Any collective can be finished by a rank that has everyone's input.
+void finish_from(Records inputs, const Op& op, int rank) {
+  if (op.out.count() == 0) return;
+  std::byte* out = bytes_of(op.out).data();
+  const std::size_t offset = own_offset(op, rank, inputs.size());
+  if (is_reduction(op.kind)) {
+    for (const std::byte*& input : inputs) input += offset;
+    return reduce(reduction_of(op, static_cast<int>(inputs.size())), inputs, op.out.count(), out);
+  }
+  if (op.kind == OpKind::broadcast || op.kind == OpKind::scatter) {
+    return copy_bytes(out, {inputs[op.root] + offset, op.out.size_bytes()});
+  }
+  const std::size_t even = op.out.size_bytes() / inputs.size();
+  for (std::size_t from = 0; from < inputs.size(); ++from) {
+    const std::size_t length = op.out_counts.empty() ? even : op.out_counts[from] * size_of(op.out.type());
+    copy_bytes(out, {inputs[from] + offset, length});
+    out += length;
+  }
+}
+
+}  // namespace
+
+std::size_t own_offset(const Op& op, int rank, std::size_t ranks) {
+  const auto index = static_cast<std::size_t>(rank);
+  if (op.kind == OpKind::reduce_scatter || op.kind == OpKind::scatter) return op.out.size_bytes() * index;
+  if (op.kind == OpKind::all_to_all) return op.out.size_bytes() / ranks * index;
+  if (op.kind != OpKind::reduce_scatter_v) return 0;
+  return std::reduce(op.in_counts.begin(), op.in_counts.begin() + rank) * size_of(op.in.type());
+}
+
+bool FlatTransport::begin(const Op& op, Watch& watch) {
+  const bool small = largest_input(watch.call(), size()) <= inline_limit_;
+  const Records records = gather_records(watch.call(), small ? bytes_of(op.in) : Bytes(), watch);
+  if (!is_agreed(merge(records))) fail_on_disagreement(*this, op, watch);
+  if (small) {
+    // This rank's own copy may since have moved to a reader's cache.
+    records[rank()] = bytes_of(op.in).data();
+    finish_from(records, op, rank());
+  }
+  return small;
+}
+
+void Collectives::run_bulk(const Op& op, Watch& watch) {
+  const Bytes in = bytes_of(op.in);
+  const MutableBytes out = bytes_of(op.out);
+  const Reduction reduction = reduction_of(op, transport_.size());
+  switch (op.kind) {
+    case OpKind::barrier:
+      return;
+    case OpKind::all_reduce:
+      return transport_.reduce(reduction, in, out, Transport::everyone, watch);
+    case OpKind::reduce:
+      return transport_.reduce(reduction, in, out, op.root, watch);
+    case OpKind::reduce_scatter:
+    case OpKind::reduce_scatter_v:
+      cut(op.in, op.in_counts, inputs_);
+      return transport_.reduce_scatter(reduction, inputs_, out, watch);
+    case OpKind::broadcast:
+      return transport_.broadcast(in, out, op.root, watch);
+    case OpKind::gather:
+      only_for(op.root, in, inputs_);
+      cut(op.out, {}, outputs_);
+      return transport_.deal(inputs_, outputs_, watch);
+    case OpKind::scatter:
+      cut(op.in, {}, inputs_);
+      only_for(op.root, out, outputs_);
+      return transport_.deal(inputs_, outputs_, watch);
+    case OpKind::all_to_all:
+    case OpKind::all_to_all_v:
+      cut(op.in, op.in_counts, inputs_);
+      cut(op.out, op.out_counts, outputs_);
+      return transport_.deal(inputs_, outputs_, watch);
+    default:  // all_gather, all_gather_v and split_group
+      cut(op.out, op.out_counts, outputs_);
+      return transport_.spread(in, outputs_, watch);
+  }
+}
+
+}  // namespace collectives::detail

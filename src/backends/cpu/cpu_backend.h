@@ -1,0 +1,32 @@
+#pragma once
+
+#include "backends/backend.h"
+#include "backends/cpu/collectives.h"
+
+namespace collectives::detail {
+
+class Mesh;
+class Messenger;
+class Segment;
+
+/// The shm, gloo and shm+gloo backends. They differ only in which peers a rank shares memory with.
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(BackendKind kind, Watch& watch);
+  ~CpuBackend() override;
+
+  std::string_view name() const noexcept override { return name_; }
+  void run(const Op& op, Stream /*stream*/, Watch& watch) override { collectives_->run(op, watch); }
+  void exchange(std::span<const Transfer> transfers, Stream stream, Watch& watch) override;
+  std::shared_ptr<Completion> post(const Transfer& transfer, Stream stream, Watch& watch) override;
+
+ private:
+  std::string_view name_;
+  std::unique_ptr<Segment> segment_;
+  std::unique_ptr<Mesh> mesh_;
+  std::unique_ptr<Transport> transport_;
+  std::optional<Collectives> collectives_;
+  std::unique_ptr<Messenger> messenger_;
+};
+
+}  // namespace collectives::detail

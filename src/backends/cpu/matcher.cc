@@ -1,0 +1,188 @@
+#include "backends/cpu/matcher.h"
+
+#include "backends/cpu/agreement.h"
+
+namespace collectives::detail {
+namespace {
+
+/// Removes and returns the first request for which `field` is `value`; null if there is none.
+template <class Value, class Field>
+Request* extract(std::deque<Request*>& queue, Value value, Field field) {
+  const auto found = std::ranges::find(queue, value, field);
+  if (found == queue.end()) return nullptr;
+  Request* request = *found;
+  queue.erase(found);
+  return request;
+}
+
+Frame announcement(const Request& send, Frame::Kind kind) {
+  return {.count = send.call.count, .id = send.id, .tag = send.tag(), .kind = kind, .type = send.call.type};
+}
+
+}  // namespace
+
+Matcher::Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, Courier* courier,
+                 std::vector<Request*>& finished)
+    : team_(team), peer_(peer), pipe_(std::move(pipe)), courier_(courier), finished_(finished) {}
+
+void Matcher::add(Request& request) {
+  ++pending_;
+  if (!pipe_) return add_to_self(request);
+  if (request.is_send()) {
+    request.id = next_id_++;
+    return to_write_.push_back(&request);
+  }
+  const auto early = std::ranges::find(early_, request.tag(), [](const Early& one) { return one.frame.tag; });
+  if (early == early_.end()) return posted_.push_back(&request);
+  match(request, early->frame, early->payload);
+  early_.erase(early);
+}
+
+void Matcher::add_to_self(Request& request) {
+  Request* other = extract(request.is_send() ? posted_ : offered_, request.tag(), &Request::tag);
+  if (other == nullptr) return (request.is_send() ? offered_ : posted_).push_back(&request);
+  Request& send = request.is_send() ? request : *other;
+  match(request.is_send() ? *other : request, announcement(send, Frame::Kind::eager), send.bytes);
+  if (team_.failed()) return offered_.push_back(&send);
+  finish(send);
+}
+
+bool Matcher::step() {
+  if (!pipe_ || !breakage_.empty()) return false;
+  bool moved = std::erase_if(couriered_, [this](Request* request) {
+                 const bool over = request->moved.load(std::memory_order_acquire) == request->bytes.size();
+                 if (over) finish(*request);
+                 return over;
+               }) != 0;
+  try {
+    moved |= write();
+    moved |= read();
+  } catch (const std::exception& error) {
+    breakage_ = error.what();
+  }
+  return moved;
+}
+
+bool Matcher::write() {
+  bool moved = false;
+  for (; !to_write_.empty(); moved = true) {
+    Request& request = *to_write_.front();
+    const bool eager = request.is_send() && request.bytes.size() <= pipe_->max_payload();
+    Frame frame = announcement(request, request.is_send() ? Frame::Kind::offer : Frame::Kind::accept);
+    if (eager) {
+      frame.kind = Frame::Kind::eager;
+      frame.length = static_cast<std::uint32_t>(request.bytes.size());
+    }
+    if (!pipe_->try_write(frame, request.bytes.first(frame.length))) return moved;
+    to_write_.pop_front();
+    if (eager) {
+      finish(request);
+    } else if (request.is_send()) {
+      offered_.push_back(&request);
+    } else if (courier_ != nullptr) {
+      hand_to_courier(request);
+    } else {
+      receiving_.push_back(&request);
+    }
+  }
+  if (streaming_.empty()) return moved;
+  // One piece at a time, so that the other direction gets its turn.
+  Request& send = *streaming_.front();
+  const std::size_t offset = send.moved.load(std::memory_order_relaxed);
+  const Bytes piece = slice(send.bytes, offset, pipe_->max_payload());
+  if (!pipe_->try_write({.length = static_cast<std::uint32_t>(piece.size()), .kind = Frame::Kind::data},
+                        piece)) {
+    return moved;
+  }
+  send.moved.store(offset + piece.size(), std::memory_order_relaxed);
+  if (offset + piece.size() == send.bytes.size()) {
+    streaming_.pop_front();
+    finish(send);
+  }
+  return true;
+}
+
+// It reads only while a request needs something, so messages that nobody wants yet hold back their
+// sender instead of piling up here. A blocked write counts: the peer may be blocked the same way.
+bool Matcher::read() {
+  if (posted_.empty() && offered_.empty() && receiving_.empty() && to_write_.empty()) return false;
+  const auto arrival = pipe_->peek();
+  if (!arrival) return false;
+  take(arrival->frame, arrival->payload);
+  pipe_->pop();
+  return true;
+}
+
+void Matcher::take(const Frame& frame, Bytes payload) {
+  if (frame.kind == Frame::Kind::accept) {
+    Request& send = *extract(offered_, frame.id, &Request::id);
+    return courier_ != nullptr ? hand_to_courier(send) : streaming_.push_back(&send);
+  }
+  if (frame.kind == Frame::Kind::data) {
+    Request& receive = *receiving_.front();
+    const std::size_t offset = receive.moved.load(std::memory_order_relaxed);
+    copy_bytes(receive.bytes.data() + offset, payload);
+    receive.moved.store(offset + payload.size(), std::memory_order_relaxed);
+    if (offset + payload.size() < receive.bytes.size()) return;
+    receiving_.pop_front();
+    return finish(receive);
+  }
+  if (Request* receive = extract(posted_, frame.tag, &Request::tag)) return match(*receive, frame, payload);
+  early_.push_back({frame, {payload.begin(), payload.end()}});
+}
+
+void Matcher::match(Request& receive, const Frame& frame, Bytes payload) {
+  if (frame.count != receive.call.count || frame.type != receive.call.type) {
+    const Signature send{.sequence = receive.call.sequence,
+                         .count = frame.count,
+                         .detail = team_.rank(),
+                         .kind = OpKind::send,
+                         .type = frame.type};
+    posted_.push_front(&receive);  // for fail_all()
+    return team_.fail(transfer_mismatch(team_, peer_, send, receive.call));
+  }
+  if (frame.kind == Frame::Kind::offer) {
+    receive.id = frame.id;
+    return to_write_.push_back(&receive);
+  }
+  copy_bytes(receive.bytes.data(), payload);
+  finish(receive);
+}
+
+void Matcher::hand_to_courier(Request& request) {
+  couriered_.push_back(&request);
+  courier_->start({peer_, request.id, request.is_send(), request.bytes, &request.moved});
+}
+
+void Matcher::finish(Request& request) {
+  --pending_;
+  finished_.push_back(&request);
+}
+
+void Matcher::fail_all() {
+  for (Queue* queue : {&posted_, &to_write_, &offered_, &streaming_, &receiving_, &couriered_}) {
+    for (Request* request : *queue) {
+      request->failed = true;
+      finish(*request);
+    }
+    queue->clear();
+  }
+}
+
+const Request* Matcher::sample() const noexcept {
+  for (const Queue* queue : {&posted_, &to_write_, &offered_, &streaming_, &receiving_, &couriered_}) {
+    if (!queue->empty()) return queue->front();
+  }
+  return nullptr;
+}
+
+pollfd Matcher::interest() const noexcept {
+  const bool needs_pipe = pipe_ && breakage_.empty() && pending_ > couriered_.size();
+  return needs_pipe ? pipe_->interest() : pollfd{.fd = -1, .events = 0, .revents = 0};
+}
+
+std::ptrdiff_t Matcher::surplus_of_sends(int tag) const {
+  return std::ranges::count(offered_, tag, &Request::tag) - std::ranges::count(posted_, tag, &Request::tag);
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,258 @@
+#include "backends/cpu/messenger.h"
+
+#include <sys/eventfd.h>
+
+#include <map>
+
+#include "core/errors.h"
+#include "core/thread.h"
+
+namespace collectives::detail {
+namespace {
+
+bool all_done(std::span<Request> requests) {
+  return std::ranges::all_of(requests,
+                             [](const Request& one) { return one.done.load(std::memory_order_acquire); });
+}
+
+}  // namespace
+
+class Messenger::Posted final : public Completion {
+ public:
+  Posted(Messenger& messenger, Milliseconds timeout) : messenger_(messenger), timeout_(timeout) {}
+
+  bool wait_until(TimePoint until) override {
+    if (finished()) return true;
+    try {
+      Watch watch(messenger_.team_, request.call, timeout_);
+      if (!messenger_.wait({&request, 1}, watch, until)) return false;
+    } catch (const Error&) {
+      // The request has ended with this error.
+      return Completion::wait_until(deadline_after(no_timeout));
+    }
+    return Completion::wait_until(until);
+  }
+
+  Request request;
+
+ private:
+  Messenger& messenger_;
+  Milliseconds timeout_;
+};
+
+Messenger::Messenger(Team& team, Doorbell* doorbell)
+    : team_(team), doorbell_(doorbell != nullptr ? *doorbell : own_doorbell_) {}
+
+Messenger::~Messenger() {
+  subscription_.reset();
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  background_needed_.notify_one();
+  wake();
+  finish_thread(background_);
+  courier_.reset();
+}
+
+void Messenger::employ(std::unique_ptr<Courier> courier) {
+  courier_ = std::move(courier);
+  wake_event_ = Fd::make_private(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!wake_event_) throw_errno("make an eventfd");
+}
+
+void Messenger::connect(std::unique_ptr<Pipe> pipe, bool by_courier) {
+  matchers_.emplace_back(team_, static_cast<int>(matchers_.size()), std::move(pipe),
+                         by_courier ? courier_.get() : nullptr, finished_);
+  if (!subscription_) subscription_ = team_.subscribe([this] { wake(); });
+}
+
+void Messenger::wake() noexcept {
+  if (wake_event_) {
+    ::eventfd_write(wake_event_.get(), 1);
+  } else {
+    doorbell_.ring();
+  }
+}
+
+void Messenger::refuse_unmatched_self(std::span<const Transfer> transfers) {
+  const auto to_self = [this](const Transfer& transfer) { return transfer.peer() == team_.rank(); };
+  if (std::ranges::none_of(transfers, to_self)) return;
+  std::map<int, std::ptrdiff_t> surplus;
+  for (const Transfer& transfer : transfers) {
+    if (!to_self(transfer)) continue;
+    surplus.try_emplace(transfer.tag(), matchers_[team_.rank()].surplus_of_sends(transfer.tag()))
+        .first->second += transfer.is_send() ? 1 : -1;
+  }
+  for (const Transfer& transfer : transfers) {
+    if (to_self(transfer) &&
+        (transfer.is_send() ? surplus[transfer.tag()] > 0 : surplus[transfer.tag()] < 0)) {
+      throw_invalid(
+          "the peer is {}, this rank itself, and nothing with tag {} matches it, so it would wait for ever; "
+          "use isend, irecv or one exchange for both ends",
+          team_.rank(), transfer.tag());
+    }
+  }
+}
+
+void Messenger::add(Request& request) {
+  Matcher& matcher = matchers_[request.peer()];
+  if (std::ranges::find(busy_, &matcher) == busy_.end()) busy_.push_back(&matcher);
+  matcher.add(request);
+}
+
+void Messenger::exchange(std::span<const Transfer> transfers, Watch& watch) {
+  if (blocking_.size() < transfers.size()) blocking_ = std::vector<Request>(transfers.size());
+  const std::span<Request> requests = std::span(blocking_).first(transfers.size());
+  std::unique_lock lock(mutex_);
+  refuse_unmatched_self(transfers);
+  for (std::size_t index = 0; index < transfers.size(); ++index) {
+    requests[index].reset(transfers[index]);
+    add(requests[index]);
+  }
+  step(std::move(lock));
+  wait(requests, watch, TimePoint::max());
+}
+
+std::shared_ptr<Completion> Messenger::post(const Transfer& transfer, Milliseconds timeout) {
+  auto posted = std::make_shared<Posted>(*this, timeout);
+  posted->request.reset(transfer);
+  posted->request.completion = posted;
+  std::unique_lock lock(mutex_);
+  add(posted->request);
+  step(std::move(lock));
+  hand_to_background();
+  return posted;
+}
+
+bool Messenger::step(std::unique_lock<std::mutex> lock) {
+  bool moved = false;
+  for (Matcher* matcher : busy_) moved |= !team_.failed() && matcher->step();
+  if (team_.failed() && !busy_.empty()) {
+    if (courier_) courier_->cancel();
+    for (Matcher* matcher : busy_) matcher->fail_all();
+  }
+  if (finished_.empty()) return moved;
+  std::erase_if(busy_, [](const Matcher* matcher) { return !matcher->busy(); });
+  // Callbacks may start transfers, so they run without the lock.
+  std::vector<std::pair<std::shared_ptr<Completion>, std::exception_ptr>> to_report;
+  for (Request* request : finished_) {
+    if (request->completion) {
+      to_report.emplace_back(std::move(request->completion),
+                             request->failed ? std::make_exception_ptr(team_.error(request->call)) : nullptr);
+    }
+    request->done.store(true, std::memory_order_release);
+  }
+  finished_.clear();
+  const bool someone_may_sleep = background_.joinable();
+  lock.unlock();
+  for (const auto& [completion, error] : to_report) completion->finish(error);
+  if (someone_may_sleep) finished_bell_.ring();
+  return true;
+}
+
+bool Messenger::wait(std::span<Request> requests, Watch& watch, TimePoint until) {
+  try {
+    if (!all_done(requests) && !spin(requests, until) && !sleep(requests, watch, until)) return false;
+  } catch (const std::exception& error) {
+    if (!team_.failed()) team_.fail(team_.own_failure(ErrorCode::system, error.what()));
+    step();  // lets go of the buffers
+  }
+  if (std::ranges::any_of(requests, &Request::failed)) throw team_.error(watch.call());
+  return true;
+}
+
+bool Messenger::spin(std::span<Request> requests, TimePoint until) {
+  ++spinners_;
+  const bool timed = until != TimePoint::max();
+  for (Backoff backoff(team_.crowded()); !all_done(requests) && !(timed && Clock::now() >= until);) {
+    if (step()) {
+      backoff = Backoff(team_.crowded());
+    } else if (!backoff.pause()) {
+      break;
+    }
+  }
+  --spinners_;
+  hand_to_background();
+  return all_done(requests);
+}
+
+bool Messenger::sleep(std::span<Request> requests, Watch& watch, TimePoint until) {
+  std::size_t moved_before = 0;
+  std::vector<int> awaited;
+  while (true) {
+    const std::uint32_t ticket = finished_bell_.arm();
+    std::size_t moved = 0;
+    awaited.clear();
+    for (const Request& request : requests) {
+      const bool done = request.done.load(std::memory_order_acquire);
+      moved += request.moved.load(std::memory_order_relaxed) + (done ? 1 : 0);
+      if (!done && std::ranges::count(awaited, request.peer()) == 0) awaited.push_back(request.peer());
+    }
+    if (awaited.empty()) return true;
+    if (Clock::now() >= until) return false;
+    if (std::exchange(moved_before, moved) != moved) watch.progressed();
+    for (const int peer : awaited) {
+      std::unique_lock lock(mutex_);
+      const std::string breakage = matchers_[peer].breakage();
+      lock.unlock();
+      if (!breakage.empty()) watch.link_broke(peer, breakage);
+    }
+    finished_bell_.sleep(ticket, std::min(watch.poll(awaited), time_left(until)));
+  }
+}
+
+void Messenger::hand_to_background() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (busy_.empty()) return;
+    if (!background_.joinable()) background_ = start_thread("coll-transfers", [this] { run_background(); });
+  }
+  background_needed_.notify_one();
+  wake();  // what it sleeps on may be out of date
+}
+
+void Messenger::run_background() {
+  Backoff backoff(true);
+  TimePoint idle_since{};
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (busy_.empty()) idle_since = {};
+    background_needed_.wait(lock, [this] { return stopping_ || (!busy_.empty() && spinners_ == 0); });
+    if (stopping_) return;
+    if (step(std::move(lock))) {
+      backoff = Backoff(true);
+      idle_since = {};
+    } else if (!backoff.pause()) {
+      if (idle_since == TimePoint{}) idle_since = Clock::now();
+      sleep_in_background(idle_since);
+    }
+  }
+}
+
+void Messenger::sleep_in_background(TimePoint idle_since) {
+  const std::uint32_t ticket = doorbell_.arm();
+  if (step()) return;
+  std::vector<pollfd> interests = {{.fd = wake_event_.get(), .events = POLLIN, .revents = 0}};
+  std::vector<int> awaited;
+  Signature call;
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopping_ || busy_.empty()) return;
+    for (const Matcher* matcher : busy_) {
+      const Request* request = matcher->sample();
+      call = request->call;
+      interests.push_back(matcher->interest());
+      // The courier's progress is not seen here, and a peer may leave once its last bytes are sent.
+      if (request->moved.load(std::memory_order_relaxed) == 0) awaited.push_back(request->peer());
+    }
+  }
+  // A transfer that nobody waits for has no deadline, but it must still end when its peer is lost.
+  if (const auto failure = team_.doom(call, awaited, idle_since)) return team_.fail(*failure);
+  if (!wake_event_) return doorbell_.sleep(ticket, ControlPlane::tick_period);
+  ::poll(interests.data(), interests.size(), static_cast<int>(ControlPlane::tick_period.count()));
+  eventfd_t count = 0;
+  ::eventfd_read(wake_event_.get(), &count);
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "backends/cpu/matcher.h"
+#include "core/wait.h"
+#include "rendezvous/control/watch.h"
+
+namespace collectives::detail {
+
+/// A team's point-to-point transfers. A thread that waits for one moves the data itself for as long as
+/// that is worth spinning for. At other times a background thread does, started when first needed, so
+/// transfers progress whatever else the rank is doing.
+class Messenger {
+ public:
+  /// Shared-memory pipes ring `doorbell`, if there are any. With a courier there are sockets to sleep on
+  /// too, and the pipes must nudge the team instead of waking the doorbell's futex.
+  Messenger(Team& team, Doorbell* doorbell);
+  ~Messenger();
+
+  /// Call it for every rank in order, before any transfer. There is no pipe to oneself.
+  void connect(std::unique_ptr<Pipe> pipe, bool by_courier);
+  /// Call it before connect(). The courier calls wake() when a job is done.
+  void employ(std::unique_ptr<Courier> courier);
+  void wake() noexcept;
+
+  void exchange(std::span<const Transfer> transfers, Watch& watch);
+  std::shared_ptr<Completion> post(const Transfer& transfer, Milliseconds timeout);
+
+ private:
+  class Posted;
+
+  void refuse_unmatched_self(std::span<const Transfer> transfers);
+  void add(Request& request);
+  /// Steps every busy matcher and reports what finished, releasing the lock.
+  bool step(std::unique_lock<std::mutex> lock);
+  bool step() { return step(std::unique_lock(mutex_)); }
+  /// Returns false if `until` came first. Throws if the requests failed.
+  bool wait(std::span<Request> requests, Watch& watch, TimePoint until);
+  bool spin(std::span<Request> requests, TimePoint until);
+  bool sleep(std::span<Request> requests, Watch& watch, TimePoint until);
+  void hand_to_background();
+  void run_background();
+  void sleep_in_background(TimePoint idle_since);
+
+  Team& team_;
+  Doorbell own_doorbell_;
+  Doorbell& doorbell_;  // wakes the background thread
+  Fd wake_event_;       // does so when it sleeps on sockets
+  Doorbell finished_bell_;
+  std::unique_ptr<Courier> courier_;
+  std::vector<Request> blocking_;  // of the exchange in progress
+
+  std::mutex mutex_;
+  std::condition_variable background_needed_;
+  std::deque<Matcher> matchers_;
+  std::vector<Matcher*> busy_;
+  std::vector<Request*> finished_;
+  std::atomic<int> spinners_{0};
+  bool stopping_ = false;
+  std::thread background_;
+  Team::Subscription subscription_;
+};
+
+}  // namespace collectives::detail

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/reduce/reduce.h"
+#include "core/memory.h"
+#include "core/op.h"
+#include "rendezvous/control/watch.h"
+
+namespace collectives::detail {
+
+/// Some of a team's ranks, numbered from 0.
+struct Roster {
+  Roster(std::vector<int> members, int own_team_rank)
+      : team_ranks(std::move(members)),
+        rank(static_cast<int>(std::ranges::find(team_ranks, own_team_rank) - team_ranks.begin())),
+        size(static_cast<int>(team_ranks.size())) {}
+
+  std::vector<int> team_ranks;
+  int rank;
+  int size;
+};
+
+/// Carries collectives on CPU memory among a roster's ranks. A collective is begin() and then, unless
+/// that finished it, one of the bulk patterns, which trust that the ranks agree on all sizes.
+class Transport {
+ public:
+  static constexpr int everyone = -1;
+
+  explicit Transport(Roster roster) : roster_(std::move(roster)) {}
+  virtual ~Transport() = default;
+
+  int rank() const noexcept { return roster_.rank; }
+  int size() const noexcept { return roster_.size; }
+  int team_rank(int rank) const noexcept { return roster_.team_ranks[rank]; }
+
+  /// Compares all ranks' signatures, and fails the group if they differ. A small call travels with its
+  /// signature; the result says whether it did and so is finished.
+  virtual bool begin(const Op& op, Watch& watch) = 0;
+
+  /// Reduces all ranks' `in` to the `out` of `root`, or of everyone. Others pass an empty `out`.
+  virtual void reduce(const Reduction& reduction, Bytes in, MutableBytes out, int root, Watch& watch) = 0;
+  /// Reduces all ranks' blocks[r] to rank r's `out`.
+  virtual void reduce_scatter(const Reduction& reduction, std::span<const Bytes> blocks, MutableBytes out,
+                              Watch& watch) = 0;
+  /// Copies the root's `in` to the `out` of the others. The unused one is empty.
+  virtual void broadcast(Bytes in, MutableBytes out, int root, Watch& watch) = 0;
+  /// Copies rank r's `mine` to every rank's into[r]. A rank may leave its own entry empty.
+  virtual void spread(Bytes mine, std::span<const MutableBytes> into, Watch& watch) = 0;
+  /// Copies rank r's to[s] to rank s's from[r].
+  virtual void deal(std::span<const Bytes> to, std::span<const MutableBytes> from, Watch& watch) = 0;
+
+ private:
+  Roster roster_;
+};
+
+/// Each rank's payload, indexed by rank, with its signature right in front of it.
+using Records = std::span<const std::byte*>;
+
+inline const Signature& signature_before(const std::byte* payload) {
+  return *reinterpret_cast<const Signature*>(payload - sizeof(Signature));
+}
+
+/// A transport in which every rank hears directly from every other.
+class FlatTransport : public Transport {
+ public:
+  FlatTransport(Roster roster, std::size_t inline_limit)
+      : Transport(std::move(roster)), inline_limit_(inline_limit) {}
+
+  /// An all-gather that is safe whatever the ranks pass, as long as payloads are within the inline
+  /// limit. The result is valid until the next call of any kind, and the caller may change the list.
+  virtual Records gather_records(const Signature& call, Bytes payload, Watch& watch) = 0;
+
+  bool begin(const Op& op, Watch& watch) final;
+
+ private:
+  std::size_t inline_limit_;
+};
+
+/// What one of `parts` ranks reduces of `bytes`, cut on cache lines.
+template <class Byte>
+std::span<Byte> share_of(std::span<Byte> bytes, int part, int parts) {
+  const std::size_t each =
+      (bytes.size() + static_cast<std::size_t>(parts) * 64 - 1) / 64 / static_cast<std::size_t>(parts) * 64;
+  return slice(bytes, each * static_cast<std::size_t>(part), each);
+}
+
+template <class Span>
+std::size_t longest(std::span<const Span> spans) {
+  std::size_t most = 0;
+  for (const Span& span : spans) most = std::max(most, span.size());
+  return most;
+}
+
+}  // namespace collectives::detail

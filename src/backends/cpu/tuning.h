@@ -1,0 +1,71 @@
+// The sizes at which the CPU backends change algorithm or start a new chunk.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+namespace collectives::detail {
+
+inline constexpr std::size_t cache_line = 64;
+inline constexpr std::size_t kib = 1024;
+inline constexpr std::size_t mib = 1024 * kib;
+
+constexpr std::size_t round_down(std::size_t value, std::size_t step) { return value / step * step; }
+constexpr std::size_t round_up(std::size_t value, std::size_t step) {
+  return round_down(value + step - 1, step);
+}
+
+/// Inputs up to this size go with the signature through shared memory, and every rank reads them all.
+constexpr std::size_t shm_inline_bytes(int ranks) {
+  return ranks <= 2 ? 32 * kib : std::max(64 * kib / static_cast<std::size_t>(ranks), 256UL);
+}
+
+/// What a rank writes to shared memory in one round of a larger message.
+constexpr std::size_t shm_chunk_bytes(int ranks) {
+  const auto count = static_cast<std::size_t>(ranks);
+  return std::max(std::min(count * 64 * kib, 1 * mib), count * cache_line);
+}
+
+/// The part of such a chunk that is meant for one reader.
+constexpr std::size_t shm_share_bytes(int ranks) {
+  return round_down(shm_chunk_bytes(ranks) / static_cast<std::size_t>(ranks), cache_line);
+}
+
+/// The ring that carries one rank's point-to-point messages to another.
+constexpr std::size_t shm_ring_bytes(int ranks) {
+  return round_down(std::clamp(4 * mib / static_cast<std::size_t>(ranks), 1 * kib, 256 * kib), 256);
+}
+
+/// Inputs up to this size go with the signature over the network, and every rank receives them all.
+constexpr std::size_t network_inline_bytes(int ranks) {
+  return std::max(256 * kib / static_cast<std::size_t>(ranks), 256UL);
+}
+
+/// One message on Gloo.
+inline constexpr std::size_t network_chunk_bytes = 1 * mib;
+
+/// What a rank receives from each peer in one step of a reduction over the network.
+constexpr std::size_t network_share_bytes(int ranks) {
+  return round_down(std::clamp(4 * mib / static_cast<std::size_t>(ranks), 4 * kib, 512 * kib), cache_line);
+}
+
+/// A point-to-point message up to this size is sent before its receive is posted.
+inline constexpr std::size_t eager_bytes = 64 * kib;
+
+/// What a host reduces before its partial result crosses the network.
+inline constexpr std::size_t two_level_chunk_bytes = 2 * mib;
+
+/// Every boundary above, for a whole buffer or for one rank's block, so that tests can straddle them.
+inline std::vector<std::size_t> size_boundaries(int ranks) {
+  std::vector<std::size_t> sizes = {
+      shm_inline_bytes(ranks),   shm_chunk_bytes(ranks),     shm_share_bytes(ranks),
+      shm_ring_bytes(ranks) / 4, shm_ring_bytes(ranks),      network_inline_bytes(ranks),
+      network_chunk_bytes,       network_share_bytes(ranks), eager_bytes,
+      two_level_chunk_bytes};
+  std::ranges::sort(sizes);
+  sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
+  return sizes;
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,139 @@
+#include "backends/gloo/gloo_context.h"
+
+#include <gloo/transport/context.h>
+#include <gloo/transport/tcp/device.h>
+#include <gloo/transport/unbound_buffer.h>
+
+#include "backends/cpu/tuning.h"
+#include "core/completion.h"
+#include "core/hash.h"
+#include "core/thread.h"
+
+namespace collectives::detail {
+namespace {
+
+/// Gloo has no way to say "none", and multiplies some timeouts by five.
+constexpr Milliseconds never = longest_timeout / 10;
+
+}  // namespace
+
+GlooContext::GlooContext(std::span<const int> peers, Watch& watch) : peers_(peers.begin(), peers.end()) {
+  if (peers_.empty()) return;
+  const Team& team = watch.team();
+  // Left to itself Gloo would bind whatever the host's name resolves to.
+  gloo::transport::tcp::attr address;
+  address.hostname = team.member(team.rank()).address;
+  {
+    const SignalsBlocked blocked;  // for the thread that it starts
+    device_ = gloo::transport::tcp::CreateDevice(address);
+  }
+  context_ = device_->createContext(team.rank(), team.size());
+  context_->setTimeout(never);
+  connect(watch);
+}
+
+GlooContext::~GlooContext() = default;
+
+void GlooContext::connect(Watch& watch) {
+  constexpr std::uint64_t topic = hash_text("gloo");
+  Team& team = watch.team();
+  for (const int peer : peers_) {
+    const std::vector<char> address = context_->createPair(peer)->address().bytes();
+    team.send(peer, topic, {address.data(), address.size()});
+  }
+  for (const int peer : peers_) {
+    const std::string address = team.receive(peer, topic, watch).body;
+    // Only closing a pair ends its wait for a connection. That cannot happen in a hook, so a helper
+    // thread waits while this one watches.
+    Completion connected;
+    std::thread helper = start_thread("coll-connect", [&] {
+      try {
+        context_->getPair(peer)->connect({address.begin(), address.end()});
+        connected.finish();
+      } catch (...) {
+        connected.finish(std::current_exception());
+      }
+    });
+    const std::shared_ptr<void> join(nullptr, [&](void*) {
+      if (!connected.finished()) close();
+      helper.join();
+    });
+    while (!connected.wait_until(deadline_after(watch.poll(peer)))) {
+    }
+    try {
+      if (connected.error()) std::rethrow_exception(connected.error());
+    } catch (const std::exception& error) {
+      watch.link_broke(peer, error.what());
+    }
+  }
+  // A peer that left before this rank had finished connecting would look like a failure.
+  for (const int peer : peers_) team.send(peer, topic);
+  for (const int peer : peers_) team.receive(peer, topic, watch);
+}
+
+void GlooContext::close() noexcept {
+  for (const int peer : peers_) context_->getPair(peer)->close();
+}
+
+GlooQueue::GlooQueue(GlooContext& context, Team& team)
+    : context_(context), subscription_(team.subscribe([this] { interrupt(); }, true)) {}
+
+GlooQueue::~GlooQueue() { cancel(); }
+
+void GlooQueue::post(int peer, std::uint64_t slot, MutableBytes bytes, bool is_send) {
+  const SigpipeGuard guard;
+  for (std::size_t offset = 0; offset < bytes.size(); offset += network_chunk_bytes) {
+    const MutableBytes piece = slice(bytes, offset, network_chunk_bytes);
+    auto owner = context_.context_->createUnboundBuffer(piece.data(), piece.size());
+    try {
+      is_send ? owner->send(peer, slot) : owner->recv(peer, slot);
+    } catch (const std::exception& error) {
+      throw BrokenLink(peer, error.what());
+    }
+    const std::lock_guard lock(mutex_);
+    pieces_.push_back({std::move(owner), peer, is_send});
+  }
+}
+
+bool GlooQueue::empty() {
+  const std::lock_guard lock(mutex_);
+  return pieces_.empty();
+}
+
+int GlooQueue::next_peer() {
+  const std::lock_guard lock(mutex_);
+  return pieces_.front().peer;
+}
+
+std::size_t GlooQueue::wait_next() {
+  std::unique_lock lock(mutex_);
+  const Piece& piece = pieces_.front();  // a deque keeps it in place while others are added
+  lock.unlock();
+  try {
+    if (!(piece.is_send ? piece.buffer->waitSend(never) : piece.buffer->waitRecv(never))) return 0;
+  } catch (const std::exception& error) {
+    throw BrokenLink(piece.peer, error.what());
+  }
+  const std::size_t bytes = piece.buffer->size;
+  lock.lock();
+  const Piece finished = std::move(pieces_.front());
+  pieces_.pop_front();
+  lock.unlock();
+  return bytes;
+}
+
+void GlooQueue::interrupt() noexcept {
+  const std::lock_guard lock(mutex_);
+  if (pieces_.empty()) return;
+  const Piece& piece = pieces_.front();
+  piece.is_send ? piece.buffer->abortWaitSend() : piece.buffer->abortWaitRecv();
+}
+
+void GlooQueue::cancel() noexcept {
+  if (empty()) return;
+  context_.close();
+  const std::lock_guard lock(mutex_);
+  pieces_.clear();
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "backends/cpu/pipe.h"
+#include "backends/gloo/gloo_context.h"
+
+namespace collectives::detail {
+
+/// Carries large point-to-point messages over Gloo. Gloo reports an end only to a thread that waits for
+/// it, so the courier starts one when first used, which calls `on_done` after each job.
+std::unique_ptr<Courier> make_gloo_courier(GlooContext& context, Team& team, std::function<void()> on_done);
+
+}  // namespace collectives::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "backends/cpu/transport.h"
+#include "core/wait.h"
+
+namespace collectives::detail {
+
+/// The memory that a team's ranks on one host share. Its size depends only on how many they are, and
+/// pages that are never used cost nothing. Ranks here are the roster's.
+class Segment {
+ public:
+  /// The part of a ring in front of its data.
+  static constexpr std::size_t ring_header_bytes = 1152;
+
+  /// The roster's first rank makes the memory and hands it to the others.
+  Segment(Roster roster, Watch& watch);
+
+  const Roster& roster() const noexcept { return roster_; }
+
+  /// Wakes ranks that sleep in a collective.
+  Doorbell& round_doorbell() const noexcept { return *reinterpret_cast<Doorbell*>(mapping_.data()); }
+  /// Wakes a rank that sleeps on its transfers.
+  Doorbell& doorbell(int rank) const noexcept;
+  Doorbell& own_doorbell() const noexcept { return doorbell(roster_.rank); }
+  /// One of the two buffers that `rank` writes in turn during collectives.
+  std::byte* slot(int rank, std::uint64_t round) const noexcept {
+    return slots_ + (2 * static_cast<std::size_t>(rank) + (round & 1)) * slot_bytes_;
+  }
+  std::byte* ring(int from, int to) const noexcept;
+
+ private:
+  Roster roster_;
+  std::size_t slot_bytes_;
+  std::size_t ring_bytes_;
+  Mapping mapping_;
+  std::byte* slots_;
+  std::byte* rings_;
+};
+
+}  // namespace collectives::detail
