@@ -1,5 +1,5 @@
 collectives_add_layer(collectives_testing report.cc testing.cc verdict.cc)
 add_library(collectives::testing ALIAS collectives_testing)
 target_link_libraries(collectives_testing
-  PUBLIC $<TARGET_NAME_IF_EXISTS:collectives_groups> GTest::gtest
+  PUBLIC collectives::collectives GTest::gtest
   PRIVATE collectives_launch)

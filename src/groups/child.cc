@@ -1,0 +1,58 @@
+#include "groups/child.h"
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "core/validate.h"
+
+namespace collectives::detail {
+namespace {
+
+void validate_lists(const SplitRanks& lists, int size) {
+  std::vector<const std::vector<int>*> list_of(static_cast<std::size_t>(size));
+  if (lists.empty()) throw_invalid("there are no lists of ranks, but there must be at least one");
+  for (const std::vector<int>& list : lists) {
+    if (list.empty()) throw_invalid("a list of ranks is empty, but each needs at least one");
+    for (const int rank : list) {
+      if (rank < 0 || rank >= size) validate_rank("a rank in " + describe_list(list), rank, size);
+      const std::vector<int>* earlier = std::exchange(list_of[rank], &list);
+      if (earlier == &list) {
+        throw_invalid("rank {} is in {} twice, but may be there only once", rank, describe_list(list));
+      }
+      if (earlier != nullptr) {
+        throw_invalid("rank {} is in both {} and {}, but the lists must not overlap", rank,
+                      describe_list(*earlier), describe_list(list));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::string describe_list(std::span<const int> ranks) { return '{' + format_list(ranks) + '}'; }
+
+std::vector<int> world_ranks_of(const Team& parent, std::span<const int> ranks) {
+  std::vector<int> world_ranks;
+  for (const int rank : ranks) world_ranks.push_back(parent.world_ranks()[rank]);
+  return world_ranks;
+}
+
+std::optional<Failure> find_objection(Group& parent, const SplitRanks& lists, const GroupOptions& options) {
+  const Team& team = parent.team();
+  try {
+    validate_lists(lists, team.size());
+    validate(options);
+  } catch (const Error& error) {
+    return Failure{.code = error.code(), .cause = error.what()};
+  }
+  const Settings settings = parent.settings().with(options, {});
+  for (const std::vector<int>& list : lists) {
+    for (const bool for_device_group : {false, true}) {
+      std::string reason = why_unavailable(settings.request(for_device_group), team.plane()->world().members,
+                                           world_ranks_of(team, list));
+      if (!reason.empty()) return Failure{.code = ErrorCode::unavailable, .cause = std::move(reason)};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,19 @@
+// What split_group() and new_group() share: judging their arguments.
+#pragma once
+
+#include <optional>
+
+#include "groups/group.h"
+
+namespace collectives::detail {
+
+/// "{0, 2, 4-7}".
+std::string describe_list(std::span<const int> ranks);
+
+std::vector<int> world_ranks_of(const Team& parent, std::span<const int> ranks);
+
+/// Why children cannot be made from these arguments, if they cannot. Every rank that has the same
+/// arguments finds the same.
+std::optional<Failure> find_objection(Group& parent, const SplitRanks& lists, const GroupOptions& options);
+
+}  // namespace collectives::detail

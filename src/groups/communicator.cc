@@ -1,0 +1,197 @@
+// The public operations: each builds a value and hands it to one of the handle's groups.
+#include <collectives/communicator.h>
+
+#include "groups/group.h"
+
+namespace collectives {
+
+using detail::Group;
+using detail::OpKind;
+
+namespace {
+
+/// A Work keeps its group alive, so that they can be dropped in any order.
+Work work_of(const std::shared_ptr<Group>& group, std::shared_ptr<detail::Completion> completion) {
+  detail::Completion* const pointer = completion.get();
+  const auto owner = std::make_shared<std::pair<std::shared_ptr<Group>, std::shared_ptr<detail::Completion>>>(
+      group, std::move(completion));
+  return Work({owner, pointer});
+}
+
+/// The group for a call whose buffer this is. A coordinator's queue is its CPU group's, so a call that
+/// goes to the device group waits for that too.
+const std::shared_ptr<Group>& route(const std::shared_ptr<Group>& cpu, const std::shared_ptr<Group>& cuda,
+                                    const ConstBuffer& buffer, const CallOptions& options) {
+  if (buffer.device().is_cpu()) return cpu;
+  cpu->catch_up(options);
+  return cuda;
+}
+
+}  // namespace
+
+Communicator::Communicator(std::shared_ptr<Group> cpu, std::shared_ptr<Group> cuda) noexcept
+    : cpu_(std::move(cpu)), cuda_(std::move(cuda)) {}
+
+int Communicator::rank() const noexcept { return cpu_->team().rank(); }
+int Communicator::size() const noexcept { return cpu_->team().size(); }
+const std::vector<int>& Communicator::ranks() const noexcept { return cpu_->team().world_ranks(); }
+const std::string& Communicator::name() const noexcept { return cpu_->settings().name; }
+
+void Communicator::all_reduce(Buffer data, ReduceOp op, const CallOptions& options) {
+  all_reduce(data, data, op, options);
+}
+
+void Communicator::all_reduce(ConstBuffer in, Buffer out, ReduceOp op, const CallOptions& options) {
+  route(cpu_, cuda_, in, options)->run({OpKind::all_reduce, in, out, op}, options);
+}
+
+void Communicator::reduce(ConstBuffer in, Buffer out, int root, ReduceOp op, const CallOptions& options) {
+  route(cpu_, cuda_, in, options)->run({OpKind::reduce, in, out, op, root}, options);
+}
+
+void Communicator::reduce_scatter(ConstBuffer in, Buffer out, ReduceOp op, const CallOptions& options) {
+  route(cpu_, cuda_, in, options)->run({OpKind::reduce_scatter, in, out, op}, options);
+}
+
+void Communicator::reduce_scatter_v(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
+                                    ReduceOp op, const CallOptions& options) {
+  route(cpu_, cuda_, in, options)
+      ->run({.kind = OpKind::reduce_scatter_v, .in = in, .out = out, .reduction = op, .in_counts = in_counts},
+            options);
+}
+
+void Communicator::broadcast(Buffer data, int root, const CallOptions& options) {
+  route(cpu_, cuda_, data, options)
+      ->run({.kind = OpKind::broadcast, .in = data, .out = data, .root = root}, options);
+}
+
+void Communicator::all_gather(ConstBuffer in, Buffer out, const CallOptions& options) {
+  route(cpu_, cuda_, in, options)->run({OpKind::all_gather, in, out}, options);
+}
+
+void Communicator::all_gather_v(ConstBuffer in, Buffer out, std::span<const std::size_t> out_counts,
+                                const CallOptions& options) {
+  route(cpu_, cuda_, in, options)
+      ->run({.kind = OpKind::all_gather_v, .in = in, .out = out, .out_counts = out_counts}, options);
+}
+
+void Communicator::gather(ConstBuffer in, Buffer out, int root, const CallOptions& options) {
+  route(cpu_, cuda_, in, options)->run({.kind = OpKind::gather, .in = in, .out = out, .root = root}, options);
+}
+
+void Communicator::scatter(ConstBuffer in, Buffer out, int root, const CallOptions& options) {
+  route(cpu_, cuda_, out, options)
+      ->run({.kind = OpKind::scatter, .in = in, .out = out, .root = root}, options);
+}
+
+void Communicator::all_to_all(ConstBuffer in, Buffer out, const CallOptions& options) {
+  route(cpu_, cuda_, in, options)->run({OpKind::all_to_all, in, out}, options);
+}
+
+void Communicator::all_to_all_v(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
+                                std::span<const std::size_t> out_counts, const CallOptions& options) {
+  route(cpu_, cuda_, in, options)
+      ->run({.kind = OpKind::all_to_all_v,
+             .in = in,
+             .out = out,
+             .in_counts = in_counts,
+             .out_counts = out_counts},
+            options);
+}
+
+void Communicator::barrier(const CallOptions& options) { cpu_->run({OpKind::barrier}, options); }
+
+void Communicator::send(ConstBuffer data, int peer, int tag, const CallOptions& options) {
+  exchange({Transfer::send(data, peer, tag)}, options);
+}
+
+void Communicator::recv(Buffer data, int peer, int tag, const CallOptions& options) {
+  exchange({Transfer::recv(data, peer, tag)}, options);
+}
+
+Work Communicator::isend(ConstBuffer data, int peer, int tag, const CallOptions& options) {
+  const auto& group = route(cpu_, cuda_, data, options);
+  return work_of(group, group->post(Transfer::send(data, peer, tag), options));
+}
+
+Work Communicator::irecv(Buffer data, int peer, int tag, const CallOptions& options) {
+  const auto& group = route(cpu_, cuda_, data, options);
+  return work_of(group, group->post(Transfer::recv(data, peer, tag), options));
+}
+
+void Communicator::exchange(std::span<const Transfer> transfers, const CallOptions& options) {
+  const ConstBuffer first = transfers.empty() ? ConstBuffer() : transfers[0].buffer();
+  const auto elsewhere = [&](const Transfer& other) {
+    return other.buffer().device().is_cpu() != first.device().is_cpu();
+  };
+  if (cpu_ != cuda_ && std::ranges::any_of(transfers, elsewhere)) {
+    cpu_->catch_up(options);
+    cpu_->refuse({.kind = OpKind::exchange},
+                 Error(ErrorCode::invalid_argument,
+                       "it mixes CPU and CUDA buffers, which a coordinator sends to different groups; call "
+                       "cpu_group() or device_group() to use one for both"));
+  }
+  route(cpu_, cuda_, first, options)->exchange(transfers, options);
+}
+
+void Communicator::exchange(std::initializer_list<Transfer> transfers, const CallOptions& options) {
+  exchange(std::span<const Transfer>(transfers), options);
+}
+
+Work Communicator::async(std::function<void()> calls) {
+  return work_of(cpu_, cpu_->submit(std::move(calls)));
+}
+
+void Communicator::synchronize(const CallOptions& options) {
+  if (cpu_ != cuda_) cpu_->synchronize(std::nullopt, options);
+  cuda_->synchronize(std::nullopt, options);
+}
+
+void Communicator::synchronize(Stream stream, const CallOptions& options) {
+  if (cpu_ != cuda_) cpu_->synchronize(std::nullopt, options);
+  cuda_->synchronize(stream, options);
+}
+
+void Communicator::abort() noexcept {
+  if (cpu_->in_forked_child()) return;
+  const detail::Failure failure = cpu_->team().own_failure(ErrorCode::aborted, "called abort()");
+  cpu_->team().fail(failure);
+  cuda_->team().fail(failure);
+}
+
+std::vector<CallRecord> Communicator::recent_calls() const { return cpu_->recorder().read(); }
+
+TraceSpan Communicator::trace_span(std::string_view name) const {
+  const auto& tracer = cpu_->settings().tracer;
+  return {tracer, tracer ? std::string(name) : std::string()};
+}
+
+ProcessGroup::ProcessGroup(const std::shared_ptr<Group>& group) noexcept : Communicator(group, group) {}
+
+std::string_view ProcessGroup::backend_name() const noexcept {
+  return detail::Access::cpu_group_of(*this).backend->name();
+}
+
+bool ProcessGroup::supports_capture() const noexcept {
+  return detail::Access::cpu_group_of(*this).backend->supports_capture();
+}
+
+GroupCoordinator::GroupCoordinator(const std::shared_ptr<Group>& cpu,
+                                   const std::shared_ptr<Group>& device) noexcept
+    : Communicator(cpu, device),
+      cpu_group_(detail::Access::process_group(cpu)),
+      device_group_(detail::Access::process_group(device)) {}
+
+int GroupCoordinator::local_rank() const noexcept {
+  return detail::Access::cpu_group_of(*this).team().plane()->world().local_rank;
+}
+
+Device GroupCoordinator::device() const noexcept {
+  return detail::Access::cpu_group_of(*this).settings().device;
+}
+
+const ShrinkReport& GroupCoordinator::shrink_report() const noexcept {
+  return detail::Access::cpu_group_of(*this).shrink_report;
+}
+
+}  // namespace collectives

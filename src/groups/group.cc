@@ -1,0 +1,153 @@
+#include "groups/group.h"
+
+#include "core/errors.h"
+#include "core/hash.h"
+#include "core/text.h"
+#include "core/thread.h"
+#include "core/validate.h"
+
+namespace collectives::detail {
+
+std::shared_ptr<Group> Group::make(std::shared_ptr<ControlPlane> plane, std::uint64_t id,
+                                   std::vector<int> world_ranks, Settings settings, bool is_device_group) {
+  const auto destroy = [](Group* dropped) {
+    std::unique_ptr<Group> group(dropped);
+    if (group->in_forked_child()) return abandon(std::move(group));
+    // A callback or a queued task may hold the last handle, and a thread cannot wait for its own end.
+    if (on_library_thread())
+      start_thread("coll-cleanup", [doomed = group.release()] { delete doomed; }).detach();
+  };
+  return {new Group(std::move(plane), id, std::move(world_ranks), std::move(settings), is_device_group),
+          destroy};
+}
+
+Group::Group(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::vector<int> world_ranks,
+             Settings settings, bool is_device_group)
+    : settings_(std::move(settings)),
+      is_device_group_(is_device_group),
+      team_(std::move(plane), id, (is_device_group ? "device group " : "group ") + quote(settings_.name),
+            std::move(world_ranks)) {}
+
+void Group::run(Op op, const CallOptions& options) {
+  catch_up(options);
+  const std::uint64_t sequence = ++sequence_;
+  Signature call;
+  Milliseconds timeout;
+  try {
+    call = validate(op, team_.rank(), team_.size());
+    timeout = timeout_of(options);
+  } catch (const Error& error) {
+    refuse({.sequence = sequence, .kind = op.kind}, error);
+  }
+  call.sequence = sequence;
+  perform(call, timeout, [&](Watch& watch) { backend->run(op, options.stream, watch); });
+  team_.status().complete(sequence);
+}
+
+void Group::exchange(std::span<const Transfer> transfers, const CallOptions& options) {
+  const Signature call =
+      transfers.size() == 1 ? signature_of(transfers[0]) : Signature{.kind = OpKind::exchange};
+  perform(call, admit(call, transfers, options),
+          [&](Watch& watch) { backend->exchange(transfers, options.stream, watch); });
+}
+
+std::shared_ptr<Completion> Group::post(const Transfer& transfer, const CallOptions& options) {
+  const Signature call = signature_of(transfer);
+  std::shared_ptr<Completion> completion;
+  perform(call, admit(call, {&transfer, 1}, options),
+          [&](Watch& watch) { completion = backend->post(transfer, options.stream, watch); });
+  return completion;
+}
+
+std::shared_ptr<Completion> Group::submit(std::function<void()> calls) {
+  refuse_if_forked();
+  if (team_.failed()) throw team_.error({.kind = OpKind::async});
+  if (!calls) refuse({.kind = OpKind::async}, Error(ErrorCode::invalid_argument, "the function is empty"));
+  return worker_.submit(std::move(calls));
+}
+
+void Group::synchronize(std::optional<Stream> stream, const CallOptions& options) {
+  const Signature call{.kind = OpKind::synchronize};
+  perform(call, admit(call, {}, options), [&](Watch& watch) { backend->synchronize(stream, watch); });
+}
+
+void Group::refuse_if_forked() const {
+  if (mark_.in_child()) {
+    throw_invalid("{} belongs to the process that made it, and a forked child cannot use it", team_.label());
+  }
+}
+
+void Group::wait_for_worker(const CallOptions& options) {
+  refuse_if_forked();
+  // A bad timeout is refused later, in its turn.
+  const Milliseconds timeout = options.timeout > Milliseconds(0) ? *options.timeout : settings_.timeout;
+  if (worker_.drain(timeout, [this] { return team_.failed(); })) return;
+  team_.fail(team_.own_failure(
+      ErrorCode::timeout, fmt::format("has spent {} in a function given to async() without making a call",
+                                      format_duration(timeout))));
+  throw team_.error({.kind = OpKind::async});
+}
+
+Milliseconds Group::timeout_of(const CallOptions& options) const {
+  if (!options.timeout) return settings_.timeout;
+  validate_timeout(*options.timeout);
+  return *options.timeout;
+}
+
+Milliseconds Group::admit(const Signature& call, std::span<const Transfer> transfers,
+                          const CallOptions& options) {
+  catch_up(options);
+  try {
+    validate_together(transfers, team_.size());
+    for (const Transfer& transfer : transfers) {
+      if (is_device_group_ && transfer.tag() != 0) {
+        throw_invalid("the tag is {}, but a device group takes only tag 0", transfer.tag());
+      }
+    }
+    return timeout_of(options);
+  } catch (const Error& error) {
+    refuse(call, error);
+  }
+}
+
+Error Group::refusal(const Signature& call, const std::exception& error) const {
+  const std::string number = is_collective(call.kind) ? fmt::format("call #{} ", call.sequence) : "";
+  return {ErrorCode::invalid_argument, fmt::format("invalid argument in {}, {}{}: {}", team_.label(), number,
+                                                   to_string(call.kind), error.what())};
+}
+
+void Group::refuse(const Signature& call, const Error& error) {
+  if (team_.failed()) throw team_.error(call);
+  recorder_.end(recorder_.begin(call), CallRecord::State::refused);
+  throw refusal(call, error);
+}
+
+void Group::throw_failure(const std::exception& error, const Signature& call, std::uint64_t entry,
+                          TimePoint start) {
+  const auto* ours = dynamic_cast<const Error*>(&error);
+  const ErrorCode code = ours != nullptr ? ours->code() : ErrorCode::system;
+  if (code == ErrorCode::invalid_argument) {
+    recorder_.end(entry, CallRecord::State::refused);
+    throw refusal(call, error);
+  }
+  if (!team_.failed()) team_.fail(team_.own_failure(code, fmt::format("failed: {}", error.what())));
+  recorder_.end(entry, CallRecord::State::failed);
+  if (settings_.tracer) settings_.tracer->add_call(team_.label(), call, start, team_.error(call).what());
+  throw team_.error(call);
+}
+
+GroupPair GroupPair::make(const std::shared_ptr<ControlPlane>& plane, std::uint64_t id,
+                          const std::vector<int>& world_ranks, const Settings& settings) {
+  return {.cpu = Group::make(plane, mix(id, 0), world_ranks, settings, false),
+          .device = Group::make(plane, mix(id, 1), world_ranks, settings, true)};
+}
+
+void GroupPair::connect() const {
+  for (Group* group : {device.get(), cpu.get()}) {
+    group->perform({.kind = OpKind::form_group}, group->settings().timeout, [&](Watch& watch) {
+      group->backend = make_backend(group->settings().request(group == device.get()), watch);
+    });
+  }
+}
+
+}  // namespace collectives::detail

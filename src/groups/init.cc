@@ -1,0 +1,129 @@
+#include <collectives/init.h>
+
+#include <numeric>
+
+#include "core/errors.h"
+#include "core/hash.h"
+#include "core/wire.h"
+#include "groups/group.h"
+
+namespace collectives {
+namespace detail {
+namespace {
+
+constexpr Signature forming{.kind = OpKind::form_group};
+
+/// What a rank tells the others about its settings when it joins.
+struct Note {
+  std::string backends;
+  bool traces;
+};
+
+Note note_of(const Member& member) {
+  WireReader reader(member.note);
+  return {reader.get<std::string>(), reader.get<char>() != 0};
+}
+
+void check_same_backends(Team& world) {
+  Opinions opinions = world.opinions();
+  for (int rank = 0; rank < world.size(); ++rank) opinions.add(rank, note_of(world.member(rank)).backends);
+  if (opinions.unanimous()) return;
+  throw world.word(opinions.violation("the ranks disagree on the backends",
+                                      "Give every rank the same COLLECTIVES_CPU_BACKEND and "
+                                      "COLLECTIVES_DEVICE_BACKEND, or the same options."),
+                   forming);
+}
+
+/// Rank 0's clock at the start is the origin of every trace. A reading that it sends was taken between
+/// the question and the answer, which bounds the offset between the two clocks.
+void align_clocks(Tracer* tracer, Watch& watch) {
+  constexpr std::uint64_t topic = hash_text("clock");
+  constexpr int samples = 4;
+  Team& world = watch.team();
+  const auto ticks = [](TimePoint time) { return time.time_since_epoch().count(); };
+  if (world.rank() == 0) {
+    const TimePoint origin = Clock::now();
+    if (tracer != nullptr) tracer->set_origin(origin);
+    for (int rank = 1; rank < world.size(); ++rank) {
+      for (int left = note_of(world.member(rank)).traces ? samples : 0; left > 0; --left) {
+        world.receive(rank, topic, watch);
+        world.send(rank, topic, encode(ticks(origin), ticks(Clock::now())));
+      }
+    }
+  } else if (tracer != nullptr) {
+    Clock::rep origin = 0;
+    Clock::rep least = std::numeric_limits<Clock::rep>::min();
+    Clock::rep most = std::numeric_limits<Clock::rep>::max();
+    for (int left = samples; left > 0; --left) {
+      const Clock::rep asked = ticks(Clock::now());
+      world.send(0, topic);
+      const std::string answer = world.receive(0, topic, watch).body;
+      WireReader reader(answer);
+      origin = reader.get<Clock::rep>();
+      const auto reading = reader.get<Clock::rep>();
+      least = std::max(least, asked - reading);
+      most = std::min(most, ticks(Clock::now()) - reading);
+    }
+    // Ranks of one machine share a clock, so an offset that could be zero is.
+    const Clock::rep offset = least <= 0 && most >= 0 ? 0 : std::midpoint(least, most);
+    tracer->set_origin(TimePoint(Clock::duration(origin + offset)));
+  }
+}
+
+template <class Join>
+GroupCoordinator start_world(const GroupOptions& options, const Join& join) {
+  validate(options);
+  Config config = Config::from_environment();
+  Settings settings = Settings{.name = {},
+                               .cpu_backend = config.cpu_backend,
+                               .device_backend = config.device_backend,
+                               .timeout = config.timeout}
+                          .with(options, "world");
+  config.timeout = settings.timeout;
+  const bool traces = !config.trace_folder.empty();
+  const std::string backends =
+      fmt::format("cpu_backend {}, device_backend {}", to_string(settings.cpu_backend),
+                  to_string(settings.device_backend));
+  const auto plane = std::make_shared<ControlPlane>(
+      join(JoinOptions{config, options.name, encode(backends, static_cast<char>(traces))}), config);
+
+  const std::uint64_t id = hash_text(plane->world().secret);
+  if (traces) {
+    settings.tracer = std::make_shared<Tracer>(
+        fmt::format("{}/world-{:08x}-rank-{}.json", config.trace_folder, id >> 32, plane->rank()),
+        plane->rank(), plane->size(), plane->logger());
+  }
+  std::vector<int> ranks(static_cast<std::size_t>(plane->size()));
+  std::iota(ranks.begin(), ranks.end(), 0);
+  const GroupPair world = GroupPair::make(plane, id, ranks, settings);
+  plane->open();
+  check_same_backends(world.cpu->team());
+  {
+    Watch watch(world.cpu->team(), forming, settings.timeout);
+    align_clocks(settings.tracer.get(), watch);
+  }
+  world.connect();
+  plane->logger().write(LogLevel::info,
+                        fmt::format("joined {} ranks; CPU group on {}, device group on {}", plane->size(),
+                                    world.cpu->backend->name(), world.device->backend->name()));
+  return Access::coordinator(world);
+}
+
+}  // namespace
+}  // namespace detail
+
+GroupCoordinator init(const GroupOptions& options) {
+  return detail::start_world(options, detail::join_from_environment);
+}
+
+GroupCoordinator init(int rank, int size, std::string_view address, const GroupOptions& options) {
+  return detail::start_world(
+      options, [&](const detail::JoinOptions& join) { return join_at(rank, size, address, join); });
+}
+
+GroupCoordinator init(int rank, int size, Store& store, const GroupOptions& options) {
+  return detail::start_world(
+      options, [&](const detail::JoinOptions& join) { return join_through(rank, size, store, join); });
+}
+
+}  // namespace collectives

@@ -1,0 +1,108 @@
+#include <fmt/core.h>
+
+#include <map>
+
+#include "core/hash.h"
+#include "core/text.h"
+#include "core/wire.h"
+#include "groups/child.h"
+
+namespace collectives {
+namespace detail {
+namespace {
+
+constexpr Signature call{.kind = OpKind::new_group};
+
+struct Proposal {
+  std::string arguments;
+  std::vector<int> ranks;
+  /// Makes the child's id differ from that of an earlier group with the same key.
+  std::string nonce;
+};
+
+/// Sends `mine` to every rank that it names and collects theirs. A rank that any of them names is drawn
+/// in too, so that ranks with different lists still reach one verdict.
+std::map<int, Proposal> swap_proposals(const Proposal& mine, std::uint64_t topic, Watch& watch) {
+  Team& team = watch.team();
+  std::map<int, Proposal> heard = {{team.rank(), mine}};
+  std::vector<int> awaited;
+  const auto draw_in = [&](const std::vector<int>& ranks) {
+    for (const int rank : ranks) {
+      if (rank < 0 || rank >= team.size() || heard.contains(rank) || std::ranges::count(awaited, rank) != 0)
+        continue;
+      team.send(rank, topic, encode(mine.arguments, mine.ranks, mine.nonce));
+      awaited.push_back(rank);
+    }
+  };
+  draw_in(mine.ranks);
+  // Once the ranks are known to differ, one that was named by mistake may never come.
+  std::optional<TimePoint> give_up;
+  for (Milliseconds nap(0); !awaited.empty() && !(give_up && Clock::now() >= *give_up);) {
+    const auto mail = team.try_receive(awaited, topic, give_up.value_or(deadline_after(nap)));
+    if (!mail) {
+      if (!give_up) nap = watch.poll(awaited);
+      continue;
+    }
+    watch.progressed();
+    WireReader body(mail->second.body);
+    const Proposal& theirs =
+        heard[mail->first] = {body.get<std::string>(), body.get<std::vector<int>>(), body.get<std::string>()};
+    std::erase(awaited, mail->first);
+    draw_in(theirs.ranks);
+    if (theirs.arguments != mine.arguments) give_up = deadline_after(std::chrono::seconds(2));
+  }
+  return heard;
+}
+
+}  // namespace
+}  // namespace detail
+
+GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std::string_view key,
+                                             const GroupOptions& options) {
+  using namespace detail;
+  Group& parent = Access::cpu_group_of(*this);
+  parent.catch_up();
+  Team& team = parent.team();
+  const std::uint64_t topic = hash_text(key, hash_text("new_group"));
+  const auto refuse = [&](const std::string& why) {
+    parent.refuse(call, Error(ErrorCode::invalid_argument, why));
+  };
+  if (team.is_answering(topic))
+    refuse(fmt::format("the key {} is taken, but each group needs its own", quote(key)));
+  if (std::ranges::count(ranks, rank()) == 0) {
+    refuse(fmt::format("rank {} is not in {}, but only members may call it", rank(), describe_list(ranks)));
+  }
+
+  const Proposal mine{fmt::format("new_group({}, {}{})", describe_list(ranks), quote(key), describe(options)),
+                      ranks, random_hex(8)};
+  std::optional<Failure> objection = find_objection(parent, {ranks}, options);
+  const Settings settings = parent.settings().with(options, fmt::format("{}/{}", name(), key));
+  GroupPair child;
+  parent.perform(call, objection ? parent.settings().timeout : settings.timeout, [&](Watch& watch) {
+    const std::map<int, Proposal> heard = swap_proposals(mine, topic, watch);
+    Opinions opinions = team.opinions();
+    for (const auto& [from, proposal] : heard) opinions.add(from, proposal.arguments);
+    if (!opinions.unanimous()) {
+      objection =
+          opinions.violation("the ranks disagree on the arguments",
+                             "Every member must pass the same ranks, in one order, and the same options.");
+    }
+    if (objection) return;
+    child = GroupPair::make(team.plane(), hash_text(heard.begin()->second.nonce, team.id()),
+                            world_ranks_of(team, ranks), settings);
+    // A rank that wrongly counts itself a member learns what the members passed, and need not time out.
+    child.cpu->claim_on_key =
+        team.answer_outsiders(topic, ranks, encode(mine.arguments, mine.ranks, mine.nonce));
+    // No member may write to the child before all have registered it.
+    const std::uint64_t ready = child.cpu->team().id();
+    for (const int member : ranks) team.send(member, ready);
+    for (const int member : ranks) {
+      if (member != rank()) team.receive(member, ready, watch);
+    }
+  });
+  if (objection) throw team.word(*objection, call);
+  child.connect();
+  return Access::coordinator(child);
+}
+
+}  // namespace collectives

@@ -1,0 +1,44 @@
+#include "groups/settings.h"
+
+#include <fmt/format.h>
+
+#include "core/errors.h"
+#include "core/names.h"
+#include "core/text.h"
+#include "core/validate.h"
+
+namespace collectives::detail {
+
+Settings Settings::with(const GroupOptions& options, std::string default_name) const {
+  return {.name = options.name.empty() ? std::move(default_name) : std::string(options.name),
+          .cpu_backend = options.cpu_backend.value_or(cpu_backend),
+          .device_backend = options.device_backend.value_or(device_backend),
+          .timeout = options.timeout.value_or(timeout),
+          .device = options.device.value_or(device),
+          .tracer = tracer};
+}
+
+void validate(const GroupOptions& options) {
+  if (options.timeout) validate_timeout(*options.timeout);
+  for (const auto& backend : {options.cpu_backend, options.device_backend}) {
+    if (backend && static_cast<std::size_t>(*backend) >= backend_names.size()) {
+      throw_invalid("the backend is {}, but must be one of: {}", static_cast<int>(*backend),
+                    fmt::join(backend_names, ", "));
+    }
+  }
+}
+
+std::string describe(const GroupOptions& options) {
+  std::string text;
+  if (!options.name.empty()) text += ", name " + quote(options.name);
+  if (options.cpu_backend) text += fmt::format(", cpu_backend {}", to_string(*options.cpu_backend));
+  if (options.device_backend) text += fmt::format(", device_backend {}", to_string(*options.device_backend));
+  if (options.timeout) {
+    text += *options.timeout == no_timeout ? ", no timeout"
+                                           : fmt::format(", timeout {} ms", options.timeout->count());
+  }
+  if (options.device) text += options.device->is_cpu() ? ", device cpu" : ", device cuda";
+  return text;
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <collectives/group.h>
+
+#include <memory>
+#include <string>
+
+#include "backends/backend.h"
+#include "core/tracer.h"
+
+namespace collectives::detail {
+
+/// A coordinator's options with nothing left unset, and what it inherits from its world.
+struct Settings {
+  std::string name;
+  BackendKind cpu_backend = BackendKind::automatic;
+  BackendKind device_backend = BackendKind::automatic;
+  Milliseconds timeout{};
+  Device device = Device::cpu();
+  std::shared_ptr<Tracer> tracer{};
+
+  /// These settings with what `options` sets, which must be valid.
+  Settings with(const GroupOptions& options, std::string default_name) const;
+  BackendRequest request(bool for_device_group) const {
+    return {for_device_group ? device_backend : cpu_backend, for_device_group, device};
+  }
+};
+
+/// Throws invalid_argument.
+void validate(const GroupOptions& options);
+/// What ranks must agree on, as in `, name "tp", timeout 5 s`; empty if nothing is set. It leaves out a
+/// GPU's number, which is each rank's own.
+std::string describe(const GroupOptions& options);
+
+}  // namespace collectives::detail

@@ -1,0 +1,208 @@
+// The survivors call the roll over the control plane, and the store picks one list of members. They form
+// that group, and the store again picks whether the attempt counts. Each pick is one set-if-absent, so
+// no two ranks can ever act on different ones, whoever dies and whenever.
+#include <fmt/core.h>
+
+#include <map>
+
+#include "core/errors.h"
+#include "core/hash.h"
+#include "core/wire.h"
+#include "groups/child.h"
+#include "rendezvous/store/client.h"
+
+namespace collectives {
+namespace detail {
+namespace {
+
+constexpr Signature call{.kind = OpKind::shrink};
+constexpr Milliseconds nap(20);
+
+struct Survivor {
+  std::int64_t rank;  // of the parent
+  std::uint64_t completed_calls;
+  std::uint64_t completed_device_calls;
+};
+
+class Shrink {
+ public:
+  explicit Shrink(GroupPair parent)
+      : parent_(std::move(parent)), team_(parent_.cpu->team()), timeout_(parent_.cpu->settings().timeout) {}
+
+  GroupPair run() {
+    fail_parent();
+    // Queued calls now end quickly, and must not change the counts of finished ones after they are sent.
+    parent_.cpu->catch_up();
+    parent_.device->catch_up();
+    std::vector<int> candidates;
+    for (int rank = 0; rank < team_.size(); ++rank) candidates.push_back(rank);
+    for (;; ++attempt_) {
+      const auto survivors = WireReader(call_roll(candidates)).get<std::vector<Survivor>>();
+      candidates.clear();
+      for (const Survivor& survivor : survivors) candidates.push_back(static_cast<int>(survivor.rank));
+      if (std::ranges::count(candidates, team_.rank()) == 0) {
+        throw team_.word(
+            team_.own_failure(ErrorCode::aborted, "came too late: the others went on without it"), call);
+      }
+      GroupPair child = try_to_form(candidates);
+      // A rank that has formed its part keeps it until the decision, since another may have heard from all.
+      const bool all_formed = child.cpu && all_confirm("formed", candidates);
+      if (decide("outcome", all_formed ? "formed" : "failed", candidates) == "formed") {
+        child.cpu->shrink_report = report(survivors);
+        return child;
+      }
+      if (fatal_) throw Error(*fatal_);
+    }
+  }
+
+ private:
+  /// Releases the ranks that are still in a call, with the real cause if this rank knows it.
+  void fail_parent() {
+    std::optional<Failure> cause = team_.failure();
+    if (!cause) cause = parent_.device->team().failure();
+    // The failure may have been in a subgroup. A call that nobody has made finds all who have gone.
+    if (!cause) cause = team_.doom({.sequence = UINT64_MAX, .kind = OpKind::barrier}, {}, {});
+    for (int rank = 0; rank < team_.size() && !cause; ++rank) cause = team_.failure_blamed_on_member(rank);
+    if (!cause) cause = team_.own_failure(ErrorCode::aborted, "called shrink()");
+    team_.fail(*cause);
+    parent_.device->team().fail(*cause);
+    note_suspects(*cause);
+  }
+
+  void note_suspects(const Failure& failure) {
+    if (failure.code != ErrorCode::timeout && failure.code != ErrorCode::peer_lost) return;
+    for (const int culprit : failure.culprits) suspects_.push_back(team_.rank_of(culprit));
+  }
+
+  std::uint64_t topic(std::string_view step) const { return hash_text(step, mix(team_.id(), attempt_)); }
+  std::string key(std::string_view step) const { return fmt::format("shrink/{:x}", topic(step)); }
+
+  /// Sends `body` to `ranks`, and collects what they send. It stops waiting for a rank that has gone, for
+  /// a suspect after a moment, for any other at the deadline, and for all once `moot` says so.
+  template <class Moot>
+  std::map<int, std::string> swap(std::string_view step, const std::string& body, std::vector<int> ranks,
+                                  Moot moot) {
+    std::map<int, std::string> heard = {{team_.rank(), body}};
+    std::erase(ranks, team_.rank());
+    for (const int rank : ranks) team_.send(rank, topic(step), body);
+    const TimePoint deadline = deadline_after(timeout_);
+    const TimePoint suspects_deadline = std::min(deadline, deadline_after(std::chrono::seconds(1)));
+    while (!ranks.empty()) {
+      if (auto mail = team_.try_receive(ranks, topic(step), deadline_after(nap))) {
+        std::erase(ranks, mail->first);
+        std::erase(suspects_, mail->first);
+        heard.emplace(mail->first, std::move(mail->second.body));
+        continue;
+      }
+      if (moot()) break;
+      std::erase_if(ranks, [&](int rank) {
+        const bool suspect = std::ranges::count(suspects_, rank) != 0;
+        if (!team_.has_departed(rank) && Clock::now() < (suspect ? suspects_deadline : deadline))
+          return false;
+        suspects_.push_back(rank);
+        return true;
+      });
+    }
+    return heard;
+  }
+
+  std::string call_roll(const std::vector<int>& candidates) {
+    const Survivor me{team_.rank(), team_.status().completed(), parent_.device->team().status().completed()};
+    std::vector<Survivor> present;
+    for (const auto& [rank, body] :
+         swap("roll", encode(me), candidates, [this] { return is_decided("members"); })) {
+      present.push_back(WireReader(body).get<Survivor>());
+    }
+    return decide("members", encode(present), candidates);
+  }
+
+  bool all_confirm(std::string_view step, const std::vector<int>& members) {
+    return swap(step, {}, members, [this] { return is_decided("outcome"); }).size() == members.size();
+  }
+
+  /// Empty if it did not work out.
+  GroupPair try_to_form(const std::vector<int>& members) {
+    GroupPair child = GroupPair::make(team_.plane(), topic("group"), world_ranks_of(team_, members),
+                                      parent_.cpu->settings());
+    // No member may write to the child before all have registered it.
+    if (!all_confirm("ready", members)) return {};
+    try {
+      child.connect();
+    } catch (const Error& error) {
+      note_suspects({error.code(), error.culprits()});
+      // Only the loss of a rank is helped by another attempt.
+      if (error.code() != ErrorCode::peer_lost && error.code() != ErrorCode::timeout) fatal_ = error;
+      return {};
+    }
+    return child;
+  }
+
+  /// A failure of the store shows when it is needed, in decide().
+  bool is_decided(std::string_view step) const {
+    try {
+      return team_.plane()->world().store->get(key(step), Clock::now()).has_value();
+    } catch (const Error&) {
+      return true;
+    }
+  }
+
+  /// The first proposal that reached the store. Ranks pass it on, since the store's host may learn it
+  /// first, finish, and exit.
+  std::string decide(std::string_view step, const std::string& proposal, const std::vector<int>& ranks) {
+    const std::shared_ptr<StoreClient>& store = team_.plane()->world().store;
+    if (!store) return proposal;  // a world of one
+    std::string decision;
+    try {
+      decision =
+          store->set_if_absent(key(step), proposal, deadline_after(std::min(timeout_, store_patience)));
+    } catch (const Error& error) {
+      auto mail = team_.try_receive(ranks, topic(step), deadline_after(ControlPlane::patience));
+      if (!mail) {
+        throw team_.word(
+            {.code = ErrorCode::unavailable,
+             .cause = fmt::format("only the job's store can decide who is left, and it is lost: {}. "
+                                  "`collectives run --keep-going` keeps it up whichever rank dies.",
+                                  error.what())},
+            call);
+      }
+      decision = std::move(mail->second.body);
+    }
+    for (const int rank : ranks) team_.send(rank, topic(step), decision);
+    return decision;
+  }
+
+  ShrinkReport report(const std::vector<Survivor>& survivors) const {
+    ShrinkReport report{team_.world_ranks(), {}, {}};
+    for (const Survivor& survivor : survivors) {
+      std::erase(report.lost_ranks, team_.world_ranks()[survivor.rank]);
+      report.completed_calls.push_back(survivor.completed_calls);
+      report.completed_device_calls.push_back(survivor.completed_device_calls);
+    }
+    std::ranges::sort(report.lost_ranks);
+    return report;
+  }
+
+  static constexpr Milliseconds store_patience = std::chrono::seconds(30);
+
+  GroupPair parent_;
+  Team& team_;
+  Milliseconds timeout_;
+  std::uint64_t attempt_ = 0;
+  std::vector<int> suspects_;
+  std::optional<Error> fatal_;
+};
+
+}  // namespace
+}  // namespace detail
+
+GroupCoordinator GroupCoordinator::shrink() {
+  const detail::GroupPair parent = detail::Access::groups_of(*this);
+  parent.cpu->refuse_if_forked();
+  if (std::exchange(parent.cpu->was_shrunk, true)) {
+    detail::throw_invalid("shrink() was already called on {}; after another failure, call it on its result",
+                          parent.cpu->team().label());
+  }
+  return detail::Access::coordinator(detail::Shrink(parent).run());
+}
+
+}  // namespace collectives

@@ -1,0 +1,85 @@
+#include <fmt/core.h>
+
+#include <array>
+#include <numeric>
+
+#include "core/hash.h"
+#include "groups/child.h"
+
+namespace collectives {
+namespace detail {
+namespace {
+
+std::string describe_arguments(const SplitRanks& lists, const GroupOptions& options) {
+  std::string text;
+  for (const std::vector<int>& list : lists) text += (text.empty() ? "" : ", ") + describe_list(list);
+  return fmt::format("split_group({{{}}}{})", text, describe(options));
+}
+
+/// One collective of the parent, and a second to fetch the arguments themselves if they differ.
+std::optional<Failure> compare_arguments(Group& parent, const std::string& mine) {
+  const auto size = static_cast<std::size_t>(parent.team().size());
+  const std::array<std::uint64_t, 3> digest = {mine.size(), hash_text(mine, 1), hash_text(mine, 2)};
+  std::vector<std::uint64_t> digests(digest.size() * size);
+  parent.run({OpKind::split_group, digest, digests}, {});
+  if (std::equal(digests.begin() + digest.size(), digests.end(), digests.begin())) return std::nullopt;
+
+  std::vector<std::size_t> lengths(size);
+  for (std::size_t rank = 0; rank < size; ++rank) lengths[rank] = digests[rank * digest.size()];
+  std::string all(std::reduce(lengths.begin(), lengths.end()), '\0');
+  parent.run({.kind = OpKind::all_gather_v, .in = mine, .out = all, .out_counts = lengths}, {});
+  Opinions opinions = parent.team().opinions();
+  for (std::size_t rank = 0, offset = 0; rank < size; offset += lengths[rank++]) {
+    opinions.add(static_cast<int>(rank), all.substr(offset, lengths[rank]));
+  }
+  return opinions.violation("the ranks disagree on the arguments",
+                            "Every rank must pass all of the lists, not only its own, and the same options.");
+}
+
+/// The parent's backend takes part even where there is no child.
+void split_backend(Group& parent, Group* child, const SplitRanks& lists, const BackendRequest& request) {
+  constexpr Signature forming{.kind = OpKind::form_group};
+  Watch parent_watch(parent.team(), forming, parent.settings().timeout);
+  if (child == nullptr) {
+    parent.backend->split(lists, request, nullptr, parent_watch);
+    return;
+  }
+  child->perform(forming, child->settings().timeout, [&](Watch& watch) {
+    child->backend = parent.backend->split(lists, request, &watch, parent_watch);
+  });
+}
+
+}  // namespace
+}  // namespace detail
+
+std::optional<GroupCoordinator> GroupCoordinator::split_group(
+    const std::vector<std::vector<int>>& split_ranks, const GroupOptions& options) {
+  using namespace detail;
+  const GroupPair parent = Access::groups_of(*this);
+  parent.cpu->catch_up();
+  parent.device->catch_up();
+  Team& team = parent.cpu->team();
+  const Signature call{.sequence = parent.cpu->sequence() + 1, .kind = OpKind::split_group};
+  SplitRanks lists = split_ranks;
+  std::ranges::sort(lists);
+  const std::optional<Failure> objection = find_objection(*parent.cpu, lists, options);
+  const Settings settings = parent.cpu->settings().with(options, fmt::format("{}/{}", name(), call.sequence));
+
+  // The child is registered before the ranks meet, so that none can write to a rank that lacks it.
+  GroupPair child;
+  for (const std::vector<int>& list : lists) {
+    if (objection || std::ranges::count(list, rank()) == 0) continue;
+    child = GroupPair::make(team.plane(), mix(mix(team.id(), call.sequence), static_cast<unsigned>(list[0])),
+                            world_ranks_of(team, list), settings);
+  }
+  if (const auto violation = compare_arguments(*parent.cpu, describe_arguments(lists, options))) {
+    throw team.word(*violation, call);
+  }
+  if (objection) throw team.word(*objection, call);
+
+  split_backend(*parent.device, child.device.get(), lists, settings.request(true));
+  split_backend(*parent.cpu, child.cpu.get(), lists, settings.request(false));
+  return child.cpu ? std::optional(Access::coordinator(child)) : std::nullopt;
+}
+
+}  // namespace collectives

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "core/completion.h"
+
+namespace collectives::detail {
+
+/// The thread behind Communicator::async(), started by the first task.
+class Worker {
+ public:
+  /// Marks, if the calling thread is a worker, that it is in a call with a deadline of its own.
+  class InCall {
+   public:
+    InCall() noexcept : worker_(current) { note(); }
+    InCall(const InCall&) = delete;
+    InCall& operator=(const InCall&) = delete;
+    ~InCall() { note(); }
+
+   private:
+    void note() noexcept {
+      if (worker_ != nullptr) worker_->steps_.fetch_add(1, std::memory_order_relaxed);
+    }
+
+    Worker* worker_;
+  };
+
+  /// Every Work is waited for before its group goes, so nothing is queued by now.
+  ~Worker();
+
+  /// A task that a task submits runs at once, which is where it belongs in the order.
+  std::shared_ptr<Completion> submit(std::function<void()> task);
+
+  /// Whether the calling thread must wait for the queue before it uses the group.
+  bool is_ahead() const noexcept {
+    return unfinished_.load(std::memory_order_acquire) != 0 && current != this;
+  }
+  /// Waits until the queue is empty. Returns false if a task spends `timeout` outside the library.
+  bool drain(Milliseconds timeout, const std::function<bool()>& give_up);
+
+ private:
+  struct Task {
+    std::function<void()> run;
+    std::shared_ptr<Completion> completion;
+  };
+
+  static constinit thread_local Worker* current;
+
+  void run();
+
+  std::atomic<std::size_t> unfinished_{0};
+  std::atomic<std::uint64_t> steps_{0};  // odd inside a call
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Task> queue_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace collectives::detail
