@@ -1,0 +1,9 @@
+# Builds NAME.cc, runs it on some ranks, and checks what it prints.
+function(collectives_add_example name expected)
+  collectives_add_program(example_${name} ${name}.cc)
+  target_link_libraries(example_${name} PRIVATE collectives::collectives)
+  add_test(NAME example.${name} COMMAND collectives_cli run ${ARGN} -- $<TARGET_FILE:example_${name}>)
+  set_tests_properties(example.${name} PROPERTIES PASS_REGULAR_EXPRESSION "${expected}" TIMEOUT 120)
+endfunction()
+
+collectives_add_example(all_reduce "^the mean over 4 ranks is 1.5, by shm\n$" -n 4)
