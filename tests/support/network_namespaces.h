@@ -1,0 +1,58 @@
+// Hosts made of network namespaces, for tests that need a real network between ranks.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/fd.h"
+
+namespace collectives::test {
+
+/// Each host has `lo` and `eth0`, one end of a veth pair whose other end is on a bridge in an outer private
+/// namespace. The namespaces have no names, so nothing outside changes, and they go with their last user.
+///
+///     const NetworkNamespaces network(2);
+///     if (!network.obstacle().empty()) GTEST_SKIP() << network.obstacle();
+///     run_ranks(3, body, {.environment = [&](int rank) { return network.environment(rank / 2); }});
+///
+/// In a rank that was started with environment(), the constructor makes nothing and stands for the test's
+/// own hosts, so run() works there too.
+class NetworkNamespaces {
+ public:
+  struct Outcome {
+    /// The exit status; 127 if the program is not installed.
+    int status = 0;
+    /// Both streams.
+    std::string output;
+  };
+
+  static constexpr const char* interface = "eth0";
+
+  explicit NetworkNamespaces(int hosts);
+
+  /// Why this machine cannot make the hosts; empty if they are ready.
+  const std::string& obstacle() const noexcept { return obstacle_; }
+  static std::string address(int host);
+
+  /// Variables with which a program that links to this class moves to `host` before main(), and init()
+  /// finds the store on host 0. Rank 0 starts that store, so it must be on host 0.
+  std::map<std::string, std::string> environment(int host) const;
+
+  /// Runs a program, such as `nft` or `ip`, on `host` with the right to change its network, and waits for it.
+  Outcome run(int host, const std::vector<std::string>& command) const;
+
+ private:
+  void build(int hosts);
+
+  std::string obstacle_;
+  /// Empty where the process may make network namespaces without one.
+  detail::Fd user_;
+  detail::Fd outer_;
+  std::vector<detail::Fd> hosts_;
+};
+
+/// The path of a program on PATH or in the system's sbin folders; empty if there is none.
+std::string find_program(const std::string& name);
+
+}  // namespace collectives::test
