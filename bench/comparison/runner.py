@@ -74,7 +74,8 @@ class Runner:
             ]
             if program == "mpich":
                 return [*command, "-launcher", "fork", "-hosts", LOOPBACK.address]
-            command += ["--allow-run-as-root", "--oversubscribe"]
+            # One host needs no TCP, and Open MPI complains where it finds no interface for it.
+            command += ["--allow-run-as-root", "--oversubscribe", "--mca", "btl", "^tcp"]
             return [*command, "--mca", "mpi_yield_when_idle", "1" if crowded else "0"]
 
         command = [str(self.build / "bin/collectives"), "run", "-n", str(ranks // len(hosts))]
