@@ -40,6 +40,8 @@ std::vector<Layout> layouts() {
                      interleaved({0, 1, 0}),
                      interleaved({0, 1, 0, 1}),
                      interleaved({0, 1, 2, 0, 1, 2, 0})};
+  all.push_back(layout("device_group", "auto", {0, 0, 0}, Layout::Group::device_group));
+  all.back().traits.has_tags = false;
   for (const int ranks : {1, 2, 3, 4, 7}) all.insert(all.end(), {shm(ranks), gloo(ranks)});
   return all;
 }

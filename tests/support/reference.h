@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,6 +15,11 @@ namespace collectives::test {
 
 using Bytes = std::vector<std::byte>;
 using ByteView = std::span<const std::byte>;
+
+/// GCC 12's std::ranges::copy would go a byte at a time.
+inline void copy_bytes(ByteView from, std::byte* to) {
+  if (!from.empty()) std::memcpy(to, from.data(), from.size());
+}
 
 inline constexpr std::array all_types = {
     DataType::int8,   DataType::uint8,   DataType::int32,    DataType::uint32,  DataType::int64,

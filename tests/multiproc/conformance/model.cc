@@ -173,7 +173,7 @@ Placement place(const Plan& plan, Dice dice) {
 void write_repeated(std::span<std::byte> to, ByteView pattern, std::size_t first_byte) {
   for (std::size_t from = first_byte % pattern.size(); !to.empty(); from = 0) {
     const std::size_t length = std::min(to.size(), pattern.size() - from);
-    std::ranges::copy(pattern.subspan(from, length), to.begin());
+    copy_bytes(pattern.subspan(from, length), to.data());
     to = to.subspan(length);
   }
 }
@@ -311,7 +311,7 @@ Bytes check_call(Rank& self, const Call& call, const Patterns& patterns) {
                                          : excess(call.type, output, plan.output[0].first, patterns),
               "")
         << "in the output";
-    std::ranges::copy(output, expected.begin());
+    copy_bytes(output, expected.data());
   }
   EXPECT_EQ(difference(call.type, actual, image), "")
       << "where nothing may change; the input starts at element " << at.in << " and the output at " << at.out;

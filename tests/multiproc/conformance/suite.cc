@@ -2,9 +2,6 @@
 
 #include <malloc.h>
 
-#include <algorithm>
-#include <cstring>
-
 namespace collectives::test {
 namespace {
 
@@ -15,7 +12,7 @@ class CpuMemory : public Memory {
   std::shared_ptr<std::byte> allocate(std::size_t bytes) override {
     return {static_cast<std::byte*>(::operator new(bytes)), [](std::byte* data) { ::operator delete(data); }};
   }
-  void upload(std::byte* to, ByteView from) override { std::ranges::copy(from, to); }
+  void upload(std::byte* to, ByteView from) override { copy_bytes(from, to); }
   Bytes download(const std::byte* from, std::size_t bytes) override { return {from, from + bytes}; }
 };
 
