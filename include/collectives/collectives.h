@@ -6,6 +6,8 @@
 #include <collectives/error.h>
 #include <collectives/group.h>
 #include <collectives/init.h>
+#include <collectives/mesh.h>
 #include <collectives/recorder.h>
+#include <collectives/tensor.h>
 #include <collectives/types.h>
 #include <collectives/work.h>

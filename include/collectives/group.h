@@ -1,6 +1,7 @@
 #pragma once
 
 #include <collectives/communicator.h>
+#include <collectives/tensor.h>
 #include <collectives/types.h>
 
 #include <chrono>
@@ -63,6 +64,27 @@ class GroupCoordinator : public Communicator {
   /// This process's place among the job's processes on its host. It is the same in every group.
   int local_rank() const noexcept;
   Device device() const noexcept;
+
+  /// Byte strings whose length the receiver does not know, over the CPU group. Each pairs only with its own
+  /// kind, never with a call on a buffer. Only the root's `bytes` are read, and all ranks get them.
+  std::string broadcast_bytes(std::string_view bytes, int root, const CallOptions& options = {});
+  /// Every rank's bytes, in rank order.
+  std::vector<std::string> all_gather_bytes(std::string_view bytes, const CallOptions& options = {});
+  /// Like send(), it may wait for its receive. The peer is another rank.
+  void send_bytes(std::string_view bytes, int peer, int tag = 0, const CallOptions& options = {});
+  std::string recv_bytes(int peer, int tag = 0, const CallOptions& options = {});
+
+  /// Names and shapes go over the CPU group, and each tensor over the group where the sender has it. The
+  /// root gets its own `tensors` back. The others' are not read: they get new ones, in memory from
+  /// `allocate`, or else from the library.
+  ///
+  /// A bad tensor is invalid_argument for the sender and every receiver. What `allocate` throws comes out
+  /// on that rank alone, once the message has passed. The group stays usable after both.
+  TensorDict broadcast_tensors(const TensorDict& tensors, int root, const TensorAllocator& allocate = {},
+                               const CallOptions& options = {});
+  /// Likewise between two ranks, with tag 0.
+  void send_tensors(const TensorDict& tensors, int peer, const CallOptions& options = {});
+  TensorDict recv_tensors(int peer, const TensorAllocator& allocate = {}, const CallOptions& options = {});
 
   /// Every rank calls this with the same disjoint, non-empty lists of this group's ranks, in any order,
   /// and the same options. A rank's position in its list is its rank in the child; a rank in no list

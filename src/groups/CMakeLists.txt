@@ -1,3 +1,4 @@
 collectives_add_layer(collectives_groups
-  child.cc communicator.cc group.cc init.cc new_group.cc settings.cc shrink.cc split.cc worker.cc)
+  child.cc communicator.cc group.cc init.cc mesh.cc new_group.cc parcel.cc settings.cc shrink.cc split.cc
+  tensors.cc worker.cc)
 target_link_libraries(collectives_groups PUBLIC collectives_backends)

@@ -1,6 +1,10 @@
 #include "groups/child.h"
 
+#include <array>
+#include <numeric>
+
 #include "core/errors.h"
+#include "core/hash.h"
 #include "core/text.h"
 #include "core/validate.h"
 
@@ -34,6 +38,24 @@ std::vector<int> world_ranks_of(const Team& parent, std::span<const int> ranks) 
   std::vector<int> world_ranks;
   for (const int rank : ranks) world_ranks.push_back(parent.world_ranks()[rank]);
   return world_ranks;
+}
+
+std::optional<Failure> compare_arguments(Group& parent, const std::string& mine, std::string_view advice) {
+  const auto size = static_cast<std::size_t>(parent.team().size());
+  const std::array<std::uint64_t, 3> digest = {mine.size(), hash_text(mine, 1), hash_text(mine, 2)};
+  std::vector<std::uint64_t> digests(digest.size() * size);
+  parent.run({OpKind::split_group, digest, digests}, {});
+  if (std::equal(digests.begin() + digest.size(), digests.end(), digests.begin())) return std::nullopt;
+
+  std::vector<std::size_t> lengths(size);
+  for (std::size_t rank = 0; rank < size; ++rank) lengths[rank] = digests[rank * digest.size()];
+  std::string all(std::reduce(lengths.begin(), lengths.end()), '\0');
+  parent.run({.kind = OpKind::all_gather_v, .in = mine, .out = all, .out_counts = lengths}, {});
+  Opinions opinions = parent.team().opinions();
+  for (std::size_t rank = 0, offset = 0; rank < size; offset += lengths[rank++]) {
+    opinions.add(static_cast<int>(rank), all.substr(offset, lengths[rank]));
+  }
+  return opinions.violation("the ranks disagree on the arguments", advice);
 }
 
 std::optional<Failure> find_objection(Group& parent, const SplitRanks& lists, const GroupOptions& options) {

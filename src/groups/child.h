@@ -1,4 +1,4 @@
-// What split_group() and new_group() share: judging their arguments.
+// What split_group(), new_group() and the mesh share: judging their arguments.
 #pragma once
 
 #include <optional>
@@ -11,6 +11,10 @@ namespace collectives::detail {
 std::string describe_list(std::span<const int> ranks);
 
 std::vector<int> world_ranks_of(const Team& parent, std::span<const int> ranks);
+
+/// A contract violation, ending with `advice`, if the ranks' texts differ. It takes one collective of the
+/// parent, and a second to fetch the texts themselves if they do.
+std::optional<Failure> compare_arguments(Group& parent, const std::string& mine, std::string_view advice);
 
 /// Why children cannot be made from these arguments, if they cannot. Every rank that has the same
 /// arguments finds the same.

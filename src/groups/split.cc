@@ -1,8 +1,5 @@
 #include <fmt/core.h>
 
-#include <array>
-#include <numeric>
-
 #include "core/hash.h"
 #include "groups/child.h"
 
@@ -14,26 +11,6 @@ std::string describe_arguments(const SplitRanks& lists, const GroupOptions& opti
   std::string text;
   for (const std::vector<int>& list : lists) text += (text.empty() ? "" : ", ") + describe_list(list);
   return fmt::format("split_group({{{}}}{})", text, describe(options));
-}
-
-/// One collective of the parent, and a second to fetch the arguments themselves if they differ.
-std::optional<Failure> compare_arguments(Group& parent, const std::string& mine) {
-  const auto size = static_cast<std::size_t>(parent.team().size());
-  const std::array<std::uint64_t, 3> digest = {mine.size(), hash_text(mine, 1), hash_text(mine, 2)};
-  std::vector<std::uint64_t> digests(digest.size() * size);
-  parent.run({OpKind::split_group, digest, digests}, {});
-  if (std::equal(digests.begin() + digest.size(), digests.end(), digests.begin())) return std::nullopt;
-
-  std::vector<std::size_t> lengths(size);
-  for (std::size_t rank = 0; rank < size; ++rank) lengths[rank] = digests[rank * digest.size()];
-  std::string all(std::reduce(lengths.begin(), lengths.end()), '\0');
-  parent.run({.kind = OpKind::all_gather_v, .in = mine, .out = all, .out_counts = lengths}, {});
-  Opinions opinions = parent.team().opinions();
-  for (std::size_t rank = 0, offset = 0; rank < size; offset += lengths[rank++]) {
-    opinions.add(static_cast<int>(rank), all.substr(offset, lengths[rank]));
-  }
-  return opinions.violation("the ranks disagree on the arguments",
-                            "Every rank must pass all of the lists, not only its own, and the same options.");
 }
 
 /// The parent's backend takes part even where there is no child.
@@ -72,9 +49,10 @@ std::optional<GroupCoordinator> GroupCoordinator::split_group(
     child = GroupPair::make(team.plane(), mix(mix(team.id(), call.sequence), static_cast<unsigned>(list[0])),
                             world_ranks_of(team, list), settings);
   }
-  if (const auto violation = compare_arguments(*parent.cpu, describe_arguments(lists, options))) {
-    throw team.word(*violation, call);
-  }
+  const auto violation =
+      compare_arguments(*parent.cpu, describe_arguments(lists, options),
+                        "Every rank must pass all of the lists, not only its own, and the same options.");
+  if (violation) throw team.word(*violation, call);
   if (objection) throw team.word(*objection, call);
 
   split_backend(*parent.device, child.device.get(), lists, settings.request(true));
