@@ -31,12 +31,21 @@ Segment::Segment(Roster roster, Watch& watch)
     if (!file) throw_errno("receive shared memory", EMFILE);
   }
   mapping_ = Mapping(file, bytes);
-  slots_ = mapping_.data() + doorbell_bytes;
+  doorbells_ = mapping_.data();
+  slots_ = doorbells_ + doorbell_bytes;
   rings_ = slots_ + 2 * ranks * slot_bytes_;
 }
 
+Segment::Segment(Roster roster, const Segment& other) noexcept
+    : roster_(std::move(roster)),
+      slot_bytes_(other.slot_bytes_),
+      ring_bytes_(other.ring_bytes_),
+      doorbells_(other.doorbells_),
+      slots_(other.slots_),
+      rings_(other.rings_) {}
+
 Doorbell& Segment::doorbell(int rank) const noexcept {
-  return *reinterpret_cast<Doorbell*>(mapping_.data() + (1 + static_cast<std::size_t>(rank)) * spacing);
+  return *reinterpret_cast<Doorbell*>(doorbells_ + (1 + static_cast<std::size_t>(rank)) * spacing);
 }
 
 std::byte* Segment::ring(int from, int to) const noexcept {

@@ -14,11 +14,14 @@ class Segment {
 
   /// The roster's first rank makes the memory and hands it to the others.
   Segment(Roster roster, Watch& watch);
+  /// Another rank's view of `other`, at the same address. Only so can ThreadSanitizer see that ranks which
+  /// are threads of one process share it. `other` must outlive the view.
+  Segment(Roster roster, const Segment& other) noexcept;
 
   const Roster& roster() const noexcept { return roster_; }
 
   /// Wakes ranks that sleep in a collective.
-  Doorbell& round_doorbell() const noexcept { return *reinterpret_cast<Doorbell*>(mapping_.data()); }
+  Doorbell& round_doorbell() const noexcept { return *reinterpret_cast<Doorbell*>(doorbells_); }
   /// Wakes a rank that sleeps on its transfers.
   Doorbell& doorbell(int rank) const noexcept;
   Doorbell& own_doorbell() const noexcept { return doorbell(roster_.rank); }
@@ -33,6 +36,7 @@ class Segment {
   std::size_t slot_bytes_;
   std::size_t ring_bytes_;
   Mapping mapping_;
+  std::byte* doorbells_;
   std::byte* slots_;
   std::byte* rings_;
 };
