@@ -36,16 +36,17 @@ Fd make_memory_file(std::size_t bytes) {
   return file;
 }
 
-Mapping::Mapping(const Fd& file, std::size_t bytes) {
-  void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+Mapping::Mapping(const Fd& file, std::size_t bytes, Use use) {
+  const int access = use == Use::read_only ? PROT_READ : PROT_READ | PROT_WRITE;
+  void* address = ::mmap(nullptr, bytes, access, MAP_SHARED, file.get(), 0);
   if (address == MAP_FAILED) throw_errno(fmt::format("map {} bytes of shared memory", bytes));
   bytes_ = {static_cast<std::byte*>(address), bytes};
-  // A forked child must not keep the job's memory alive.
-  ::madvise(address, bytes, MADV_DONTFORK);
+  if (use != Use::by_caller) ::madvise(address, bytes, MADV_DONTFORK);
 }
 
 Mapping::~Mapping() {
-  if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
+  // In a child the addresses may be in use for something else.
+  if (!bytes_.empty() && !mark_.in_child()) ::munmap(bytes_.data(), bytes_.size());
 }
 
 }  // namespace collectives::detail

@@ -41,8 +41,11 @@ Fd make_memory_file(std::size_t bytes);
 /// A shared mapping of a whole file.
 class Mapping {
  public:
-  Mapping() noexcept = default;
-  Mapping(const Fd& file, std::size_t bytes);
+  /// Forked children get only what the caller uses, so that they do not keep the job's memory alive.
+  enum class Use { by_library, read_only, by_caller };
+
+  Mapping() = default;
+  Mapping(const Fd& file, std::size_t bytes, Use use = Use::by_library);
   Mapping(Mapping&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
   Mapping& operator=(Mapping&& other) noexcept {
     std::swap(bytes_, other.bytes_);
@@ -54,6 +57,7 @@ class Mapping {
   std::size_t size() const noexcept { return bytes_.size(); }
 
  private:
+  ForkMark mark_;
   MutableBytes bytes_;
 };
 

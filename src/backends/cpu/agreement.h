@@ -6,11 +6,11 @@
 namespace collectives::detail {
 
 /// One signature that stands for all of `records`. It can be merged again with others.
-inline Signature merge(Records records) {
-  Signature merged = signature_before(records[0]);
+inline Signature merge(const Records& records) {
+  Signature merged = *records.calls[0];
   bool differ = false;
-  for (const std::byte* record : records.subspan(1)) {
-    Signature other = signature_before(record);
+  for (const Signature* call : std::span(records.calls).subspan(1)) {
+    Signature other = *call;
     if (merged.kind == OpKind::all_to_all_v) other.count = merged.count += other.count;
     differ |= other != merged;
   }

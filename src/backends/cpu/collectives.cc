@@ -25,7 +25,7 @@ void only_for(int root, Span bytes, std::vector<Span>& blocks) {
 }
 
 /// Any collective can be finished by a rank that has everyone's input.
-void finish_from(Records inputs, const Op& op, int rank) {
+void finish_from(std::span<const std::byte*> inputs, const Op& op, int rank) {
   if (op.out.count() == 0) return;
   std::byte* out = bytes_of(op.out).data();
   const std::size_t offset = own_offset(op, rank, inputs.size());
@@ -56,13 +56,9 @@ std::size_t own_offset(const Op& op, int rank, std::size_t ranks) {
 
 bool FlatTransport::begin(const Op& op, Watch& watch) {
   const bool small = largest_input(watch.call(), size()) <= inline_limit_;
-  const Records records = gather_records(watch.call(), small ? bytes_of(op.in) : Bytes(), watch);
+  Records& records = gather_records(watch.call(), small ? bytes_of(op.in) : Bytes(), watch);
   if (!is_agreed(merge(records))) fail_on_disagreement(*this, op, watch);
-  if (small) {
-    // This rank's own copy may since have moved to a reader's cache.
-    records[rank()] = bytes_of(op.in).data();
-    finish_from(records, op, rank());
-  }
+  if (small) finish_from(records.payloads, op, rank());
   return small;
 }
 

@@ -55,12 +55,13 @@ class Transport {
   Roster roster_;
 };
 
-/// Each rank's payload, indexed by rank, with its signature right in front of it.
-using Records = std::span<const std::byte*>;
+/// What each rank passed to gather_records(), indexed by rank.
+struct Records {
+  explicit Records(int ranks) : calls(static_cast<std::size_t>(ranks)), payloads(calls.size()) {}
 
-inline const Signature& signature_before(const std::byte* payload) {
-  return *reinterpret_cast<const Signature*>(payload - sizeof(Signature));
-}
+  std::vector<const Signature*> calls;
+  std::vector<const std::byte*> payloads;
+};
 
 /// A transport in which every rank hears directly from every other.
 class FlatTransport : public Transport {
@@ -69,8 +70,9 @@ class FlatTransport : public Transport {
       : Transport(std::move(roster)), inline_limit_(inline_limit) {}
 
   /// An all-gather that is safe whatever the ranks pass, as long as payloads are within the inline
-  /// limit. The result is valid until the next call of any kind, and the caller may change the list.
-  virtual Records gather_records(const Signature& call, Bytes payload, Watch& watch) = 0;
+  /// limit. The result is valid until the next call of any kind, and the caller may change it. This
+  /// rank's own entries may point to the arguments.
+  virtual Records& gather_records(const Signature& call, Bytes payload, Watch& watch) = 0;
 
   bool begin(const Op& op, Watch& watch) final;
 

@@ -24,39 +24,42 @@ NetworkTransport::NetworkTransport(Mesh& mesh, const Roster& roster)
     : FlatTransport(roster, network_inline_bytes(roster.size)),
       mesh_(mesh),
       share_bytes_(network_share_bytes(size())),
-      pointers_(static_cast<std::size_t>(size())) {}
+      records_(size()) {}
 
 // Bruck's all-gather: a rank holds the records of the ranks that follow it, twice as many after each round.
-Records NetworkTransport::gather_records(const Signature& call, Bytes payload, Watch& watch) {
+Records& NetworkTransport::gather_records(const Signature& call, Bytes payload, Watch& watch) {
   const RecordHeader header{round_up(payload.size(), alignof(RecordHeader)), call};
   const Bytes header_bytes = std::as_bytes(std::span(&header, 1));
-  records_.resize(first_record);
-  records_.insert(records_.end(), header_bytes.begin(), header_bytes.end());
-  records_.insert(records_.end(), payload.begin(), payload.end());
-  records_.resize(record_after(records_, first_record));
+  packed_.resize(first_record);
+  packed_.insert(packed_.end(), header_bytes.begin(), header_bytes.end());
+  packed_.insert(packed_.end(), payload.begin(), payload.end());
+  packed_.resize(record_after(packed_, first_record));
   for (int held = 1; held < size(); held *= 2) {
     std::size_t end = first_record;
-    for (int left = std::min(held, size() - held); left > 0; --left) end = record_after(records_, end);
-    mesh_.pass_on(records_, end, team_rank((rank() + size() - held) % size()),
+    for (int left = std::min(held, size() - held); left > 0; --left) end = record_after(packed_, end);
+    mesh_.pass_on(packed_, end, team_rank((rank() + size() - held) % size()),
                   team_rank((rank() + held) % size()), watch);
   }
   std::size_t offset = first_record;
-  for (int step = 0; step < size(); ++step, offset = record_after(records_, offset)) {
-    pointers_[(rank() + step) % size()] = records_.data() + offset + sizeof(RecordHeader);
+  for (int step = 0; step < size(); ++step, offset = record_after(packed_, offset)) {
+    const int owner = (rank() + step) % size();
+    records_.calls[owner] = &reinterpret_cast<const RecordHeader*>(&packed_[offset])->call;
+    records_.payloads[owner] = packed_.data() + offset + sizeof(RecordHeader);
   }
-  return pointers_;
+  return records_;
 }
 
 MutableBytes NetworkTransport::scratch(int rank, std::size_t bytes) {
-  if (!scratch_) scratch_ = std::make_unique_for_overwrite<std::byte[]>(share_bytes_ * pointers_.size());
+  if (!scratch_)
+    scratch_ = std::make_unique_for_overwrite<std::byte[]>(share_bytes_ * records_.payloads.size());
   return {&scratch_[share_bytes_ * static_cast<std::size_t>(rank)], bytes};
 }
 
 void NetworkTransport::reduce_share(const Reduction& reduction, Bytes own, std::byte* out) {
   if (own.empty()) return;
-  for_each_peer([&](int peer) { pointers_[peer] = scratch(peer, 0).data(); });
-  pointers_[rank()] = own.data();
-  detail::reduce(reduction, pointers_, own.size() / size_of(reduction.type), out);
+  for_each_peer([&](int peer) { records_.payloads[peer] = scratch(peer, 0).data(); });
+  records_.payloads[rank()] = own.data();
+  detail::reduce(reduction, records_.payloads, own.size() / size_of(reduction.type), out);
 }
 
 // The results of one chunk travel with the inputs of the next.

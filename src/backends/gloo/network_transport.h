@@ -12,7 +12,7 @@ class NetworkTransport final : public FlatTransport {
  public:
   NetworkTransport(Mesh& mesh, const Roster& roster);
 
-  Records gather_records(const Signature& call, Bytes payload, Watch& watch) override;
+  Records& gather_records(const Signature& call, Bytes payload, Watch& watch) override;
   void reduce(const Reduction& reduction, Bytes in, MutableBytes out, int root, Watch& watch) override;
   void reduce_scatter(const Reduction& reduction, std::span<const Bytes> blocks, MutableBytes out,
                       Watch& watch) override;
@@ -34,8 +34,8 @@ class NetworkTransport final : public FlatTransport {
 
   Mesh& mesh_;
   std::size_t share_bytes_;
-  std::vector<std::byte> records_;
-  std::vector<const std::byte*> pointers_;
+  std::vector<std::byte> packed_;
+  Records records_;
   std::unique_ptr<std::byte[]> scratch_;
 };
 

@@ -49,24 +49,24 @@ void TwoLevelTransport::deal_locally(Watch& watch) {
 // Signatures are merged on the way up, and the verdict comes down. A small reduction rides along.
 bool TwoLevelTransport::begin(const Op& op, Watch& watch) {
   const bool small = is_reduction(op.kind) && op.in.size_bytes() <= inline_limit_;
-  const Records inside = local_.gather_records(watch.call(), small ? bytes_of(op.in) : Bytes(), watch);
+  const Records& inside = local_.gather_records(watch.call(), small ? bytes_of(op.in) : Bytes(), watch);
   Signature verdict;
   MutableBytes result;
   if (leaders_) {
     const Stages stages = stages_of(reduction_of(op, size()));
-    const auto reduce_if_agreed = [&](const Reduction& reduction, Records records) {
+    const auto reduce_if_agreed = [&](const Reduction& reduction, const Records& records) {
       verdict = merge(records);
       result = scratch(small && verdict.disputed == 0 ? op.in.size_bytes() : 0);
-      if (!result.empty()) detail::reduce(reduction, records, op.in.count(), result.data());
+      if (!result.empty()) detail::reduce(reduction, records.payloads, op.in.count(), result.data());
     };
     reduce_if_agreed(stages.inside, inside);
     reduce_if_agreed(stages.between, leaders_->gather_records(verdict, result, watch));
   }
-  const std::byte* announced = local_.gather_records(verdict, result, watch)[0];
-  if (!is_agreed(signature_before(announced))) fail_on_disagreement(*this, op, watch);
+  const Records& announced = local_.gather_records(verdict, result, watch);
+  if (!is_agreed(*announced.calls[0])) fail_on_disagreement(*this, op, watch);
   if (small) {
     const std::size_t offset = own_offset(op, rank(), static_cast<std::size_t>(size()));
-    copy_bytes(bytes_of(op.out).data(), {announced + offset, op.out.size_bytes()});
+    copy_bytes(bytes_of(op.out).data(), {announced.payloads[0] + offset, op.out.size_bytes()});
   }
   return small;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cpu/transport.h"
+#include "backends/shm/shared_regions.h"
 #include "core/wait.h"
 
 namespace collectives::detail {
@@ -19,6 +20,9 @@ class Segment {
   Segment(Roster roster, const Segment& other) noexcept;
 
   const Roster& roster() const noexcept { return roster_; }
+
+  SharedRegions& regions() noexcept { return regions_; }
+  const SharedRegions& regions() const noexcept { return regions_; }
 
   /// Wakes ranks that sleep in a collective.
   Doorbell& round_doorbell() const noexcept { return *reinterpret_cast<Doorbell*>(doorbells_); }
@@ -39,6 +43,7 @@ class Segment {
   std::byte* doorbells_;
   std::byte* slots_;
   std::byte* rings_;
+  SharedRegions regions_;
 };
 
 }  // namespace collectives::detail

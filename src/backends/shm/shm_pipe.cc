@@ -1,6 +1,6 @@
 #include "backends/shm/shm_pipe.h"
 
-#include "backends/cpu/tuning.h"
+#include "backends/shm/shared_copy.h"
 
 namespace collectives::detail {
 namespace {
@@ -52,7 +52,7 @@ class ShmPipe final : public Pipe {
                 out_.data_read.load(std::memory_order_acquire)};
       if (!fits()) return false;
     }
-    copy_bytes(place, payload);
+    copy_to_shared(place, payload);
     cell.frame = frame;
     cell.number.store(next.cells, std::memory_order_release);
     written_ = next;
@@ -62,6 +62,9 @@ class ShmPipe final : public Pipe {
 
   std::optional<Arrival> peek() override {
     const Ring::Cell& cell = cell_at(in_, read_);
+    // Asking for the start of the payload beside the cell saves a short message one trip between cores.
+    const std::byte* likely_payload = in_.data() + read_.data % capacity_;
+    for (std::size_t line = 0; line < 2; ++line) __builtin_prefetch(likely_payload + line * cache_line);
     if (cell.number.load(std::memory_order_acquire) != read_.cells + 1) return std::nullopt;
     peeked_ = read_;
     return Arrival{cell.frame, {advance(in_, peeked_, cell.frame.length), cell.frame.length}};

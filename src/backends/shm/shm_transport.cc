@@ -1,8 +1,19 @@
 #include "backends/shm/shm_transport.h"
 
-#include "backends/cpu/tuning.h"
+#include "backends/shm/shared_copy.h"
 
 namespace collectives::detail {
+
+namespace {
+
+/// Fetches the cache lines of `bytes` bytes from `start`, but for the first.
+void prefetch(const std::byte* start, std::size_t bytes) {
+  for (std::size_t at = cache_line - reinterpret_cast<std::uintptr_t>(start) % cache_line; at < bytes; at += cache_line) {
+    __builtin_prefetch(start + at);
+  }
+}
+
+}  // namespace
 
 /// A slot's first cache line. A call of up to 32 bytes needs no other.
 struct ShmTransport::Header {
@@ -16,7 +27,7 @@ ShmTransport::ShmTransport(const Segment& segment, Team& team)
       segment_(segment),
       share_bytes_(shm_share_bytes(size())),
       crowded_(team.crowded()),
-      pointers_(static_cast<std::size_t>(size())),
+      records_(size()),
       subscription_(team.subscribe([&segment] { segment.round_doorbell().ring(); })) {
   static_assert(sizeof(Header) == cache_line);
 }
@@ -37,24 +48,37 @@ inline const std::byte* ShmTransport::last_data(int rank, int share) const noexc
   return segment_.slot(rank, round_) + sizeof(Header) + static_cast<std::size_t>(share) * share_bytes_;
 }
 
-inline void ShmTransport::run_round(Watch& watch) {
+inline void ShmTransport::publish() noexcept {
   next_header().round.store(round_ + 1, std::memory_order_release);
   ++round_;
+}
+
+inline void ShmTransport::run_round(Watch& watch) {
+  publish();
+  await_all(watch);
+}
+
+inline void ShmTransport::await_all(Watch& watch, std::size_t expected) {
   for (int other = 0; other < size(); ++other) {
-    if (other != rank() && last_header(other).round.load(std::memory_order_acquire) != round_) {
-      await(other, watch);
+    if (other == rank()) continue;
+    const Header& header = last_header(other);
+    // A payload that is asked for with its flag arrives with it, and not one trip between cores later. But
+    // asking while its owner writes slows the owner, so only the first lines are asked for that early.
+    const auto arrived = [&] {
+      prefetch(header.payload.data(), std::min(expected, 256UL));
+      return header.round.load(std::memory_order_acquire) == round_;
+    };
+    for (Backoff backoff(crowded_); !arrived();) {
+      if (!backoff.pause()) sleep_until_arrival(other, watch);
     }
+    prefetch(header.payload.data(), std::min(expected, 2 * kib));
   }
   // Nobody can go on before the last rank has arrived, and that one gets here without sleeping.
   segment_.round_doorbell().ring();
 }
 
-void ShmTransport::await(int rank, Watch& watch) {
-  const std::atomic<std::uint64_t>& flag = last_header(rank).round;
-  const auto arrived = [&, round = round_] { return flag.load(std::memory_order_acquire) == round; };
-  for (Backoff backoff(crowded_); backoff.pause();) {
-    if (arrived()) return;
-  }
+void ShmTransport::sleep_until_arrival(int rank, Watch& watch) {
+  const auto arrived = [&] { return last_header(rank).round.load(std::memory_order_acquire) == round_; };
   Doorbell& doorbell = segment_.round_doorbell();
   for (std::uint32_t ticket = doorbell.arm(); !arrived(); ticket = doorbell.arm()) {
     doorbell.sleep(ticket, watch.poll(team_rank(rank)));
@@ -62,41 +86,115 @@ void ShmTransport::await(int rank, Watch& watch) {
   watch.progressed();
 }
 
-Records ShmTransport::gather_records(const Signature& call, Bytes payload, Watch& watch) {
+Records& ShmTransport::gather_records(const Signature& call, Bytes payload, Watch& watch) {
   Header& header = next_header();
   // The first line is written last and all at once, since readers that spin on it keep taking it away.
-  copy_bytes(next_data(), slice(payload, header.payload.size(), SIZE_MAX));
+  copy_to_shared(next_data(), slice(payload, header.payload.size(), SIZE_MAX));
   copy_bytes(header.payload.data(), slice(payload, 0, header.payload.size()));
   header.call = call;
+  publish();
+  for (int other = 0; other < size(); ++other) {
+    records_.calls[other] = &last_header(other).call;
+    records_.payloads[other] = segment_.slot(other, round_) + offsetof(Header, payload);
+  }
+  // A rank never reads its own slot: by now that may have moved to a reader's cache.
+  records_.calls[rank()] = &call;
+  records_.payloads[rank()] = payload.data();
+  // Only the root of a broadcast has a payload, and otherwise the others' are about as long as this one.
+  const bool receives_broadcast = call.kind == OpKind::broadcast && payload.empty();
+  await_all(watch, receives_broadcast ? call.count * size_of(call.data_type()) : payload.size());
+  return records_;
+}
+
+template <class InputFor>
+bool ShmTransport::open_views(InputFor input_for, Watch& watch) {
+  using Location = SharedRegions::Location;
+  const SharedRegions& regions = segment_.regions();
+  views_.clear();
+  if (!regions.ever_used()) return false;
+  for (int other = 0; other < size(); ++other) {
+    *reinterpret_cast<Location*>(next_data(other)) = regions.locate(input_for(other));
+  }
+  run_round(watch);
+  bool readable = true;
+  views_.resize(static_cast<std::size_t>(size()));
+  for (int other = 0; other < size(); ++other) {
+    if (other == rank()) continue;
+    const Location location = *reinterpret_cast<const Location*>(last_data(other, rank()));
+    views_[other] = regions.view(other, location);
+    readable = readable && (views_[other] || location.allocation == Location::nothing);
+  }
+  next_header().call.count = readable ? 1 : 0;
   run_round(watch);
   for (int other = 0; other < size(); ++other) {
-    pointers_[other] = segment_.slot(other, round_) + offsetof(Header, payload);
+    readable = readable && (other == rank() || last_header(other).call.count != 0);
   }
-  return pointers_;
+  if (!readable) views_.clear();
+  return readable;
 }
 
-void ShmTransport::reduce_share(const Reduction& reduction, Bytes own, std::byte* out, std::byte* copy) {
+// Call it after a round that followed the last read, which keeps each owner in the call until its readers
+// are done. This second one shows the readers that no owner had given up and reused its memory by then.
+void ShmTransport::close_views(Watch& watch) {
+  run_round(watch);
+  views_.clear();
+}
+
+void ShmTransport::copy_from_views(Bytes own, std::span<const MutableBytes> into, Watch& watch) {
+  for (int other = 0; other < size(); ++other) {
+    copy_bytes(into[other].data(), {other == rank() ? own.data() : views_[other].get(), into[other].size()});
+  }
+  run_round(watch);
+  close_views(watch);
+}
+
+template <class From>
+void ShmTransport::reduce_with(const Reduction& reduction, Bytes own, From from, std::byte* out) {
   if (own.empty()) return;
-  for (int other = 0; other < size(); ++other) pointers_[other] = last_data(other, rank());
-  pointers_[rank()] = own.data();
-  detail::reduce(reduction, pointers_, own.size() / size_of(reduction.type), out, copy);
+  for (int other = 0; other < size(); ++other) {
+    records_.payloads[other] = other == rank() ? own.data() : from(other);
+  }
+  detail::reduce(reduction, records_.payloads, own.size() / size_of(reduction.type), out);
 }
 
-// Each rank reduces a share of every chunk. Three chunks are in flight, so each costs one round: a rank
-// hands out chunk c, reduces its share of chunk c - 1, and collects the results of chunk c - 2.
-void ShmTransport::reduce(const Reduction& reduction, Bytes in, MutableBytes out, int /*root*/,
-                          Watch& watch) {
+void ShmTransport::reduce(const Reduction& reduction, Bytes in, MutableBytes out, int root, Watch& watch) {
+  if (!open_views([&](int) { return in; }, watch) && size() <= 2) {
+    return reduce_pair(reduction, in, out, root, watch);
+  }
+  reduce_shares(reduction, in, out, watch);
+}
+
+// Two ranks move as much between them by swapping their inputs as by swapping shares and results.
+void ShmTransport::reduce_pair(const Reduction& reduction, Bytes in, MutableBytes out, int root,
+                               Watch& watch) {
+  for (std::size_t offset = 0; offset < in.size(); offset += share_bytes_) {
+    const Bytes own = slice(in, offset, share_bytes_);
+    if (size() == 2 && root != rank()) copy_to_shared(next_data(), own);
+    run_round(watch);
+    if (!out.empty()) reduce_with(reduction, own, [&](int other) { return last_data(other); }, &out[offset]);
+  }
+}
+
+// Each rank reduces a share of every chunk. Chunks overlap, so each costs one round: a rank hands out
+// chunk c, reduces its share of chunk c - 1, and after the round collects the others' results for that.
+void ShmTransport::reduce_shares(const Reduction& reduction, Bytes in, MutableBytes out, Watch& watch) {
+  const bool direct = !views_.empty();
   const std::size_t step = share_bytes_ * static_cast<std::size_t>(size());
   const auto share = [&](auto bytes, std::size_t offset, int owner) {
     return share_of(slice(bytes, offset, step), owner, size());
   };
-  for (std::size_t offset = 0; offset < in.size() + step; offset += step) {
-    for (int other = 0; other < size(); ++other) {
-      if (other != rank()) copy_bytes(next_data(other), share(in, offset, other));
+  for (std::size_t offset = direct ? step : 0; offset < in.size() + step; offset += step) {
+    for (int other = 0; other < size() && !direct; ++other) {
+      if (other != rank()) copy_to_shared(next_data(other), share(in, offset, other));
     }
     if (offset > 0) {
-      reduce_share(reduction, share(in, offset - step, rank()), next_data(rank()),
-                   out.empty() ? nullptr : share(out, offset - step, rank()).data());
+      const Bytes own = share(in, offset - step, rank());
+      const auto from = [&](int other) {
+        return direct ? views_[other].get() + (own.data() - in.data()) : last_data(other, rank());
+      };
+      std::byte* result = out.empty() ? next_data(rank()) : share(out, offset - step, rank()).data();
+      reduce_with(reduction, own, from, result);
+      if (!out.empty()) copy_to_shared(next_data(rank()), {result, own.size()});
     }
     run_round(watch);
     for (int other = 0; other < size() && offset > 0; ++other) {
@@ -104,23 +202,35 @@ void ShmTransport::reduce(const Reduction& reduction, Bytes in, MutableBytes out
       if (other != rank()) copy_bytes(result.data(), {last_data(other, other), result.size()});
     }
   }
+  if (direct) close_views(watch);
 }
 
 void ShmTransport::reduce_scatter(const Reduction& reduction, std::span<const Bytes> blocks, MutableBytes out,
                                   Watch& watch) {
+  if (open_views([&](int other) { return blocks[other]; }, watch)) {
+    reduce_with(reduction, blocks[rank()], [&](int other) { return views_[other].get(); }, out.data());
+    run_round(watch);
+    return close_views(watch);
+  }
   for (std::size_t offset = 0, end = longest(blocks); offset < end; offset += share_bytes_) {
     for (int other = 0; other < size(); ++other) {
-      if (other != rank()) copy_bytes(next_data(other), slice(blocks[other], offset, share_bytes_));
+      if (other != rank()) copy_to_shared(next_data(other), slice(blocks[other], offset, share_bytes_));
     }
     run_round(watch);
-    reduce_share(reduction, slice(blocks[rank()], offset, share_bytes_), slice(out, offset, 0).data(),
-                 nullptr);
+    reduce_with(
+        reduction, slice(blocks[rank()], offset, share_bytes_),
+        [&](int other) { return last_data(other, rank()); }, slice(out, offset, 0).data());
   }
 }
 
 void ShmTransport::broadcast(Bytes in, MutableBytes out, int root, Watch& watch) {
+  if (open_views([&](int) { return in; }, watch)) {
+    copy_bytes(out.data(), {views_[root].get(), out.size()});
+    run_round(watch);
+    return close_views(watch);
+  }
   for (std::size_t offset = 0; offset < in.size() + out.size(); offset += share_bytes_) {
-    copy_bytes(next_data(), slice(in, offset, share_bytes_));
+    copy_to_shared(next_data(), slice(in, offset, share_bytes_));
     run_round(watch);
     const MutableBytes piece = slice(out, offset, share_bytes_);
     copy_bytes(piece.data(), {last_data(root), piece.size()});
@@ -128,33 +238,39 @@ void ShmTransport::broadcast(Bytes in, MutableBytes out, int root, Watch& watch)
 }
 
 void ShmTransport::spread(Bytes mine, std::span<const MutableBytes> into, Watch& watch) {
+  if (open_views([&](int) { return mine; }, watch)) return copy_from_views(mine, into, watch);
   for (std::size_t offset = 0, end = std::max(mine.size(), longest(into)); offset < end;
        offset += share_bytes_) {
     const Bytes own = slice(mine, offset, share_bytes_);
-    copy_bytes(next_data(), own);
-    run_round(watch);
+    copy_to_shared(next_data(), own);
+    publish();
+    if (!into[rank()].empty()) copy_bytes(slice(into[rank()], offset, 0).data(), own);
+    await_all(watch);
     for (int other = 0; other < size(); ++other) {
       const MutableBytes piece = slice(into[other], offset, share_bytes_);
-      copy_bytes(piece.data(), {other == rank() ? own.data() : last_data(other), piece.size()});
+      if (other != rank()) copy_bytes(piece.data(), {last_data(other), piece.size()});
     }
   }
 }
 
 // A rank knows only its own sizes, so each says in its header how far its blocks reach.
 void ShmTransport::deal(std::span<const Bytes> to, std::span<const MutableBytes> from, Watch& watch) {
+  if (open_views([&](int other) { return to[other]; }, watch))
+    return copy_from_views(to[rank()], from, watch);
   std::size_t end = std::max<std::size_t>(longest(to), 1);
   next_header().call.count = end;
   for (std::size_t offset = 0; offset < end; offset += share_bytes_) {
     for (int other = 0; other < size(); ++other) {
-      if (other != rank()) copy_bytes(next_data(other), slice(to[other], offset, share_bytes_));
+      if (other != rank()) copy_to_shared(next_data(other), slice(to[other], offset, share_bytes_));
     }
-    run_round(watch);
+    publish();
+    copy_bytes(slice(from[rank()], offset, 0).data(), slice(to[rank()], offset, share_bytes_));
+    await_all(watch);
     for (int other = 0; other < size(); ++other) {
+      if (other == rank()) continue;
       if (offset == 0) end = std::max(end, last_header(other).call.count);
       const MutableBytes piece = slice(from[other], offset, share_bytes_);
-      const std::byte* source =
-          other == rank() ? slice(to[other], offset, 0).data() : last_data(other, rank());
-      copy_bytes(piece.data(), {source, piece.size()});
+      copy_bytes(piece.data(), {last_data(other, rank()), piece.size()});
     }
   }
 }

@@ -15,7 +15,7 @@ class ShmTransport final : public FlatTransport {
  public:
   ShmTransport(const Segment& segment, Team& team);
 
-  Records gather_records(const Signature& call, Bytes payload, Watch& watch) override;
+  Records& gather_records(const Signature& call, Bytes payload, Watch& watch) override;
   void reduce(const Reduction& reduction, Bytes in, MutableBytes out, int root, Watch& watch) override;
   void reduce_scatter(const Reduction& reduction, std::span<const Bytes> blocks, MutableBytes out,
                       Watch& watch) override;
@@ -33,16 +33,32 @@ class ShmTransport final : public FlatTransport {
   std::byte* next_data(int share = 0) const noexcept;
   const std::byte* last_data(int rank, int share = 0) const noexcept;
 
+  /// A round is these two. What a rank can do alone goes between them.
+  void publish() noexcept;
+  /// `expected` is how long the others' payloads probably are.
+  void await_all(Watch& watch, std::size_t expected = 0);
   void run_round(Watch& watch);
-  void await(int rank, Watch& watch);
-  /// Reduces `own` with what the last round brought for this rank.
-  void reduce_share(const Reduction& reduction, Bytes own, std::byte* out, std::byte* copy);
+  void sleep_until_arrival(int rank, Watch& watch);
+
+  /// Reduces `own` with what `from(rank)` points to for every other rank.
+  template <class From>
+  void reduce_with(const Reduction& reduction, Bytes own, From from, std::byte* out);
+  void reduce_pair(const Reduction& reduction, Bytes in, MutableBytes out, int root, Watch& watch);
+  void reduce_shares(const Reduction& reduction, Bytes in, MutableBytes out, Watch& watch);
+
+  /// Offers each rank `input_for(rank)`. If all that any rank offers lies in shared regions, this fills
+  /// views_ with what the others offer to this one, and the caller reads those and calls close_views().
+  template <class InputFor>
+  bool open_views(InputFor input_for, Watch& watch);
+  void close_views(Watch& watch);
+  void copy_from_views(Bytes own, std::span<const MutableBytes> into, Watch& watch);
 
   const Segment& segment_;
   std::size_t share_bytes_;
   bool crowded_;
   std::uint64_t round_ = 0;
-  std::vector<const std::byte*> pointers_;
+  Records records_;
+  std::vector<std::shared_ptr<const std::byte>> views_;
   Team::Subscription subscription_;
 };
 
