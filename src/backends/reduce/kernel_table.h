@@ -11,7 +11,7 @@
 namespace collectives::detail {
 
 using Inputs = std::span<const std::byte* const>;
-using Kernel = void (*)(double divisor, Inputs inputs, std::size_t count, std::byte* out, std::byte* copy);
+using Kernel = void (*)(double divisor, Inputs inputs, std::size_t count, std::byte* out);
 using KernelsByOp = std::array<Kernel, reduce_op_names.size()>;
 
 /// One SIMD target's kernels, in the order of DataType's and ReduceOp's values.

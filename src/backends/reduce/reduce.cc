@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
 #include "backends/reduce/float_mode.h"
@@ -56,6 +55,18 @@ struct Stretch {
     store_two(d, op.finish(d, total2), op.finish(d, total3), middle);
   }
 
+  /// Inputs often lie in another core's cache. The arithmetic of 16-bit floats leaves the CPU too little
+  /// room to ask for enough of them at once by itself: asking 4 KiB ahead made their allreduce 1.4 times as
+  /// fast on an EPYC, and 1 KiB ahead 1.2 times.
+  HWY_INLINE void prefetch(std::size_t at, std::size_t step, std::size_t count) const {
+    const std::size_t ahead = at + 4096 / sizeof(Stored);
+    if (ahead + step > count) return;
+    for (std::size_t index = 0; index < inputs.size(); ++index) {
+      for (std::size_t line = 0; line < step; line += 64 / sizeof(Stored))
+        __builtin_prefetch(input(index) + ahead + line);
+    }
+  }
+
   template <class D>
   struct Two {
     hn::Vec<D> first;
@@ -87,7 +98,6 @@ struct Stretch {
   template <class D>
   HWY_INLINE void store(D d, hn::Vec<D> v, std::size_t at) const {
     hn::StoreU(v, d, reinterpret_cast<Stored*>(out) + at);
-    if (copy != nullptr) hn::StoreU(v, d, reinterpret_cast<Stored*>(copy) + at);
   }
 
   HWY_INLINE const Stored* input(std::size_t index) const {
@@ -97,7 +107,6 @@ struct Stretch {
   Op op;
   Pointers inputs;
   std::byte* out;
-  std::byte* copy;
 };
 
 template <class Op>
@@ -112,18 +121,21 @@ HWY_INLINE Op make_operator(double divisor, std::size_t inputs) {
 /// The tail goes in ever narrower vectors, so that nothing beyond the last element is touched: the next
 /// cache line may be one that another rank is writing.
 template <class Format, class Op, class Pointers>
-HWY_NOINLINE void walk(double divisor, Pointers inputs, std::size_t count, std::byte* out, std::byte* copy) {
+HWY_NOINLINE void walk(double divisor, Pointers inputs, std::size_t count, std::byte* out) {
   using Lane = typename Format::Lane;
   constexpr hn::ScalableTag<Lane> full;
   constexpr hn::CappedTag<Lane, 16 / sizeof(Lane)> narrow;
   constexpr std::size_t full_lanes = hn::MaxLanes(full);
   constexpr std::size_t narrow_lanes = hn::MaxLanes(narrow);
-  const Stretch<Format, Op, Pointers> stretch{make_operator<Op>(divisor, inputs.size()), inputs, out, copy};
+  const Stretch<Format, Op, Pointers> stretch{make_operator<Op>(divisor, inputs.size()), inputs, out};
 
   std::size_t at = 0;
   if constexpr (full_lanes > 1) {
     if (count >= narrow_lanes) {
-      for (; count - at >= 4 * full_lanes; at += 4 * full_lanes) stretch.four_vectors(full, at);
+      for (; count - at >= 4 * full_lanes; at += 4 * full_lanes) {
+        stretch.prefetch(at, 4 * full_lanes, count);
+        stretch.four_vectors(full, at);
+      }
       if constexpr (full_lanes > narrow_lanes) {
         for (; count - at >= full_lanes; at += full_lanes) stretch.one_vector(full, at);
       }
@@ -135,25 +147,24 @@ HWY_NOINLINE void walk(double divisor, Pointers inputs, std::size_t count, std::
 
 /// Sums of two inputs are the commonest call, so they get code with no loop over the inputs.
 template <class Format, class Op>
-void kernel(double divisor, Inputs inputs, std::size_t count, std::byte* out, std::byte* copy) {
+void kernel(double divisor, Inputs inputs, std::size_t count, std::byte* out) {
   if constexpr (std::is_base_of_v<Sum, Op>) {
     if (inputs.size() == 2) [[likely]] {
-      return walk<Format, Op>(divisor, std::array{inputs[0], inputs[1]}, count, out, copy);
+      return walk<Format, Op>(divisor, std::array{inputs[0], inputs[1]}, count, out);
     }
   }
-  walk<Format, Op>(divisor, inputs, count, out, copy);
+  walk<Format, Op>(divisor, inputs, count, out);
 }
 
 /// No CPU divides vectors of integers. A float with bits to spare gives the same truncated quotient, in
 /// a loop that the compiler vectorises.
 template <class T>
-void integer_average(double divisor, Inputs inputs, std::size_t count, std::byte* out, std::byte* copy) {
+void integer_average(double divisor, Inputs inputs, std::size_t count, std::byte* out) {
   using Exact = std::conditional_t<sizeof(T) == 1, float, std::conditional_t<sizeof(T) == 4, double, T>>;
-  kernel<Native<std::make_unsigned_t<T>>, Sum>(divisor, inputs, count, out, nullptr);
+  kernel<Native<std::make_unsigned_t<T>>, Sum>(divisor, inputs, count, out);
   auto* const values = reinterpret_cast<T*>(out);
   const auto by = static_cast<Exact>(divisor);
   for (std::size_t at = 0; at < count; ++at) values[at] = static_cast<T>(static_cast<Exact>(values[at]) / by);
-  if (copy != nullptr && count != 0) std::memmove(copy, out, count * sizeof(T));
 }
 
 /// Only comparing and dividing look at the sign.
@@ -198,21 +209,21 @@ const KernelTable& choose_kernels() {
   }
 }
 
-HWY_NOINLINE void reduce_slowly(const Reduction& reduction, Inputs inputs, std::size_t count, std::byte* out,
-                                std::byte* copy) {
+HWY_NOINLINE void reduce_slowly(const Reduction& reduction, Inputs inputs, std::size_t count,
+                                std::byte* out) {
   const DefaultFloatMode mode;
-  choose_kernels().find(reduction)(reduction.divisor, inputs, count, out, copy);
+  choose_kernels().find(reduction)(reduction.divisor, inputs, count, out);
 }
 
 }  // namespace
 
 void reduce(const Reduction& reduction, std::span<const std::byte* const> inputs, std::size_t count,
-            std::byte* out, std::byte* copy) noexcept {
+            std::byte* out) noexcept {
   const auto* kernels = chosen_target != nullptr ? kernels_by_target[chosen_target->GetIndex()] : nullptr;
   if (kernels != nullptr && DefaultFloatMode::is_set()) [[likely]] {
-    kernels->find(reduction)(reduction.divisor, inputs, count, out, copy);
+    kernels->find(reduction)(reduction.divisor, inputs, count, out);
   } else {
-    reduce_slowly(reduction, inputs, count, out, copy);
+    reduce_slowly(reduction, inputs, count, out);
   }
 }
 

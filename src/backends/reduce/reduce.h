@@ -15,8 +15,8 @@ struct Reduction {
   double divisor = 1;
 };
 
-/// Writes `count` elements to `out`, and to `copy` unless it is null. Either may be one of the inputs,
-/// exactly; nothing else overlaps. Pointers need only their element's alignment.
+/// Writes `count` elements to `out`, which may be one of the inputs, exactly; nothing else overlaps.
+/// Pointers need only their element's alignment.
 ///
 /// The result has the same bits on every CPU and wherever an element falls in a vector:
 /// - Inputs are combined from first to last. There is at least one.
@@ -25,6 +25,6 @@ struct Reduction {
 ///   overflows on the way.
 /// - min and max propagate NaN and put -0 below +0. Every NaN result is the positive quiet NaN.
 void reduce(const Reduction& reduction, std::span<const std::byte* const> inputs, std::size_t count,
-            std::byte* out, std::byte* copy = nullptr) noexcept;
+            std::byte* out) noexcept;
 
 }  // namespace collectives::detail

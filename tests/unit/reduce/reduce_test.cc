@@ -213,17 +213,13 @@ TEST_P(Reduce, WritesOnlyItsOutputsAtAnyCountAlignmentAndAliasing) {
           inputs.emplace_back(pointers.back(), pointers.back() + bytes);
         }
         const std::size_t out = roll(6) % 5;
-        const std::size_t copy = roll(7) % 5;
         const Bytes result = test::reference_reduce(type, op, inputs, 3);
         Bytes expected = arena;
         std::ranges::copy(result, &expected[offset(out)]);
-        std::ranges::copy(result, &expected[offset(copy)]);
 
-        reduce({type, op, 3}, pointers, count, &arena[offset(out)],
-               copy == out ? nullptr : &arena[offset(copy)]);
+        reduce({type, op, 3}, pointers, count, &arena[offset(out)]);
         ASSERT_EQ(test::difference(type, arena, expected), "")
-            << describe({type, op, 3}, inputs.size()) << ", count " << count << ", slots " << out << ", "
-            << copy;
+            << describe({type, op, 3}, inputs.size()) << ", count " << count << ", slot " << out;
       }
     }
   }
