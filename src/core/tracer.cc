@@ -10,12 +10,15 @@
 
 #include "core/errors.h"
 #include "core/text.h"
+#include "core/thread.h"
 
 namespace collectives {
 namespace detail {
 namespace {
 
 constexpr std::string_view closing = "\n]}\n";
+constexpr std::size_t most_pending_bytes = 65536;
+constexpr Milliseconds longest_pending(50);
 
 /// Bytes that are not UTF-8 become U+FFFD.
 std::string json_string(std::string_view text) {
@@ -53,10 +56,16 @@ Tracer::Tracer(const std::string& path, int rank, int world_size, Logger logger)
       R"({{"name":"process_name","ph":"M","pid":{1},"tid":0,"args":{{"name":"rank {1}"}}}})",
       format_version, rank, world_size);
   flush();
+  flusher_ = start_thread("coll-trace", [this] { flush_in_background(); });
 }
 
 Tracer::~Tracer() {
-  if (!mark_.in_child()) flush();
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_one();
+  flusher_.join();
 }
 
 void Tracer::add_call(std::string_view group, const Signature& call, TimePoint start,
@@ -68,7 +77,7 @@ void Tracer::add_call(std::string_view group, const Signature& call, TimePoint s
 }
 
 void Tracer::add_span(std::string_view name, TimePoint start) noexcept {
-  if (!mark_.in_child()) add(name, "user_annotation", start, {}, false);
+  add(name, "user_annotation", start, {}, false);
 }
 
 void Tracer::add(std::string_view name, std::string_view category, TimePoint start, std::string_view args,
@@ -79,10 +88,20 @@ void Tracer::add(std::string_view name, std::string_view category, TimePoint sta
       json_string(name), category, rank_, ::gettid(), in_microseconds(start - origin_),
       in_microseconds(now - start), args);
   const std::lock_guard lock(mutex_);
+  if (pending_.empty()) changed_.notify_one();
   pending_ += ",\n" + event;
   // After a failure the process may end at any moment, so whatever follows is written at once too.
   failed_ |= urgent;
-  if (failed_ || pending_.size() > 65536 || now - flushed_ > Milliseconds(100)) flush();
+  if (failed_ || pending_.size() > most_pending_bytes) flush();
+}
+
+void Tracer::flush_in_background() {
+  std::unique_lock lock(mutex_);
+  do {
+    changed_.wait(lock, [this] { return stopping_ || !pending_.empty(); });
+    changed_.wait_for(lock, longest_pending, [this] { return stopping_; });
+    flush();
+  } while (!stopping_);
 }
 
 void Tracer::flush() noexcept {
@@ -97,7 +116,6 @@ void Tracer::flush() noexcept {
     file_ = {};
   }
   pending_.clear();
-  flushed_ = Clock::now();
 }
 
 }  // namespace detail
@@ -108,7 +126,12 @@ TraceSpan::TraceSpan(std::shared_ptr<detail::Tracer> tracer, std::string name)
       start_(tracer_ ? detail::Clock::now() : detail::TimePoint()) {}
 
 TraceSpan::~TraceSpan() {
-  if (tracer_) tracer_->add_span(name_, start_);
+  if (!tracer_) return;
+  if (tracer_->in_forked_child()) {
+    detail::abandon(std::move(tracer_));
+  } else {
+    tracer_->add_span(name_, start_);
+  }
 }
 
 }  // namespace collectives

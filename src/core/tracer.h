@@ -1,8 +1,10 @@
 #pragma once
 
+#include <condition_variable>
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <thread>
 
 #include "core/fd.h"
 #include "core/log.h"
@@ -11,7 +13,8 @@
 namespace collectives::detail {
 
 /// Writes one rank's Chrome trace; docs/tracing.md has the format. The file is whole after every write,
-/// so it opens however the process ends. Any thread may add to it.
+/// so it opens however the process ends. Any thread may add to it. A thread of its own writes out what has
+/// waited for a moment, so that a rank which hangs or is killed loses next to nothing.
 class Tracer {
  public:
   static constexpr int format_version = 1;
@@ -23,6 +26,8 @@ class Tracer {
   /// Call it before anything is added: the moment that is 0 in every rank's trace, on this rank's clock.
   void set_origin(TimePoint origin) noexcept { origin_ = origin; }
 
+  bool in_forked_child() const noexcept { return mark_.in_child(); }
+
   /// These end now. A call with an `error` is written out at once.
   void add_call(std::string_view group, const Signature& call, TimePoint start,
                 std::string_view error = {}) noexcept;
@@ -32,6 +37,7 @@ class Tracer {
   void add(std::string_view name, std::string_view category, TimePoint start, std::string_view args,
            bool urgent);
   void flush() noexcept;
+  void flush_in_background();
 
   ForkMark mark_;
   std::string path_;
@@ -40,11 +46,13 @@ class Tracer {
   TimePoint origin_ = Clock::now();
 
   std::mutex mutex_;
+  std::condition_variable changed_;
   Fd file_;
   std::size_t written_ = 0;
   std::string pending_;
-  TimePoint flushed_;
   bool failed_ = false;
+  bool stopping_ = false;
+  std::thread flusher_;
 };
 
 }  // namespace collectives::detail
