@@ -41,7 +41,7 @@ class Group {
   template <class Body>
   void perform(const Signature& call, Milliseconds timeout, const Body& body) {
     if (team_.failed()) throw team_.error(call);
-    const Worker::InCall in_call;
+    const InCall in_call;
     const TimePoint start = settings_.tracer ? Clock::now() : TimePoint();
     const std::uint64_t entry = recorder_.begin(call);
     team_.status().begin(call);

@@ -47,6 +47,7 @@ std::shared_ptr<Completion> Worker::submit(std::function<void()> task) {
 
 void Worker::run() {
   current = this;
+  own_activity = &steps_;
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return stopping_ || !queue_.empty(); });

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <thread>
 
+#include "core/activity.h"
 #include "core/completion.h"
 
 namespace collectives::detail {
@@ -15,22 +16,6 @@ namespace collectives::detail {
 /// The thread behind Communicator::async(), started by the first task.
 class Worker {
  public:
-  /// Marks, if the calling thread is a worker, that it is in a call with a deadline of its own.
-  class InCall {
-   public:
-    InCall() noexcept : worker_(current) { note(); }
-    InCall(const InCall&) = delete;
-    InCall& operator=(const InCall&) = delete;
-    ~InCall() { note(); }
-
-   private:
-    void note() noexcept {
-      if (worker_ != nullptr) worker_->steps_.fetch_add(1, std::memory_order_relaxed);
-    }
-
-    Worker* worker_;
-  };
-
   /// Every Work is waited for before its group goes, so nothing is queued by now.
   ~Worker();
 
@@ -55,7 +40,7 @@ class Worker {
   void run();
 
   std::atomic<std::size_t> unfinished_{0};
-  std::atomic<std::uint64_t> steps_{0};  // odd inside a call
+  Activity steps_{0};
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Task> queue_;

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "core/activity.h"
 #include "core/errors.h"
 #include "core/thread.h"
 
@@ -23,6 +24,7 @@ class Messenger::Posted final : public Completion {
 
   bool wait_until(TimePoint until) override {
     if (finished()) return true;
+    const InCall in_call;
     try {
       Watch watch(messenger_.team_, request.call, timeout_);
       if (!messenger_.wait({&request, 1}, watch, until)) return false;
@@ -182,6 +184,8 @@ bool Messenger::sleep(std::span<Request> requests, Watch& watch, TimePoint until
   std::vector<int> awaited;
   while (true) {
     const std::uint32_t ticket = finished_bell_.arm();
+    // The background thread may be starved, and what has already arrived must not count against its sender.
+    step();
     std::size_t moved = 0;
     awaited.clear();
     for (const Request& request : requests) {
