@@ -1,0 +1,129 @@
+// Injects seeded faults into real jobs, and counts what goes wrong. docs/testing.md describes it.
+#include <atomic>
+#include <cstdio>
+#include <future>
+#include <mutex>
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "soak/supervisor.h"
+
+namespace collectives::soak {
+namespace {
+
+constexpr std::string_view usage = R"(Usage: soak [options]
+  --faults N     how many trials to run, each with one fault (default 20)
+  --seed S       the first trial's seed; the next has S + 1 (default 1)
+  --jobs J       how many trials run at once (default 1)
+  --deadline MS  the timeout in trials that stop a rank (default 1000)
+  --limit MS     a trial that takes longer counts as a hang (default 60000)
+  --plant D      commit a defect on purpose: hang, result, blame, touch, leak or crash
+  --verbose      print every trial, with its ranks' output
+)";
+
+struct Options {
+  TrialOptions first{.seed = 1};
+  std::int64_t faults = 20;
+  std::int64_t jobs = 1;
+  Milliseconds limit{60'000};
+  bool verbose = false;
+  bool help = false;
+  bool is_rank = false;
+};
+
+Options parse(std::span<const std::string> arguments) {
+  Options options;
+  for (auto next = arguments.begin(); next != arguments.end();) {
+    const std::string& flag = *next++;
+    const auto value = [&]() -> std::string_view {
+      if (next == arguments.end()) detail::throw_invalid("{} needs a value", flag);
+      return *next++;
+    };
+    const auto number = [&](std::int64_t least, std::int64_t most) {
+      return detail::parse_in_range(flag, value(), least, most);
+    };
+    if (flag == "--faults") {
+      options.faults = number(1, 1'000'000'000);
+    } else if (flag == "--seed") {
+      options.first.seed = number(0, INT64_MAX);
+    } else if (flag == "--jobs") {
+      options.jobs = number(1, 64);
+    } else if (flag == "--deadline") {
+      options.first.deadline = Milliseconds(number(1, 3'600'000));
+    } else if (flag == "--limit") {
+      options.limit = Milliseconds(number(1, 3'600'000));
+    } else if (flag == "--plant") {
+      options.first.plant = static_cast<Defect>(detail::parse_choice(flag, value(), defect_names));
+    } else if (flag == "--verbose") {
+      options.verbose = true;
+    } else if (flag == "--help") {
+      options.help = true;
+    } else if (flag == "--as-rank") {
+      options.is_rank = true;
+    } else {
+      detail::throw_invalid("there is no option {}", detail::quote(flag));
+    }
+  }
+  return options;
+}
+
+bool run_trials(const Options& options, const std::vector<std::string>& arguments) {
+  std::atomic<std::int64_t> started = 0;
+  std::mutex mutex;
+  Tally tally;
+  const auto work = [&] {
+    for (std::int64_t index = started++; index < options.faults; index = started++) {
+      TrialOptions trial = options.first;
+      trial.seed += static_cast<std::uint64_t>(index);
+      std::vector<std::string> command = {detail::this_program()};
+      command.insert(command.end(), arguments.begin(), arguments.end());
+      command.insert(command.end(), {"--seed", std::to_string(trial.seed), "--as-rank"});
+      const std::unique_ptr<Scenario> scenario = make_group_faults(trial);
+      std::string output;
+      const Verdict verdict = supervise(*scenario, command, options.limit, output);
+
+      const std::lock_guard lock(mutex);
+      tally.add(verdict);
+      if (verdict.findings.empty() && !options.verbose) continue;
+      fmt::print(stderr, "--seed {} --faults 1: {}\n", trial.seed, scenario->describe());
+      for (const auto& [defect, text] : verdict.findings) {
+        fmt::print(stderr, "  {}: {}\n", defect_names.at(static_cast<std::size_t>(defect)), text);
+      }
+      fmt::print(stderr, "{}", output);
+    }
+  };
+  std::vector<std::future<void>> jobs(static_cast<std::size_t>(options.jobs));
+  for (auto& job : jobs) job = std::async(std::launch::async, work);
+  for (auto& job : jobs) job.get();
+  fmt::print("{}{}\n", tally.table(), tally.clean() ? "passed" : "failed");
+  return tally.clean();
+}
+
+int run(const std::vector<std::string>& arguments) {
+  Options options;
+  try {
+    options = parse(arguments);
+  } catch (const Error& error) {
+    fmt::print(stderr, "soak: {}\n{}", error.what(), usage);
+    return 2;
+  }
+  if (options.help) {
+    fmt::print("{}", usage);
+    return 0;
+  }
+  if (!options.is_rank) return run_trials(options, arguments) ? 0 : 1;
+  act_as_rank(*make_group_faults(options.first), options.first);
+  return 0;
+}
+
+}  // namespace
+}  // namespace collectives::soak
+
+int main(int argc, char** argv) {
+  try {
+    return collectives::soak::run({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "soak: {}\n", error.what());
+    return 1;
+  }
+}

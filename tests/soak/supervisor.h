@@ -1,0 +1,35 @@
+// Runs trials of any scenario, and checks what is the same in all: hangs, crashes and leaks.
+#pragma once
+
+#include <map>
+
+#include "soak/scenario.h"
+
+namespace collectives::soak {
+
+/// Starts `command` as the scenario's ranks. Those still running after `limit` count as a hang. `output`
+/// gets all that they printed.
+Verdict supervise(const Scenario& scenario, std::vector<std::string> command, Milliseconds limit,
+                  std::string& output);
+
+/// What that command does.
+void act_as_rank(const Scenario& scenario, const TrialOptions& options);
+
+class Tally {
+ public:
+  void add(const Verdict& verdict);
+  bool clean() const { return defects_ == decltype(defects_){}; }
+  std::string table() const;
+
+ private:
+  struct Row {
+    int trials = 0;
+    int mid_call = 0;
+    std::vector<Clock::duration> detections;
+  };
+
+  std::map<std::string, Row> rows_;
+  std::array<int, defect_names.size()> defects_{};
+};
+
+}  // namespace collectives::soak
