@@ -31,9 +31,8 @@ class Shrink {
 
   GroupPair run() {
     fail_parent();
-    // Queued calls now end quickly, and must not change the counts of finished ones after they are sent.
-    parent_.cpu->catch_up();
-    parent_.device->catch_up();
+    settle(*parent_.cpu);
+    settle(*parent_.device);
     std::vector<int> candidates;
     for (int rank = 0; rank < team_.size(); ++rank) candidates.push_back(rank);
     for (;; ++attempt_) {
@@ -52,6 +51,7 @@ class Shrink {
         return child;
       }
       if (fatal_) throw Error(*fatal_);
+      suspect_the_silent();
     }
   }
 
@@ -60,18 +60,46 @@ class Shrink {
   void fail_parent() {
     std::optional<Failure> cause = team_.failure();
     if (!cause) cause = parent_.device->team().failure();
-    // The failure may have been in a subgroup. A call that nobody has made finds all who have gone.
+    if (cause) note_suspects(*cause);
+    // The failure may have been in a subgroup.
+    for (const int world_rank : team_.world_ranks()) {
+      const auto setback = team_.plane()->setback_of(world_rank);
+      if (setback && note_suspects(*setback) && !cause) cause = setback;
+    }
+    // A call that nobody has made finds all who have gone.
     if (!cause) cause = team_.doom({.sequence = UINT64_MAX, .kind = OpKind::barrier}, {}, {});
-    for (int rank = 0; rank < team_.size() && !cause; ++rank) cause = team_.failure_blamed_on_member(rank);
-    if (!cause) cause = team_.own_failure(ErrorCode::aborted, "called shrink()");
-    team_.fail(*cause);
-    parent_.device->team().fail(*cause);
-    note_suspects(*cause);
+    cause_ = cause.value_or(team_.own_failure(ErrorCode::aborted, "called shrink()"));
+    team_.fail(cause_);
+    parent_.device->team().fail(cause_);
+    team_.plane()->set_setback(cause_);
   }
 
-  void note_suspects(const Failure& failure) {
-    if (failure.code != ErrorCode::timeout && failure.code != ErrorCode::peer_lost) return;
-    for (const int culprit : failure.culprits) suspects_.push_back(team_.rank_of(culprit));
+  /// Returns whether the failure is that members went missing.
+  bool note_suspects(const Failure& failure) {
+    const std::size_t before = suspects_.size();
+    for (const int culprit : failure.culprits) {
+      if (failure.is_absence() && team_.rank_of(culprit) >= 0) suspects_.push_back(team_.rank_of(culprit));
+    }
+    return suspects_.size() != before;
+  }
+
+  /// The ranks leave a failed attempt at different moments, so its errors may name one that had merely
+  /// moved on. All that are left have answered a roll call, and will again if they are running.
+  void suspect_the_silent() {
+    const std::vector<Sighting> sightings = team_.plane()->survey();
+    suspects_.clear();
+    for (int rank = 0; rank < team_.size(); ++rank) {
+      if (sightings[team_.world_ranks()[rank]].state != Sighting::State::answered) suspects_.push_back(rank);
+    }
+  }
+
+  /// Waits for a queued call that is under way, which must not finish after this rank has sent its counts.
+  static void settle(Group& failed) {
+    try {
+      failed.catch_up();
+    } catch (const Error&) {
+      return;  // the task is busy outside the library, and any call that it makes will be turned away
+    }
   }
 
   std::uint64_t topic(std::string_view step) const { return hash_text(step, mix(team_.id(), attempt_)); }
@@ -87,20 +115,25 @@ class Shrink {
     for (const int rank : ranks) team_.send(rank, topic(step), body);
     const TimePoint deadline = deadline_after(timeout_);
     const TimePoint suspects_deadline = std::min(deadline, deadline_after(std::chrono::seconds(1)));
-    while (!ranks.empty()) {
-      if (auto mail = team_.try_receive(ranks, topic(step), deadline_after(nap))) {
+    TimePoint look_around = deadline_after(ControlPlane::patience / 2);
+    for (Milliseconds wait(0); !ranks.empty();) {
+      if (auto mail = team_.try_receive(ranks, topic(step), deadline_after(wait))) {
         std::erase(ranks, mail->first);
         std::erase(suspects_, mail->first);
         heard.emplace(mail->first, std::move(mail->second.body));
         continue;
       }
-      if (moot()) break;
+      // The first look takes no time, and only strikes off the ranks that have gone.
+      if (std::exchange(wait, nap) == nap && moot()) break;
+      // A rank that waits for this one in another group would never hear that it is to come.
+      if (step == "roll" && Clock::now() >= look_around) {
+        team_.plane()->release_waiters(team_.plane()->survey(), cause_);
+        look_around = deadline_after(ControlPlane::patience);
+        continue;
+      }
       std::erase_if(ranks, [&](int rank) {
         const bool suspect = std::ranges::count(suspects_, rank) != 0;
-        if (!team_.has_departed(rank) && Clock::now() < (suspect ? suspects_deadline : deadline))
-          return false;
-        suspects_.push_back(rank);
-        return true;
+        return team_.has_departed(rank) || Clock::now() >= (suspect ? suspects_deadline : deadline);
       });
     }
     return heard;
@@ -129,7 +162,6 @@ class Shrink {
     try {
       child.connect();
     } catch (const Error& error) {
-      note_suspects({error.code(), error.culprits()});
       // Only the loss of a rank is helped by another attempt.
       if (error.code() != ErrorCode::peer_lost && error.code() != ErrorCode::timeout) fatal_ = error;
       return {};
@@ -188,6 +220,7 @@ class Shrink {
   Team& team_;
   Milliseconds timeout_;
   std::uint64_t attempt_ = 0;
+  Failure cause_;
   std::vector<int> suspects_;
   std::optional<Error> fatal_;
 };

@@ -59,6 +59,7 @@ bool Matcher::step() {
     moved |= read();
   } catch (const std::exception& error) {
     breakage_ = error.what();
+    team_.note_broken_link(peer_);
   }
   return moved;
 }

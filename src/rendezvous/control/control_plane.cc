@@ -4,6 +4,17 @@
 #include "rendezvous/control/team.h"
 
 namespace collectives::detail {
+namespace {
+
+std::string encode_failure(const Failure& failure) {
+  return encode(failure.code, failure.culprits, failure.cause);
+}
+
+Failure read_failure(WireReader& body) {
+  return {body.get<ErrorCode>(), body.get<std::vector<int>>(), body.get<std::string>()};
+}
+
+}  // namespace
 
 void ControlPlane::open() {
   const std::lock_guard lock(mutex_);
@@ -38,7 +49,7 @@ Fd ControlPlane::dial(int to, Purpose purpose, TimePoint deadline) const {
 }
 
 void ControlPlane::announce(std::uint64_t team, const Failure& failure) {
-  const std::string body = encode(failure.code, failure.culprits, failure.cause);
+  const std::string body = encode_failure(failure);
   for (int other = 0; other < size(); ++other) send(other, {MessageKind::failure, team}, body);
 }
 
@@ -59,8 +70,10 @@ void ControlPlane::dispatch(int from, Message message) {
   WireReader body(message.body);
   switch (message.envelope.kind) {
     case MessageKind::failure:
-      peers_[from].failure = {body.get<ErrorCode>(), body.get<std::vector<int>>(), body.get<std::string>()};
-      if (team != nullptr && team->rank_of(from) >= 0) team->fail(peers_[from].failure.value());
+      if (team != nullptr && team->rank_of(from) >= 0) team->fail(read_failure(body));
+      return;
+    case MessageKind::setback:
+      peers_[from].setback = body.done() ? std::nullopt : std::optional(read_failure(body));
       return;
     case MessageKind::obituary:
       return mark_gone(static_cast<int>(message.envelope.topic));
@@ -70,6 +83,9 @@ void ControlPlane::dispatch(int from, Message message) {
       return take_answer(from, message);
     case MessageKind::heartbeat:
       peers_[from].status = body.get<RankStatus>();
+      return send(from, {.kind = MessageKind::receipt});
+    case MessageKind::receipt:
+      peers_[from].owes_receipt = false;
       return;
     default:
       if (team != nullptr) team->deliver(from, std::move(message));
@@ -97,9 +113,17 @@ std::optional<TimePoint> ControlPlane::gone_since(int other) {
   return peers_[other].gone_since;
 }
 
-std::optional<Failure> ControlPlane::last_failure_of(int other) {
+std::optional<Failure> ControlPlane::setback_of(int other) {
   const std::lock_guard lock(mutex_);
-  return peers_[other].failure;
+  return peers_[other].setback;
+}
+
+void ControlPlane::set_setback(const std::optional<Failure>& setback) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(peers_[rank()].setback, setback) == setback) return;
+  has_setback_.store(setback.has_value(), std::memory_order_relaxed);
+  const std::string body = setback ? encode_failure(*setback) : std::string();
+  for (int other = 0; other < size(); ++other) send(other, {.kind = MessageKind::setback}, body);
 }
 
 RankStatus ControlPlane::read_page(int other) const {
@@ -115,15 +139,17 @@ void ControlPlane::tick() {
 }
 
 // A stopped rank cannot answer a query, and a host that is cut off cannot answer for it. So each rank
-// leaves its status, whenever that has changed, with a rank of another host.
+// leaves its status, whenever that has changed, with a rank of another host. It passes over one that
+// has not read the last, because the kernel would take a full socket for a host that is cut off.
 void ControlPlane::send_heartbeat() {
   for (int step = 1; step < size(); ++step) {
     const int other = (rank() + step) % size();
-    if (is_local(other) || peers_[other].gone_since) continue;
+    if (is_local(other) || peers_[other].gone_since || peers_[other].owes_receipt) continue;
     RankStatus status = read_page(rank());
     for (GroupStatus& group : status) group.stalled = -1;
     std::string body = encode(status);
-    if (body == last_heartbeat_ || peers_[other].link->has_backlog()) return;
+    if (body == last_heartbeat_) return;
+    peers_[other].owes_receipt = true;
     send(other, {.kind = MessageKind::heartbeat}, body);
     last_heartbeat_ = std::move(body);
     return;
@@ -201,9 +227,23 @@ std::vector<Sighting> ControlPlane::survey() {
   }
   for (int other = 0; other < size(); ++other) {
     if (!is_local(other)) sightings[other].status = peers_[other].status;
-    sightings[other].failure = peers_[other].failure;
+    sightings[other].setback = peers_[other].setback;
   }
   return sightings;
+}
+
+void ControlPlane::release_waiters(std::span<const Sighting> sightings, const Failure& failure) {
+  const std::lock_guard lock(mutex_);
+  for (const GroupStatus& mine : read_page(rank())) {
+    const auto waits_for_me = [&](const Sighting& sighting) {
+      const GroupStatus* theirs = find_group(sighting.status, mine.id);
+      if (sighting.state != Sighting::State::answered || theirs == nullptr) return false;
+      return theirs->stalled >= patience.count() &&
+             (theirs->waits_in_collective != 0 ? mine.entered < theirs->entered : theirs->awaited == rank());
+    };
+    const auto team = teams_.find(mine.id);
+    if (team != teams_.end() && std::ranges::any_of(sightings, waits_for_me)) team->second->fail(failure);
+  }
 }
 
 }  // namespace collectives::detail

@@ -57,13 +57,24 @@ class ControlPlane {
   bool anyone_gone() const noexcept { return anyone_gone_.load(std::memory_order_acquire); }
   /// When this rank learnt that the other's process had ended.
   std::optional<TimePoint> gone_since(int other);
-  std::optional<Failure> last_failure_of(int other);
+  /// Whether all that it sent here has arrived. News of its end can come first, from one of its neighbours.
+  bool has_hung_up(int other) const { return other != rank() && peers_[other].link->is_closed(); }
+
+  /// A rank's setback is the failure that its last call threw, in whichever group. While it has one, the
+  /// ranks behind that failure, and not it, are to blame for its being late or gone.
+  std::optional<Failure> setback_of(int other);
+  /// Tells every rank, so that whoever sees this one go has already heard why.
+  void set_setback(const std::optional<Failure>& setback);
+  bool has_setback() const noexcept { return has_setback_.load(std::memory_order_relaxed); }
+
   /// Empty for a rank of another host.
   RankStatus read_page(int other) const;
 
   /// Asks every rank for its status. Calling it `patience` before survey() spares that the wait.
   void probe();
   std::vector<Sighting> survey();
+  /// Fails this rank's teams in which another rank is stuck waiting for it.
+  void release_waiters(std::span<const Sighting> sightings, const Failure& failure);
 
  private:
   struct Peer {
@@ -73,7 +84,8 @@ class ControlPlane {
     std::optional<TimePoint> silent_since;
     std::uint64_t answered = 0;  // the last query that it answered
     RankStatus status;
-    std::optional<Failure> failure;
+    std::optional<Failure> setback;
+    bool owes_receipt = false;
   };
 
   void link_up();
@@ -105,6 +117,7 @@ class ControlPlane {
   std::uint64_t queries_ = 0;
   std::string last_heartbeat_;
   std::atomic<bool> anyone_gone_{false};
+  std::atomic<bool> has_setback_{false};
   std::optional<Doorman> doorman_;
 };
 

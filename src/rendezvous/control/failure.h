@@ -15,6 +15,10 @@ struct Failure {
   ErrorCode code = ErrorCode::system;
   std::vector<int> culprits{};
   std::string cause{};
+
+  /// Whether it is that ranks died or did not come, rather than that they did something.
+  bool is_absence() const noexcept { return code == ErrorCode::peer_lost || code == ErrorCode::timeout; }
+  friend bool operator==(const Failure&, const Failure&) = default;
 };
 
 /// "world rank 6 (pid 9113 on node-b)".

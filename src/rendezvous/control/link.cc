@@ -161,6 +161,11 @@ void Link::flush() {
   }
 }
 
+bool Link::is_closed() {
+  const std::lock_guard lock(mutex_);
+  return closed_;
+}
+
 bool Link::has_backlog() {
   const std::lock_guard lock(mutex_);
   return !outbox_.empty();

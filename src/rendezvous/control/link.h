@@ -19,10 +19,12 @@ enum class MessageKind : std::uint16_t {
   nudge,        ///< Wakes whoever sleeps in a team.
   left,         ///< The sender dropped a team, having completed `topic` calls.
   failure,      ///< A team failed.
+  setback,      ///< The sender's last call threw this failure. With no body, it has since made another.
   obituary,     ///< The rank `topic`, of the sender's host, died.
   query,        ///< Asks for the receiver's status and for what it knows of silent ranks.
   answer,
   heartbeat,  ///< The sender's status, unasked.
+  receipt,    ///< For a heartbeat.
 };
 
 struct Envelope {
@@ -53,6 +55,8 @@ class Link {
   /// From any thread. Never waits: what the socket cannot take yet is queued.
   void send(const Envelope& envelope, std::string_view body = {}, int fd = -1);
   bool has_backlog();
+  /// Whether the stream has ended, so that every message has been delivered.
+  bool is_closed();
 
  private:
   struct Outgoing {

@@ -24,7 +24,8 @@ void close_when_cut_off(int socket, Milliseconds timeout) {
   set(SOL_SOCKET, SO_KEEPALIVE, 1);
   set(IPPROTO_TCP, TCP_KEEPIDLE, static_cast<int>(limit / seconds(2)));
   set(IPPROTO_TCP, TCP_KEEPINTVL, static_cast<int>(limit / seconds(10)));
-  set(IPPROTO_TCP, TCP_KEEPCNT, 5);
+  // Keepalive probes are sent only while nothing else is unacknowledged. This limit covers both cases.
+  set(IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit.count()));
 }
 
 [[noreturn]] void throw_unreachable(const Admission& world, int other, const Error& error) {

@@ -11,11 +11,33 @@
 namespace collectives::detail {
 namespace {
 
+/// The members that have not entered a collective; or, if all have, those that fell silent inside it.
+std::vector<int> holding_up(std::span<const Sighting> sightings, std::uint64_t team, std::uint64_t sequence,
+                            std::span<const int> members) {
+  std::vector<int> absent;
+  std::vector<int> silent;
+  for (const int rank : members) {
+    const Sighting& sighting = sightings[rank];
+    const GroupStatus* status = find_group(sighting.status, team);
+    // What is known of a rank that has gone may be out of date, and Team::doom() sees to it.
+    if (sighting.state == Sighting::State::gone) continue;
+    if (status == nullptr && sighting.state == Sighting::State::answered) continue;  // it has left
+    if (status == nullptr || status->entered < sequence) {
+      absent.push_back(rank);
+    } else if (status->completed < sequence && sighting.state == Sighting::State::silent) {
+      silent.push_back(rank);
+    }
+  }
+  return absent.empty() ? silent : absent;
+}
+
 class WaitGraph {
  public:
   WaitGraph(const Stall& stall, std::span<const Sighting> sightings) : stall_(stall), sightings_(sightings) {
     std::vector<int> mine;
-    if (is_collective(stall.call.kind)) mine = holding_up(stall.team, stall.call.sequence, stall.team_ranks);
+    if (is_collective(stall.call.kind)) {
+      mine = holding_up(sightings, stall.team, stall.call.sequence, stall.team_ranks);
+    }
     if (mine.empty()) mine = stall.awaited;
     late_ = mine;
     edges_[stall.world_rank].ranks = mine;
@@ -24,6 +46,7 @@ class WaitGraph {
 
   struct Edges {
     std::vector<int> ranks;
+    /// Where it waits. Null if the wait has ended in an error.
     const GroupStatus* group = nullptr;
   };
 
@@ -55,57 +78,37 @@ class WaitGraph {
   }
 
  private:
-  const GroupStatus* status_in(int rank, std::uint64_t team) const {
-    const RankStatus& status = sightings_[rank].status;
-    const auto found = std::ranges::find(status, team, &GroupStatus::id);
-    return found == status.end() ? nullptr : &*found;
-  }
-
-  /// The members that have not entered a collective; or, if all have, those that fell silent inside it.
-  std::vector<int> holding_up(std::uint64_t team, std::uint64_t sequence,
-                              std::span<const int> members) const {
-    std::vector<int> absent;
-    std::vector<int> silent;
-    for (const int rank : members) {
-      const GroupStatus* status = status_in(rank, team);
-      if (status == nullptr && sightings_[rank].state != Sighting::State::silent) continue;  // it has left
-      if (status == nullptr || status->entered < sequence) {
-        absent.push_back(rank);
-      } else if (status->completed < sequence && sightings_[rank].state != Sighting::State::answered) {
-        silent.push_back(rank);
-      }
-    }
-    return absent.empty() ? silent : absent;
-  }
-
   std::vector<int> waits_of(const GroupStatus& group) const {
-    if (group.awaited >= 0) return {static_cast<int>(group.awaited)};
-    std::vector<int> members;
-    for (int rank = 0; rank < std::ssize(sightings_); ++rank) {
-      if (status_in(rank, group.id) != nullptr) members.push_back(rank);
+    std::vector<int> ranks;
+    if (group.waits_in_collective != 0) {
+      for (int rank = 0; rank < std::ssize(sightings_); ++rank) {
+        if (find_group(sightings_[rank].status, group.id) != nullptr) ranks.push_back(rank);
+      }
+      ranks = holding_up(sightings_, group.id, group.entered, ranks);
     }
-    return holding_up(group.id, group.entered, members);
+    // A silent member may have left no word that it is one. The relays lead to it.
+    if (ranks.empty() && group.awaited >= 0) ranks.push_back(static_cast<int>(group.awaited));
+    return ranks;
   }
 
   Edges edges_of(int rank) const {
     const Sighting& sighting = sightings_[rank];
-    if (sighting.state != Sighting::State::answered) return {};
     // A rank that has only just begun to wait was late through its own doing, unless it waits for one
     // that will never come.
     const auto long_enough = std::min<Milliseconds>(stall_.timeout / 4, std::chrono::seconds(1)).count();
     const auto is_out = [&](int other) { return sightings_[other].state != Sighting::State::answered; };
     for (const GroupStatus& group : sighting.status) {
-      if (group.stalled < 0 || group.failed != 0) continue;
+      if (is_out(rank) || group.stalled < 0) continue;
       std::vector<int> ranks = waits_of(group);
       if (!ranks.empty() && (group.stalled >= long_enough || std::ranges::any_of(ranks, is_out))) {
         return {std::move(ranks), &group};
       }
     }
-    // A rank whose last call failed because of others was held up by them.
-    const bool last_call_failed = !sighting.status.empty() && sighting.status.front().failed != 0;
-    if (last_call_failed && sighting.failure && sighting.failure->code != ErrorCode::contract_violation &&
-        std::ranges::count(sighting.failure->culprits, rank) == 0) {
-      return {sighting.failure->culprits, &sighting.status.front()};
+    // A rank whose last call failed for want of others was held up by them, even if it has since exited.
+    const std::optional<Failure>& setback = sighting.setback;
+    if (sighting.state != Sighting::State::silent && setback && setback->is_absence() &&
+        std::ranges::count(setback->culprits, rank) == 0) {
+      return {setback->culprits, nullptr};
     }
     return {};
   }
@@ -132,15 +135,18 @@ std::string describe_last_call(const GroupStatus& group) {
 }
 
 std::string describe_doings(const Sighting& sighting, const WaitGraph::Edges& edges) {
-  if (!edges.ranks.empty()) {
-    return fmt::format("{} world {}, in {}",
-                       edges.group->failed != 0 ? "failed because of" : "is waiting for",
-                       format_ranks(edges.ranks), describe_last_call(*edges.group));
+  if (edges.group != nullptr) {
+    return fmt::format("is waiting for world {}, in {}", format_ranks(edges.ranks),
+                       describe_last_call(*edges.group));
   }
   std::string text = "is running, but has not made the call";
-  if (sighting.state == Sighting::State::silent)
+  if (!edges.ranks.empty()) {
+    text = "had an error because of world " + format_ranks(edges.ranks);
+  } else if (sighting.state == Sighting::State::silent) {
     text = "does not answer (it is stopped, or its host is cut off)";
-  if (sighting.state == Sighting::State::gone) text = "is gone";
+  } else if (sighting.state == Sighting::State::gone) {
+    text = "is gone";
+  }
   if (sighting.status.empty()) return text;
   return fmt::format("{}; its last {}call was {}", text,
                      sighting.state == Sighting::State::answered ? "" : "known ",
@@ -148,6 +154,11 @@ std::string describe_doings(const Sighting& sighting, const WaitGraph::Edges& ed
 }
 
 }  // namespace
+
+bool all_have_come(const Stall& stall, std::span<const Sighting> sightings) {
+  return is_collective(stall.call.kind) &&
+         holding_up(sightings, stall.team, stall.call.sequence, stall.team_ranks).empty();
+}
 
 Failure explain_stall(const Stall& stall, std::span<const Sighting> sightings,
                       std::span<const Member> members) {

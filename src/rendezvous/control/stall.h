@@ -17,8 +17,8 @@ struct Sighting {
   State state = State::silent;
   /// A silent rank's comes from its host's page or from its last heartbeat.
   RankStatus status{};
-  /// The last failure that it reported.
-  std::optional<Failure> failure{};
+  /// See ControlPlane::setback_of().
+  std::optional<Failure> setback{};
 };
 
 struct Stall {
@@ -30,6 +30,9 @@ struct Stall {
   /// The world ranks that the backend was waiting for. In a collective they may just be relays.
   std::vector<int> awaited{};
 };
+
+/// Whether every rank of a collective has made the call, and is running or has finished it.
+bool all_have_come(const Stall& stall, std::span<const Sighting> sightings);
 
 /// Follows who waits for whom, across groups, to the ranks that wait for nobody or to a cycle.
 /// `sightings` and `members` are indexed by world rank.

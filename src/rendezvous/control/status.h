@@ -24,14 +24,17 @@ struct GroupStatus {
   /// How long its wait has gone without progress, in milliseconds, or negative if it is not waiting.
   /// In the page this is the time at which the wait stalled.
   std::int64_t stalled = -1;
-  /// The world rank that the wait is for, if it is not a collective's; or negative.
+  /// A world rank that the wait is for, or negative. In a collective it may just be a relay.
   std::int64_t awaited = -1;
-  std::uint64_t failed = 0;
+  std::uint64_t waits_in_collective = 0;
   std::array<char, 56> label{};
 };
 
 /// A rank's groups, with the one that it called last at the front.
 using RankStatus = std::vector<GroupStatus>;
+
+/// Null if the rank does not hold that group.
+const GroupStatus* find_group(const RankStatus& status, std::uint64_t id) noexcept;
 
 /// A team's entry in the page. Others read it only to explain a failure, so the stores are relaxed and
 /// stay in this core's cache.
@@ -44,16 +47,21 @@ class StatusSlot {
     const auto words = std::bit_cast<std::array<std::uint64_t, 3>>(call);
     auto* last_call = reinterpret_cast<std::uint64_t*>(&entry_->last_call);
     for (std::size_t word = 0; word < words.size(); ++word) store(last_call[word], words[word]);
-    if (is_collective(call.kind)) store(entry_->entered, call.sequence);
+    if (is_collective(call.kind) && !deferred_) reach(call.sequence);
     store(*latest_, index_);
   }
-  void complete(std::uint64_t sequence) noexcept { store(entry_->completed, sequence); }
+  void complete(std::uint64_t sequence) noexcept {
+    if (!deferred_) finish(sequence);
+  }
+  /// A backend whose collectives run after their calls return says itself when each begins and ends.
+  void defer() noexcept { deferred_ = true; }
+  void reach(std::uint64_t sequence) noexcept { store(entry_->entered, sequence); }
+  void finish(std::uint64_t sequence) noexcept { store(entry_->completed, sequence); }
   std::uint64_t completed() const noexcept {
     return std::atomic_ref(entry_->completed).load(std::memory_order_relaxed);
   }
-  void stall(TimePoint since, int awaited) noexcept;
+  void stall(const Signature& call, TimePoint since, int awaited) noexcept;
   void resume() noexcept { store(entry_->stalled, std::int64_t{-1}); }
-  void mark_failed() noexcept { store(entry_->failed, std::uint64_t{1}); }
   void release() noexcept { store(entry_->id, std::uint64_t{0}); }
 
  private:
@@ -65,6 +73,7 @@ class StatusSlot {
   GroupStatus* entry_;
   std::uint64_t* latest_;
   std::uint64_t index_;
+  bool deferred_ = false;
 };
 
 /// A host's table of statuses: a row for each of its ranks, which only that rank writes.

@@ -35,7 +35,6 @@ void Team::fail(const Failure& failure) noexcept {
     const std::lock_guard lock(mutex_);
     if (failure_) return;
     failure_ = failure;
-    slot_.mark_failed();
     // Every member passes the news on before it can act on it. So whoever sees this rank exit has
     // already heard why, and does not blame it.
     plane_->announce(id_, failure);
@@ -56,12 +55,18 @@ Failure Team::own_failure(ErrorCode code, std::string_view what) const {
 }
 
 Error Team::error(const Signature& call) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  Failure setback = failure_.value_or(Failure());
   if (!error_) {
-    error_ = word(failure_.value(), call);
+    error_ = word(setback, call);
     plane_->logger().write(LogLevel::info, error_->what());
   }
-  return *error_;
+  Error error = *error_;
+  lock.unlock();
+  setback.cause =
+      fmt::format("world rank {} gave up after an error in {}: {}", plane_->rank(), label_, setback.cause);
+  plane_->set_setback(setback);
+  return error;
 }
 
 Error Team::word(const Failure& failure, const Signature& call) const {
@@ -83,15 +88,25 @@ std::optional<Team::Departure> Team::departure_of(int rank) {
   }
   if (!gone) return std::nullopt;
   Departure death{.when = *gone, .orderly = false, .completed = std::nullopt};
-  for (const GroupStatus& group : plane_->read_page(world_ranks_[rank])) {
-    if (group.id == id_) death.completed = group.completed;
-  }
+  const RankStatus status = plane_->read_page(world_ranks_[rank]);
+  if (const GroupStatus* group = find_group(status, id_)) death.completed = group->completed;
   return death;
+}
+
+void Team::note_broken_link(int rank) {
+  const std::lock_guard lock(mutex_);
+  broken_links_.insert(rank);
+}
+
+bool Team::has_broken_link(int rank) {
+  const std::lock_guard lock(mutex_);
+  return broken_links_.contains(rank);
 }
 
 std::optional<Failure> Team::doom(const Signature& call, std::span<const int> awaited, TimePoint idle_since) {
   std::vector<std::pair<int, Departure>> departed;
   bool doomed = false;
+  bool in_doubt = false;
   for (int other = 0; other < size(); ++other) {
     const auto departure = departure_of(other);
     if (!departure) continue;
@@ -101,28 +116,34 @@ std::optional<Failure> Team::doom(const Signature& call, std::span<const int> aw
       doomed = true;
     } else {
       const bool hurts_all = !departure->orderly && (is_collective(call.kind) || is_transfer(call.kind));
-      if (!hurts_all && std::ranges::count(awaited, other) == 0) continue;
-      // What it sent before it went may still be on its way.
+      const bool is_awaited = std::ranges::count(awaited, other) != 0;
+      if (!hurts_all && !is_awaited) continue;
+      doomed = doomed ||
+               (has_broken_link(other) && (departure->orderly || plane_->has_hung_up(world_ranks_[other])));
+      // Otherwise what it sent before it went may still be on its way, after a lost packet even.
       const Milliseconds grace(plane_->is_local(world_ranks_[other]) ? 100 : 400);
-      doomed = doomed || Clock::now() >= std::max(departure->when, idle_since) + grace;
+      if (Clock::now() >= std::max(departure->when, idle_since) + grace) {
+        (is_collective(call.kind) && !awaited.empty() && !is_awaited ? in_doubt : doomed) = true;
+      }
     }
     departed.emplace_back(other, *departure);
+  }
+  // A rank of another host may have finished the call before it exited, but only if all have made it. If
+  // they have and it did not, a rank that waits for it directly says so.
+  if (in_doubt && !doomed) {
+    doomed = !all_have_come({.team = id_, .team_ranks = world_ranks_, .call = call}, plane_->survey());
   }
   return doomed ? std::optional(blame(departed)) : std::nullopt;
 }
 
-std::optional<Failure> Team::failure_blamed_on_member(int rank) {
-  auto failure = plane_->last_failure_of(world_ranks_[rank]);
-  const bool applies =
-      failure && (failure->code == ErrorCode::peer_lost || failure->code == ErrorCode::timeout) &&
-      std::ranges::any_of(failure->culprits, [&](int culprit) { return rank_of(culprit) >= 0; });
-  return applies ? failure : std::nullopt;
-}
-
 Failure Team::blame(std::span<const std::pair<int, Departure>> departed) {
-  // A rank that went because a member failed it in another group is a bystander.
+  // A rank that went because its last call failed, in whichever group, is a bystander.
   for (const auto& [other, departure] : departed) {
-    if (auto earlier = failure_blamed_on_member(other)) return std::move(*earlier);
+    auto earlier = plane_->setback_of(world_ranks_[other]);
+    if (!earlier) continue;
+    if (!earlier->is_absence()) earlier->code = ErrorCode::peer_lost;
+    if (earlier->culprits.empty()) earlier->culprits = {world_ranks_[other]};
+    return std::move(*earlier);
   }
   const bool any_died = std::ranges::any_of(departed, [](const auto& one) { return !one.second.orderly; });
   Failure failure{.code = ErrorCode::peer_lost};

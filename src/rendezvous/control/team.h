@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "rendezvous/control/control_plane.h"
@@ -53,15 +54,18 @@ class Team {
   std::optional<Failure> failure();
   /// A failure that is this rank's own doing.
   Failure own_failure(ErrorCode code, std::string_view what) const;
-  /// A failed team's error. The first call words it, and later ones get the same.
+  /// A failed team's error, for throwing: it becomes this rank's setback. The first call words it, and
+  /// later ones get the same.
   Error error(const Signature& call);
   /// Words a failure as this rank's error in `call`.
   Error word(const Failure& failure, const Signature& call) const;
-  /// The failure, if a member that has left or died means that `call` cannot finish.
+  /// The failure, if a member that has left or died means that `call` cannot finish. An empty `awaited`
+  /// stands for all members in a collective, and for none elsewhere.
   std::optional<Failure> doom(const Signature& call, std::span<const int> awaited, TimePoint idle_since);
-  /// The last failure that `rank` reported, in any group, if it was that a member of this one went
-  /// missing.
-  std::optional<Failure> failure_blamed_on_member(int rank);
+
+  /// Notes that a data connection ended while more was needed from it, so that doom() need not allow for
+  /// what that rank may have sent.
+  void note_broken_link(int rank);
 
   /// Mail between two members on one topic arrives in order. Only members of one host can pass `fd`.
   void send(int to, std::uint64_t topic, std::string_view body = {}, int fd = -1);
@@ -107,6 +111,7 @@ class Team {
   void alert();
   void tick();
   std::optional<Departure> departure_of(int rank);
+  bool has_broken_link(int rank);
   Failure blame(std::span<const std::pair<int, Departure>> departed);
 
   std::shared_ptr<ControlPlane> plane_;
@@ -123,6 +128,7 @@ class Team {
   std::optional<Failure> failure_;
   std::optional<Error> error_;
   std::unordered_map<int, Departure> left_;
+  std::unordered_set<int> broken_links_;
   std::list<std::pair<int, Message>> mail_;
   std::unordered_map<std::uint64_t, std::weak_ptr<Answer>> answers_;
   std::list<Hook> hooks_;

@@ -9,15 +9,14 @@ namespace collectives::detail {
 void Watch::check(std::span<const int> awaited) {
   if (team_.failed()) throw team_.error(call_);
   if (idle_since_ == TimePoint{}) idle_since_ = Clock::now();
-  const bool waits_for_one = !is_collective(call_.kind) && !awaited.empty();
-  team_.status().stall(idle_since_, waits_for_one ? team_.world_ranks()[awaited.front()] : -1);
+  team_.status().stall(call_, idle_since_, awaited.empty() ? -1 : team_.world_ranks()[awaited.front()]);
   if (const auto failure = team_.doom(call_, awaited, idle_since_)) fail(*failure);
 }
 
 Milliseconds Watch::poll(std::span<const int> awaited) {
   check(awaited);
   ControlPlane& plane = *team_.plane();
-  const Milliseconds left = time_left(deadline_after(timeout_, idle_since_));
+  const Milliseconds left = time_left(std::max(deadline_after(timeout_, idle_since_), reprieve_));
   // Asking early tells stopped ranks from live ones by the deadline. With a short timeout, ordinary
   // waits must not set that off.
   if (!probed_ && left <= std::min(ControlPlane::patience, timeout_ / 2)) {
@@ -34,6 +33,11 @@ Milliseconds Watch::poll(std::span<const int> awaited) {
   for (const int rank : awaited) stall.awaited.push_back(team_.world_ranks()[rank]);
   const std::vector<Sighting> sightings = plane.survey();
   check(awaited);
+  // A rank that came just as the deadline passed leaves nobody to blame, and the call is about to move.
+  if (reprieve_ == TimePoint{} && all_have_come(stall, sightings)) {
+    reprieve_ = deadline_after(ControlPlane::patience);
+    return Milliseconds(1);
+  }
   fail(explain_stall(stall, sightings, plane.world().members));
 }
 
@@ -43,6 +47,7 @@ void Watch::fail(const Failure& failure) {
 }
 
 void Watch::link_broke(int peer, std::string_view what) {
+  team_.note_broken_link(peer);
   for (const TimePoint give_up = deadline_after(std::chrono::seconds(5)); Clock::now() < give_up;) {
     std::this_thread::sleep_for(std::min(poll(peer), Milliseconds(5)));
   }

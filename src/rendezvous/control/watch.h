@@ -11,8 +11,12 @@ namespace collectives::detail {
 /// the clock and look for failures.
 class Watch {
  public:
-  Watch(Team& team, const Signature& call, Milliseconds timeout) noexcept
-      : team_(team), call_(call), timeout_(timeout) {}
+  Watch(Team& team, const Signature& call, Milliseconds timeout)
+      : team_(team), call_(call), timeout_(timeout) {
+    if (team.plane()->has_setback() && !team.failed()) [[unlikely]] {
+      team.plane()->set_setback(std::nullopt);
+    }
+  }
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
   ~Watch() { progressed(); }
@@ -25,6 +29,7 @@ class Watch {
   void progressed() noexcept {
     if (idle_since_ == TimePoint{}) return;
     idle_since_ = {};
+    reprieve_ = {};
     probed_ = false;
     team_.status().resume();
   }
@@ -47,6 +52,7 @@ class Watch {
   Signature call_;
   Milliseconds timeout_;
   TimePoint idle_since_{};
+  TimePoint reprieve_{};
   bool probed_ = false;
 };
 
