@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <fstream>
 #include <system_error>
 
 #include "core/errors.h"
@@ -16,6 +17,14 @@ namespace {
 constexpr TimePoint never = TimePoint::max();
 /// How much longer than its own ranks may take a failed node waits for the other nodes.
 constexpr Milliseconds node_allowance = std::chrono::seconds(5);
+
+/// By a signal. A process that a debugger holds has another letter.
+bool is_stopped(int pid) {
+  std::string stat;
+  std::getline(std::ifstream(fmt::format("/proc/{}/stat", pid)), stat);
+  const std::size_t name_end = stat.rfind(')');
+  return name_end != std::string::npos && stat.substr(name_end).starts_with(") T");
+}
 
 class Supervisor {
  public:
@@ -49,8 +58,9 @@ class Supervisor {
     std::vector<pollfd> waits{{keeper_.fd(), POLLIN, 0}};
     if (signals_ != nullptr) waits.push_back({signals_->fd(), POLLIN, 0});
     nodes_.add_waits(waits);
-    const TimePoint next = std::min({term_at_, kill_at_, timeout_at_, running_.empty() ? leave_at_ : never,
-                                     deadline_after(std::chrono::hours(1))});
+    const TimePoint next =
+        std::min({term_at_, kill_at_, timeout_at_, running_.empty() ? leave_at_ : never,
+                  deadline_after(spec_.keep_going ? Milliseconds(250) : std::chrono::hours(1))});
     if (::poll(waits.data(), waits.size(), static_cast<int>(time_left(next).count())) < 0 && errno != EINTR) {
       throw_errno("wait for the ranks");
     }
@@ -82,6 +92,31 @@ class Supervisor {
 
     const auto expendable = [this](int rank) { return may_die(rank); };
     if (needed_rank_ended_ && !ending_ && std::ranges::all_of(running_, expendable)) end_ranks(SIGKILL);
+    if (spec_.keep_going && !ending_) end_if_left_behind();
+  }
+
+  /// Nobody would ever resume a stopped rank that the others have finished without.
+  void end_if_left_behind() {
+    const bool others_are_done =
+        nodes_.any_succeeded() || std::ranges::any_of(result_.ranks, [&](const RankResult& rank) {
+          return rank.end_time != TimePoint{} && (spec_.nodes == 1 || rank.succeeded());
+        });
+    const auto stopped = [this](int rank) { return is_stopped(result_of(rank).pid); };
+    if (running_.empty() || !others_are_done || !std::ranges::all_of(running_, stopped)) {
+      abandon_at_ = never;
+      return;
+    }
+    abandon_at_ = std::min(abandon_at_, deadline_after(spec_.kill_after));
+    if (!is_due(abandon_at_)) return;
+    const std::string text =
+        fmt::format("{} stayed stopped after the others had ended", format_ranks(running_));
+    if (!first_loss_) first_loss_ = {text, running_.front()};
+    if (spec_.notify) spec_.notify(text + "; sending SIGKILL");
+    end_ranks(SIGKILL);
+  }
+
+  RankResult& result_of(int rank) {
+    return result_.ranks[static_cast<std::size_t>(rank - nodes_.first_rank())];
   }
 
   /// True once for each deadline.
@@ -94,9 +129,7 @@ class Supervisor {
   bool may_die(int rank) const { return std::ranges::count(spec_.may_die, rank) > 0; }
 
   void end_ranks(int signal) {
-    for (const int rank : running_) {
-      result_.ranks[static_cast<std::size_t>(rank - nodes_.first_rank())].ended_by_launcher = true;
-    }
+    for (const int rank : running_) result_of(rank).ended_by_launcher = true;
     keeper_.signal_all(signal);
     if (signal != SIGKILL) keeper_.signal_all(SIGCONT);  // a stopped rank could not act on the signal
     if (!std::exchange(ending_, true)) kill_at_ = deadline_after(spec_.kill_after);
@@ -168,6 +201,7 @@ class Supervisor {
   TimePoint timeout_at_ = deadline_after(spec_.timeout);
   TimePoint term_at_ = never;
   TimePoint kill_at_ = never;
+  TimePoint abandon_at_ = never;
   TimePoint leave_at_ = never;  // when to stop waiting for the other nodes
 };
 

@@ -214,6 +214,20 @@ TEST_F(RunCommand, KeepGoingOutlivesRankZero) {
   EXPECT_THAT(job.err(), ContainsRegex("rank 0 .* was killed by SIGKILL.*the other ranks go on"));
 }
 
+TEST_F(RunCommand, KeepGoingEndsAStoppedRankOnlyAfterTheOthers) {
+  Process& job = start(
+      {"-n", "2", "--keep-going", "--kill-after", "0"},
+      "[ $RANK = 0 ] && { ready sleeper; kill -STOP $$; }; await go; sleep 0.6; ready slept; await end");
+  const int sleeper = pid_of("sleeper");
+  ASSERT_TRUE(eventually([&] { return process_state(sleeper) == 'T'; }));
+  release("go");
+  pid_of("slept");
+  EXPECT_EQ(process_state(sleeper), 'T');
+  release("end");
+  EXPECT_EQ(job.wait(), 0);
+  EXPECT_THAT(job.err(), HasSubstr("rank 0 stayed stopped after the others had ended"));
+}
+
 TEST_F(RunCommand, KeepGoingFailsWhenNoRankSucceeds) {
   Process& job = start({"-n", "2", "--keep-going"}, "exit 4");
   EXPECT_EQ(job.wait(), 1);
