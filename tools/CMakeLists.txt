@@ -1,4 +1,6 @@
 # The target cannot be called `collectives`: that is the library.
-collectives_add_program(collectives_cli main.cc run.cc)
+collectives_add_program(collectives_cli doctor.cc machine_report.cc main.cc run.cc)
 set_target_properties(collectives_cli PROPERTIES OUTPUT_NAME collectives)
-target_link_libraries(collectives_cli PRIVATE collectives_launch CLI11::CLI11)
+target_link_libraries(collectives_cli PRIVATE collectives::collectives CLI11::CLI11 gloo)
+set_property(SOURCE machine_report.cc PROPERTY COMPILE_DEFINITIONS
+  OTHER_LIBRARIES="Highway ${hwy_VERSION}, Boost ${Boost_VERSION}, fmt ${fmt_VERSION}")

@@ -17,6 +17,8 @@ namespace collectives::tools {
 /// `program` is what followed "--" on the command line.
 void add_run_command(CLI::App& app, std::vector<std::string> program);
 
+void add_doctor_command(CLI::App& app);
+
 /// Writes "collectives: <text>" to stderr.
 void say(std::string_view text) noexcept;
 

@@ -29,6 +29,7 @@ int dispatch(std::vector<std::string> arguments) {
   app.set_version_flag("--version", fmt::format("collectives {}", version()));
   app.require_subcommand(0, 1);
   add_run_command(app, take_program(arguments));
+  add_doctor_command(app);
 
   try {
     std::ranges::reverse(arguments);  // the order that CLI11 takes

@@ -70,7 +70,6 @@ GroupCoordinator split_along(GroupCoordinator& parent, const std::vector<MeshAxi
   }
   SplitRanks lists;
   for (auto& [first, list] : by_first_rank) lists.push_back(std::move(list));
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every rank is in a list
   return *parent.split_group(lists, options);
 }
 

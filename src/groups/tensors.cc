@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "core/validate.h"
 #include "core/wire.h"
+#include "cuda/runtime.h"
 #include "groups/parcel.h"
 
 namespace collectives {
@@ -57,17 +58,30 @@ std::string make_manifest(const TensorDict& tensors, Device own_device) {
   return manifest.take();
 }
 
-std::shared_ptr<void> allocate_by_default(const TensorSpec& spec) {
+std::shared_ptr<void> allocate_by_default(const TensorSpec& spec, Stream stream) {
   if (spec.device.is_cuda()) {
-    throw_invalid("the tensor {} needs CUDA memory, which takes an allocator", quote(spec.name));
+    const CudaInstallation& installed = load_cuda();
+    if (installed.cuda == nullptr) throw Error(ErrorCode::unavailable, installed.problem);
+    if (spec.size_bytes == 0) return nullptr;
+    const DeviceScope scope(*installed.cuda, spec.device.index());
+    // The deleter keeps the device too, since a default stream is that of whichever device is current.
+    std::shared_ptr<void> memory = installed.cuda->allocate(spec.size_bytes, stream, stream);
+    return {memory.get(), [memory, cuda = installed.cuda, device = spec.device.index()](void*) mutable {
+              try {
+                const DeviceScope owner(*cuda, device);
+                memory.reset();
+              } catch (const std::exception&) {
+                // CUDA has shut down, and its memory has gone with it.
+              }
+            }};
   }
   static constexpr std::align_val_t cache_line{64};
   return {::operator new(spec.size_bytes, cache_line),
           [](void* data) { ::operator delete(data, cache_line); }};
 }
 
-Tensor make_tensor(const TensorSpec& spec, const TensorAllocator& allocate) {
-  std::shared_ptr<void> memory = allocate ? allocate(spec) : allocate_by_default(spec);
+Tensor make_tensor(const TensorSpec& spec, const TensorAllocator& allocate, Stream stream) {
+  std::shared_ptr<void> memory = allocate ? allocate(spec) : allocate_by_default(spec, stream);
   const Buffer data(memory.get(), spec.size_bytes / size_of(spec.type), spec.type, spec.device);
   Tensor tensor{data, spec.shape, std::move(memory)};
   if (const std::string fault = find_fault(tensor, spec.device); !fault.empty()) {
@@ -107,7 +121,7 @@ struct Shipment {
     });
   }
 
-  TensorDict receive(std::string_view manifest, const TensorAllocator& allocate) const {
+  TensorDict receive(std::string_view manifest, const TensorAllocator& allocate, Stream stream) const {
     WireReader reader = open(manifest);
     TensorDict tensors;
     std::exception_ptr no_memory;
@@ -121,14 +135,14 @@ struct Shipment {
         spec.size_bytes = count_of(spec.shape).value_or(0) * size_of(spec.type);
         Tensor tensor;
         try {
-          if (!no_memory) tensor = make_tensor(spec, allocate);
+          if (!no_memory) tensor = make_tensor(spec, allocate, stream);
         } catch (...) {
           no_memory = std::current_exception();
         }
         if (no_memory) {
           // The sender goes on regardless, so the rest is taken into scratch memory to stay in step.
           spec.device = Device::cpu();
-          tensor = make_tensor(spec, {});
+          tensor = make_tensor(spec, {}, stream);
         }
         carry(sent_from_cuda, tensor.data);
         if (!no_memory) tensors.set(spec.name, std::move(tensor));
@@ -174,7 +188,7 @@ TensorDict GroupCoordinator::broadcast_tensors(const TensorDict& tensors, int ro
                        rank() == root ? detail::make_manifest(tensors, device()) : "", root, options);
   const Shipment shipment{*this, "broadcast_tensors", OpKind::broadcast, root,
                           [&](ProcessGroup& over, Buffer data) { over.broadcast(data, root, options); }};
-  if (rank() != root) return shipment.receive(manifest, allocate);
+  if (rank() != root) return shipment.receive(manifest, allocate, options.stream);
   shipment.send(manifest, tensors);
   return tensors;
 }
@@ -191,7 +205,8 @@ TensorDict GroupCoordinator::recv_tensors(int peer, const TensorAllocator& alloc
                                           const CallOptions& options) {
   const Shipment shipment{*this, "recv_tensors", OpKind::recv, peer,
                           [&](ProcessGroup& over, Buffer data) { over.recv(data, peer, 0, options); }};
-  return shipment.receive(receive_parcel(*this, ParcelKind::send_tensors, peer, 0, options), allocate);
+  return shipment.receive(receive_parcel(*this, ParcelKind::send_tensors, peer, 0, options), allocate,
+                          options.stream);
 }
 
 }  // namespace collectives

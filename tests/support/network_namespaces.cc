@@ -182,7 +182,7 @@ void NetworkNamespaces::build(int hosts) {
   }
 }
 
-std::string NetworkNamespaces::address(int host) { return fmt::format("192.0.2.{}", host + 1); }
+std::string NetworkNamespaces::address(int host) { return fmt::format("198.51.100.{}", host + 1); }
 
 std::map<std::string, std::string> NetworkNamespaces::environment(int host) const {
   std::string placement = fmt::format("{} {}", host, user_ ? path_of(user_) : "-");
