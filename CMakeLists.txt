@@ -17,6 +17,7 @@ find_package(hwy CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 
 add_subdirectory(src/core)
+add_subdirectory(src/cuda)
 add_subdirectory(src/rendezvous)
 add_subdirectory(src/rendezvous/control)
 add_subdirectory(src/backends)

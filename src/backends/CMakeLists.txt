@@ -5,5 +5,14 @@ collectives_add_layer(collectives_backends
   cpu/agreement.cc cpu/collectives.cc cpu/cpu_backend.cc cpu/matcher.cc cpu/messenger.cc
   gloo/gloo_context.cc gloo/gloo_courier.cc gloo/mesh.cc gloo/network_transport.cc gloo/socket_pipe.cc
   hierarchical/two_level_transport.cc
-  shm/segment.cc shm/shm_pipe.cc shm/shm_transport.cc)
-target_link_libraries(collectives_backends PUBLIC collectives_control collectives_reduce PRIVATE gloo)
+  shm/segment.cc shm/shared_regions.cc shm/shm_pipe.cc shm/shm_transport.cc
+  staging/staging_backend.cc)
+target_link_libraries(collectives_backends PUBLIC collectives_control collectives_cuda collectives_reduce PRIVATE gloo)
+
+if(TARGET collectives_nccl_headers)
+  target_sources(collectives_backends PRIVATE
+    nccl/checker.cc nccl/communicator.cc nccl/library.cc nccl/nccl_backend.cc nccl/watchdog.cc)
+  target_link_libraries(collectives_backends PRIVATE $<BUILD_INTERFACE:collectives_nccl_headers>)
+else()
+  target_sources(collectives_backends PRIVATE nccl/absent.cc)
+endif()

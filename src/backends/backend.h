@@ -19,6 +19,10 @@ struct BackendRequest {
   bool for_device_group = false;
   /// This rank's device.
   Device device = Device::cpu();
+  /// Whether any member's device may be a GPU. All members agree on it.
+  bool has_gpus = false;
+  /// Why this rank's device is the CPU, if it is.
+  std::string_view why_cpu{};
 };
 
 using SplitRanks = std::vector<std::vector<int>>;
@@ -54,5 +58,19 @@ std::string why_unavailable(const BackendRequest& request, std::span<const Membe
 /// Every member of `watch`'s team calls it, and all make the same choice. A backend that was asked for
 /// by name and cannot run is `unavailable` on all of them.
 std::unique_ptr<Backend> make_backend(const BackendRequest& request, Watch& watch);
+
+/// What the members of a device group find when they compare their devices. It is the same on all.
+struct DeviceChoice {
+  bool nccl = false;
+  /// Whether any of them has another device than it had before.
+  bool anyone_moved = false;
+  /// Why the group cannot be formed, if it cannot.
+  std::optional<Failure> objection{};
+};
+
+/// The two halves of make_backend(), for a split that has something to do between them.
+DeviceChoice choose_for_devices(const BackendRequest& request, Device before, Watch& watch);
+std::unique_ptr<Backend> make_chosen_backend(const DeviceChoice& choice, const BackendRequest& request,
+                                             Watch& watch);
 
 }  // namespace collectives::detail

@@ -35,6 +35,7 @@ void Group::run(Op op, const CallOptions& options) {
   Milliseconds timeout;
   try {
     call = validate(op, team_.rank(), team_.size());
+    if (op.in.device().is_cuda()) check_placement(op.in.count() != 0 ? op.in : op.out);
     timeout = timeout_of(options);
   } catch (const Error& error) {
     refuse({.sequence = sequence, .kind = op.kind}, error);
@@ -88,6 +89,14 @@ void Group::wait_for_worker(const CallOptions& options) {
   throw team_.error({.kind = OpKind::async});
 }
 
+void Group::check_placement(const ConstBuffer& buffer) const {
+  if (buffer.device() == settings_.device || buffer.count() == 0) return;
+  throw_invalid("a buffer is on CUDA device {}, but this rank's device is {}", buffer.device().index(),
+                settings_.device.is_cpu() ? fmt::format("the CPU, because {}", settings_.why_cpu)
+                                          : fmt::format("CUDA device {}; GroupOptions::device chooses it",
+                                                        settings_.device.index()));
+}
+
 Milliseconds Group::timeout_of(const CallOptions& options) const {
   if (!options.timeout) return settings_.timeout;
   validate_timeout(*options.timeout);
@@ -100,6 +109,7 @@ Milliseconds Group::admit(const Signature& call, std::span<const Transfer> trans
   try {
     validate_together(transfers, team_.size());
     for (const Transfer& transfer : transfers) {
+      if (transfer.buffer().device().is_cuda()) check_placement(transfer.buffer());
       if (is_device_group_ && transfer.tag() != 0) {
         throw_invalid("the tag is {}, but a device group takes only tag 0", transfer.tag());
       }

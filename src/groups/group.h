@@ -63,6 +63,7 @@ class Group {
         Settings settings, bool is_device_group);
 
   void wait_for_worker(const CallOptions& options);
+  void check_placement(const ConstBuffer& buffer) const;
   Milliseconds timeout_of(const CallOptions& options) const;
   /// Returns the timeout.
   Milliseconds admit(const Signature& call, std::span<const Transfer> transfers, const CallOptions& options);
@@ -84,6 +85,8 @@ class Group {
   Team::Subscription claim_on_key;
 
   bool was_shrunk = false;
+  /// Claims on the keys of failed new_group() calls whose mail a rank has yet to read.
+  std::vector<Team::Subscription> spoilt_keys;
 
  private:
   Worker worker_;  // last, so that it stops first

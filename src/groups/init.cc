@@ -5,6 +5,7 @@
 #include "core/errors.h"
 #include "core/hash.h"
 #include "core/wire.h"
+#include "cuda/runtime.h"
 #include "groups/group.h"
 
 namespace collectives {
@@ -17,11 +18,12 @@ constexpr Signature forming{.kind = OpKind::form_group};
 struct Note {
   std::string backends;
   bool traces;
+  bool has_gpu;
 };
 
 Note note_of(const Member& member) {
   WireReader reader(member.note);
-  return {reader.get<std::string>(), reader.get<char>() != 0};
+  return {reader.get<std::string>(), reader.get<char>() != 0, reader.get<char>() != 0};
 }
 
 void check_same_backends(Team& world) {
@@ -84,8 +86,15 @@ GroupCoordinator start_world(const GroupOptions& options, const Join& join) {
   const std::string backends =
       fmt::format("cpu_backend {}, device_backend {}", to_string(settings.cpu_backend),
                   to_string(settings.device_backend));
+  const int gpus = options.device ? 0 : load_cuda().device_count;
+  const bool has_gpu = gpus > 0 || settings.device.is_cuda();
   const auto plane = std::make_shared<ControlPlane>(
-      join(JoinOptions{config, options.name, encode(backends, static_cast<char>(traces))}), config);
+      join(JoinOptions{config, options.name,
+                       encode(backends, static_cast<char>(traces), static_cast<char>(has_gpu))}),
+      config);
+  if (gpus > 0) settings.device = Device::cuda(plane->world().local_rank % gpus);
+  if (!options.device) settings.why_cpu = load_cuda().problem;
+  settings.has_gpus = std::ranges::any_of(plane->world().members, &Note::has_gpu, note_of);
 
   const std::uint64_t id = hash_text(plane->world().secret);
   if (traces) {

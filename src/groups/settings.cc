@@ -15,6 +15,8 @@ Settings Settings::with(const GroupOptions& options, std::string default_name) c
           .device_backend = options.device_backend.value_or(device_backend),
           .timeout = options.timeout.value_or(timeout),
           .device = options.device.value_or(device),
+          .has_gpus = options.device ? options.device->is_cuda() : has_gpus,
+          .why_cpu = options.device ? "the options ask for Device::cpu()" : why_cpu,
           .tracer = tracer};
 }
 

@@ -17,12 +17,15 @@ struct Settings {
   BackendKind device_backend = BackendKind::automatic;
   Milliseconds timeout{};
   Device device = Device::cpu();
+  /// As in BackendRequest. The text lasts for as long as the process.
+  bool has_gpus = false;
+  std::string_view why_cpu{};
   std::shared_ptr<Tracer> tracer{};
 
   /// These settings with what `options` sets, which must be valid.
   Settings with(const GroupOptions& options, std::string default_name) const;
   BackendRequest request(bool for_device_group) const {
-    return {for_device_group ? device_backend : cpu_backend, for_device_group, device};
+    return {for_device_group ? device_backend : cpu_backend, for_device_group, device, has_gpus, why_cpu};
   }
 };
 

@@ -1,0 +1,349 @@
+#include "backends/nccl/nccl_backend.h"
+
+#include "backends/cpu/agreement.h"
+#include "backends/nccl/watchdog.h"
+#include "backends/staging/blocks.h"
+#include "backends/staging/stream_wait.h"
+#include "core/errors.h"
+#include "core/names.h"
+
+namespace collectives::detail {
+namespace {
+
+using State = NcclCommunicator::State;
+using DeviceMemory = std::shared_ptr<std::byte>;
+
+bool is_empty(const ConstBuffer& buffer) { return buffer.count() == 0; }
+bool is_on_cpu(const ConstBuffer& buffer) { return buffer.device().is_cpu(); }
+
+/// The Work of an isend or an irecv.
+class Posted final : public Completion {
+ public:
+  Posted(Watchdog& watchdog, const Flight& flight, const Cuda& cuda, int device, bool on_cpu)
+      : watchdog_(watchdog),
+        number_(flight.number),
+        timeout_(flight.timeout),
+        cuda_(cuda),
+        device_(device),
+        on_cpu_(on_cpu) {}
+
+  bool wait_until(TimePoint until) override {
+    if (finished()) return true;
+    try {
+      return watchdog_.await([this] { return finished(); }, timeout_, until);
+    } catch (const Error&) {
+      return Completion::wait_until(until);  // whoever saw the failure first finishes it
+    }
+  }
+
+  bool order_before(Stream stream) override {
+    if (on_cpu_ || (finished() && error())) return false;
+    const DeviceScope scope(cuda_, device_);
+    captured_end ? cuda_.order_after(captured_end, stream) : watchdog_.order_after(number_, stream);
+    return true;
+  }
+
+  /// A captured transfer has finished once it is captured, but other streams of the capture can join it.
+  Event captured_end;
+
+ private:
+  Watchdog& watchdog_;
+  std::uint64_t number_;
+  Milliseconds timeout_;
+  const Cuda& cuda_;
+  int device_;
+  bool on_cpu_;
+};
+
+class NcclBackend final : public Backend {
+ public:
+  /// Needs the device current.
+  NcclBackend(const Cuda& cuda, Device device, std::unique_ptr<NcclCommunicator> communicator, Watch& watch)
+      : cuda_(cuda),
+        device_(device),
+        team_(watch.team()),
+        timeout_(watch.timeout()),
+        strict_(team_.plane()->config().strict_check),
+        communicator_(std::move(communicator)),
+        lane_(cuda.make_stream()),
+        uploads_(cuda.make_stream()),
+        downloads_(cuda.make_stream()),
+        mark_(cuda.make_event(false)) {
+    constexpr std::array<std::byte, 1> zero{};
+    DeviceMemory token = upload(zero, true, lane_.get());
+    barrier_token_ = Buffer(token.get(), 1, DataType::uint8, device);
+    // A pair's members go in reverse order, so the stream outlives what is freed on it.
+    communicator_->keep(std::make_shared<std::pair<OwnedStream, DeviceMemory>>(lane_, std::move(token)));
+    team_.status().defer();
+    watchdog_.emplace(cuda, device.index(), team_, *communicator_);
+  }
+
+  ~NcclBackend() override {
+    try {
+      DeviceTask(cuda_, device_.index(), [this] {
+        finish_calls();
+        watchdog_.reset();
+        mark_ = lane_ = uploads_ = downloads_ = nullptr;
+        communicator_->close(!team_.failed());
+      }).get();
+    } catch (const std::exception& error) {
+      team_.plane()->logger().write(LogLevel::warn, error.what());
+    }
+  }
+
+  std::string_view name() const noexcept override { return "nccl"; }
+  bool supports_capture() const noexcept override { return true; }
+
+  void run(const Op& op, Stream stream, Watch& watch) override {
+    if (is_reduction(op.kind) && is_bitwise(op.reduction)) {
+      throw_invalid(
+          "NCCL has no {}, only sum, product, min, max and avg; cpu_group() has it, for CUDA buffers too",
+          to_string(op.reduction));
+    }
+    const DeviceScope scope(cuda_, device_.index());
+    if (op.kind == OpKind::barrier) {
+      if (!launch({.kind = op.kind, .out = barrier_token_}, stream, watch)) await_all(watch.timeout());
+    } else if (op.in.device().is_cuda()) {
+      launch(op, stream, watch);
+    } else {
+      run_from_cpu(op, watch);
+    }
+  }
+
+  void exchange(std::span<const Transfer> transfers, Stream stream, Watch& watch) override {
+    check_own_pairs(transfers, watch);
+    const DeviceScope scope(cuda_, device_.index());
+    Flight& flight = watchdog_->prepare(watch);
+    if (std::ranges::none_of(transfers, is_on_cpu, &Transfer::buffer)) {
+      launch(flight, transfers, stream);
+      return;
+    }
+    if (std::ranges::all_of(transfers, is_on_cpu, &Transfer::buffer)) stream = lane_.get();
+    if (cuda_.is_capturing(stream))
+      throw_invalid("the stream is being captured, but a buffer is in CPU memory");
+    const Lodging lodging = lodge(transfers, stream);
+    launch(flight, lodging.transfers, stream);
+    await_all(watch.timeout());
+    bring_back(transfers, lodging);
+  }
+
+  std::shared_ptr<Completion> post(const Transfer& transfer, Stream stream, Watch& watch) override {
+    check_own_pairs({&transfer, 1}, watch);
+    const DeviceScope scope(cuda_, device_.index());
+    const bool on_cpu = is_on_cpu(transfer.buffer());
+    Flight& flight = watchdog_->prepare(watch);
+    auto posted = std::make_shared<Posted>(*watchdog_, flight, cuda_, device_.index(), on_cpu);
+    if (on_cpu) {
+      const Lodging lodging = lodge({&transfer, 1}, lane_.get());
+      flight.on_landing = [this, transfer, lodging] { bring_back({&transfer, 1}, lodging); };
+      flight.completion = posted;
+      launch(flight, lodging.transfers, lane_.get());
+    } else if (cuda_.is_capturing(stream)) {
+      launch(flight, {&transfer, 1}, stream);
+      posted->captured_end = cuda_.make_event(false);
+      cuda_.record(posted->captured_end, stream);
+      posted->finish();
+    } else {
+      flight.completion = posted;
+      launch(flight, {&transfer, 1}, stream);
+    }
+    if (team_.failed()) watchdog_->step();  // its thread may have ended before the flight came
+    return posted;
+  }
+
+  void synchronize(std::optional<Stream> stream, Watch& watch) override {
+    const DeviceScope scope(cuda_, device_.index());
+    if (stream && cuda_.is_capturing(*stream)) {
+      throw_invalid(
+          "the stream is being captured, so there is nothing on it to wait for; end the capture first");
+    }
+    await_all(watch.timeout());
+    if (!stream) return;
+    cuda_.record(mark_, *stream);
+    const TimePoint since = Clock::now();
+    // The state is looked at after the event, since an abort or an error also ends a kernel.
+    for (Pacer pacer(team_); !(cuda_.has_happened(mark_) && watchdog_->step()) && !team_.failed();) {
+      if (!pacer.pause()) continue;
+      watchdog_->has_captured() ? poll_members(watch) : check_own_stream(watch, since, watch.timeout());
+    }
+    if (team_.failed()) throw team_.error(watch.call());
+  }
+
+  std::unique_ptr<Backend> split(const SplitRanks& lists, const BackendRequest& request, Watch* child,
+                                 Watch& parent) override {
+    // Whatever becomes of the child, this rank takes part in the split, or the other children would wait.
+    const DeviceChoice choice =
+        child == nullptr ? DeviceChoice{} : choose_for_devices(request, device_, *child);
+    std::optional<int> colour;
+    for (const std::vector<int>& list : lists) {
+      if (choice.nccl && !choice.anyone_moved && std::ranges::count(list, team_.rank()) != 0) {
+        colour = std::ranges::min(list);
+      }
+    }
+    std::unique_ptr<Backend> backend;
+    DeviceTask(cuda_, device_.index(), [&] {
+      await_all(parent.timeout());
+      auto communicator = communicator_->split(colour, colour ? child->team().rank() : 0,
+                                               colour ? child->team().size() : 0, parent);
+      if (colour) backend = std::make_unique<NcclBackend>(cuda_, device_, std::move(communicator), *child);
+    }).get();
+    if (child != nullptr && !backend) backend = make_chosen_backend(choice, request, *child);
+    return backend;
+  }
+
+ private:
+  /// Transfers whose CPU buffers have copies on the device.
+  struct Lodging {
+    std::vector<Transfer> transfers;
+    std::vector<DeviceMemory> copies;
+  };
+
+  /// Returns whether the call was captured.
+  template <class Work>
+  bool launch(Flight& flight, const Work& work, bool moves_data, Stream stream) {
+    const Milliseconds timeout = flight.timeout;
+    const bool captured = cuda_.is_capturing(stream);
+    if (captured) watchdog_->note_capture();
+    flight.on_stream = moves_data && !captured;
+    if (flight.on_stream) cuda_.record(flight.start, stream);
+    // It goes to the watchdog first, because NCCL may wait for peers to connect, who may be in another call.
+    watchdog_->submit();
+    if (strict_ || captured) watchdog_->await([&] { return flight.unchecked == 0; }, timeout);
+    if (moves_data) {
+      State state = communicator_->issue(work, stream);
+      for (Backoff backoff(team_.crowded()); state == State::in_progress && backoff.pause();) {
+        state = communicator_->state();
+      }
+      if (state != State::ready)
+        watchdog_->await([this] { return communicator_->state() == State::ready; }, timeout);
+    }
+    if (flight.on_stream) cuda_.record(flight.end, stream);
+    flight.launched.store(true, std::memory_order_release);
+    return captured;
+  }
+
+  bool launch(const Op& op, Stream stream, Watch& watch) {
+    Flight& flight = watchdog_->prepare(watch);
+    flight.in_counts.assign(op.in_counts.begin(), op.in_counts.end());
+    flight.out_counts.assign(op.out_counts.begin(), op.out_counts.end());
+    return launch(flight, op, !is_empty(op.in) || !is_empty(op.out), stream);
+  }
+
+  void launch(Flight& flight, std::span<const Transfer> transfers, Stream stream) {
+    for (const Transfer& transfer : transfers) {
+      if (transfer.peer() != team_.rank()) flight.transfers.push_back(signature_of(transfer));
+    }
+    launch(flight, transfers, !std::ranges::all_of(transfers, is_empty, &Transfer::buffer), stream);
+  }
+
+  void await_all(Milliseconds timeout) {
+    watchdog_->await([this] { return watchdog_->has_landed(watchdog_->submitted()); }, timeout);
+  }
+
+  /// Nobody is left to catch an error, so it is logged.
+  void finish_calls() {
+    if (team_.failed() || watchdog_->has_landed(watchdog_->submitted())) return;
+    try {
+      await_all(std::min<Milliseconds>(timeout_, std::chrono::minutes(5)));
+    } catch (const Error& error) {
+      team_.plane()->logger().write(LogLevel::warn, error.what());
+    }
+  }
+
+  /// NCCL pairs a rank's sends to itself with its receives, in order, and only within one group call.
+  void check_own_pairs(std::span<const Transfer> transfers, Watch& watch) const {
+    const auto next_own = [&](auto from, bool is_send) {
+      return std::find_if(from, transfers.end(), [&](const Transfer& transfer) {
+        return transfer.peer() == team_.rank() && transfer.is_send() == is_send;
+      });
+    };
+    auto send = next_own(transfers.begin(), true);
+    auto receive = next_own(transfers.begin(), false);
+    for (; send != transfers.end() && receive != transfers.end();
+         send = next_own(send + 1, true), receive = next_own(receive + 1, false)) {
+      if (send->buffer().type() != receive->buffer().type() ||
+          send->buffer().count() != receive->buffer().count()) {
+        watch.fail(transfer_mismatch(team_, team_.rank(), signature_of(*send), signature_of(*receive)));
+      }
+    }
+    if (send == receive) return;
+    throw_invalid(
+        "the peer is {}, this rank itself, and nothing in the call matches it; nccl runs even isend and "
+        "irecv "
+        "in order, so both ends must be in one exchange",
+        team_.rank());
+  }
+
+  // CPU buffers are copied whole, since peers with CUDA buffers make one call. The copies are made on idle
+  // streams and waited for, so no failure can leave one of them pending on the caller's memory.
+
+  DeviceMemory upload(const ConstBuffer& buffer, bool with_contents, Stream used_on) {
+    if (is_empty(buffer)) return nullptr;
+    DeviceMemory memory = cuda_.allocate(buffer.size_bytes(), uploads_.get(), used_on);
+    if (with_contents) cuda_.copy(memory.get(), buffer.data(), buffer.size_bytes(), uploads_.get());
+    cuda_.synchronize(uploads_.get());
+    return memory;
+  }
+
+  void download(void* to, const DeviceMemory& from, std::size_t bytes) {
+    cuda_.copy(to, from.get(), bytes, downloads_.get());
+    cuda_.synchronize(downloads_.get());
+  }
+
+  void run_from_cpu(const Op& op, Watch& watch) {
+    const DeviceMemory in = upload(op.in, true, lane_.get());
+    const DeviceMemory out = upload(op.out, false, lane_.get());
+    Op on_device = op;
+    on_device.in = ConstBuffer(in.get(), op.in.count(), op.in.type(), device_);
+    on_device.out = Buffer(out.get(), op.out.count(), op.out.type(), device_);
+    launch(on_device, lane_.get(), watch);
+    await_all(watch.timeout());
+    download(op.out.data(), out, op.out.size_bytes());
+  }
+
+  Lodging lodge(std::span<const Transfer> transfers, Stream stream) {
+    Lodging lodging;
+    for (const Transfer& transfer : transfers) {
+      const bool on_cpu = is_on_cpu(transfer.buffer());
+      lodging.copies.push_back(on_cpu ? upload(transfer.buffer(), transfer.is_send(), stream) : nullptr);
+      lodging.transfers.push_back(on_cpu ? relocated(transfer, lodging.copies.back().get(), device_)
+                                         : transfer);
+    }
+    return lodging;
+  }
+
+  void bring_back(std::span<const Transfer> transfers, const Lodging& lodging) {
+    const DeviceScope scope(cuda_, device_.index());
+    for (std::size_t index = 0; index < transfers.size(); ++index) {
+      if (transfers[index].is_send() || !lodging.copies[index]) continue;
+      download(target_of(transfers[index]), lodging.copies[index], transfers[index].buffer().size_bytes());
+    }
+  }
+
+  const Cuda& cuda_;
+  Device device_;
+  Team& team_;
+  Milliseconds timeout_;
+  bool strict_;
+  std::unique_ptr<NcclCommunicator> communicator_;
+  OwnedStream lane_;  // where calls on CPU buffers run
+  OwnedStream uploads_;
+  OwnedStream downloads_;
+  Event mark_;
+  Buffer barrier_token_;
+  std::optional<Watchdog> watchdog_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_nccl_backend(Device device, Watch& watch) {
+  const Cuda& cuda = *load_cuda().cuda;
+  std::unique_ptr<Backend> backend;
+  DeviceTask(cuda, device.index(), [&] {
+    backend = std::make_unique<NcclBackend>(cuda, device,
+                                            NcclCommunicator::create(cuda, device.index(), watch), watch);
+  }).get();
+  return backend;
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,265 @@
+#include "backends/nccl/watchdog.h"
+
+#include "backends/staging/stream_wait.h"
+#include "core/thread.h"
+
+namespace collectives::detail {
+
+/// A Watch on the oldest flight, which begins anew when that starts on the GPU or gives way to the next.
+class Watchdog::Vigil {
+ public:
+  explicit Vigil(Team& team) : team_(team) {}
+
+  void poll(const Head& head, Milliseconds timeout) {
+    if (!watch_ || head.number != number_ || head.started != started_) {
+      watch_.emplace(team_, head.call, head.started ? timeout : no_timeout);
+      number_ = head.number;
+      started_ = head.started;
+      since_ = Clock::now();
+    }
+    watch_->poll(head.awaited);
+  }
+  /// After poll(), for a thread that is held up.
+  void check_stream(Milliseconds timeout) {
+    if (!started_) check_own_stream(*watch_, since_, timeout);
+  }
+  void rest() { watch_.reset(); }
+
+ private:
+  Team& team_;
+  std::optional<Watch> watch_;
+  std::uint64_t number_ = 0;
+  bool started_ = false;
+  TimePoint since_{};
+};
+
+Watchdog::Watchdog(const Cuda& cuda, int device, Team& team, NcclCommunicator& communicator)
+    : cuda_(cuda),
+      device_(device),
+      team_(team),
+      communicator_(communicator),
+      checker_(team),
+      subscription_(team.subscribe([this] { wake(); })),
+      thread_(start_thread("coll-watchdog", [this] { run(); })) {}
+
+Watchdog::~Watchdog() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake();
+  thread_.join();
+}
+
+void Watchdog::wake() {
+  {
+    const std::lock_guard lock(mutex_);
+    alerted_ = true;
+  }
+  woken_.notify_one();
+}
+
+Flight& Watchdog::prepare(const Watch& watch) {
+  if (spare_.empty()) spare_.emplace_back();
+  Flight& flight = spare_.front();
+  if (!flight.end) {
+    flight.start = cuda_.make_event(false);
+    flight.end = cuda_.make_event(false);
+  }
+  flight.call = watch.call();
+  flight.timeout = watch.timeout();
+  flight.number = submitted_count_ + 1;
+  flight.transfers.clear();
+  flight.on_landing = nullptr;
+  flight.completion = nullptr;
+  flight.launched.store(false, std::memory_order_relaxed);
+  return flight;
+}
+
+void Watchdog::submit() {
+  Flight& flight = spare_.front();
+  flight.unchecked.store(is_collective(flight.call.kind) ? 1 : flight.transfers.size(),
+                         std::memory_order_relaxed);
+  ++submitted_count_;
+  std::unique_lock lock(mutex_);
+  submitted_.splice(submitted_.end(), spare_, spare_.begin());
+  spare_.splice(spare_.end(), landed_);
+  const bool was_dozing = std::exchange(dozing_, false);
+  lock.unlock();
+  if (was_dozing) wake();
+}
+
+void Watchdog::collect() {
+  std::list<Flight> fresh;
+  {
+    const std::lock_guard lock(mutex_);
+    fresh.swap(submitted_);
+  }
+  for (Flight& flight : fresh) checker_.add(flight);
+  flying_.splice(flying_.end(), fresh);
+}
+
+void Watchdog::land_finished(std::vector<std::shared_ptr<Completion>>& finished) {
+  checker_.step();
+  auto end = flying_.begin();
+  while (end != flying_.end() && end->launched && end->unchecked == 0 &&
+         (!end->on_stream || cuda_.has_happened(end->end))) {
+    ++end;
+  }
+  if (end != flying_.end() && is_collective(end->call.kind) && has_started(*end)) {
+    team_.status().reach(end->call.sequence);
+  }
+  // Asked after the events, since an abort or an error also ends a kernel.
+  if (!broken_since_ && communicator_.state() == NcclCommunicator::State::broken)
+    broken_since_ = Clock::now();
+  if (broken_since_ || team_.failed()) return;
+  while (flying_.begin() != end) {
+    Flight& flight = flying_.front();
+    if (flight.on_landing) std::exchange(flight.on_landing, nullptr)();
+    if (flight.completion) finished.push_back(std::move(flight.completion));
+    if (is_collective(flight.call.kind)) team_.status().finish(flight.call.sequence);
+    landed_count_ = flight.number;
+    const std::lock_guard lock(mutex_);
+    landed_.splice(landed_.end(), flying_, flying_.begin());
+  }
+}
+
+bool Watchdog::step() {
+  std::vector<std::shared_ptr<Completion>> finished;
+  std::vector<std::shared_ptr<Completion>> failed;
+  std::exception_ptr error;
+  std::unique_lock lock(step_mutex_);
+  try {
+    collect();
+    if (!team_.failed()) land_finished(finished);
+  } catch (const std::exception& thrown) {
+    fail(thrown);
+  }
+  if (team_.failed()) {
+    communicator_.close(false);
+    // The error is worded for the call that it befell, not for whichever the application makes next.
+    const auto& dispute = checker_.dispute();
+    if (!flying_.empty())
+      error = std::make_exception_ptr(team_.error(dispute ? dispute->call : flying_.front().call));
+    for (Flight& flight : flying_) {
+      if (flight.completion) failed.push_back(std::move(flight.completion));
+    }
+  }
+  const bool healthy = !broken_since_;
+  lock.unlock();
+  for (const auto& completion : finished) completion->finish();
+  for (const auto& completion : failed) completion->finish(error);
+  return healthy;
+}
+
+std::optional<Watchdog::Head> Watchdog::head() {
+  const std::lock_guard lock(step_mutex_);
+  if (flying_.empty()) return std::nullopt;
+  const Flight& flight = flying_.front();
+  Head head{flight.number, flight.call, flight.timeout, has_started(flight), checker_.awaited_by(flight)};
+  if (head.awaited.empty() && head.started) {
+    // A peer that has made its call and left has sent all that it had to.
+    for (const Signature& transfer : flight.transfers) {
+      if (!team_.has_departed(transfer.detail) && std::ranges::count(head.awaited, transfer.detail) == 0) {
+        head.awaited.push_back(transfer.detail);
+      }
+    }
+  }
+  return head;
+}
+
+void Watchdog::order_after(std::uint64_t number, Stream stream) {
+  const std::lock_guard lock(step_mutex_);
+  collect();
+  const auto flight = std::ranges::find(flying_, number, &Flight::number);
+  if (flight != flying_.end() && flight->on_stream) cuda_.order_after(flight->end, stream);
+}
+
+bool Watchdog::await(const std::function<bool()>& done, Milliseconds timeout, TimePoint until) {
+  Vigil vigil(team_);
+  for (Pacer pacer(team_);;) {
+    const bool had_failed = team_.failed();
+    step();
+    if (had_failed) throw team_.error({.kind = OpKind::synchronize});
+    if (done()) return true;
+    if (Clock::now() >= until) return false;
+    if (!pacer.pause()) continue;
+    try {
+      // The watchdog's thread keeps the flight's own deadline.
+      const std::optional<Head> oldest = head();
+      if (oldest && (!oldest->started || timeout < oldest->timeout)) {
+        vigil.poll(*oldest, timeout);
+        vigil.check_stream(timeout);
+      } else {
+        vigil.rest();
+      }
+    } catch (const std::exception& error) {
+      fail(error);
+    }
+  }
+}
+
+void Watchdog::guard(Vigil& vigil) {
+  std::unique_lock lock(step_mutex_);
+  const std::optional<Checker::Dispute> dispute = checker_.dispute();
+  const std::optional<TimePoint> broken_since = broken_since_;
+  const Milliseconds timeout = flying_.empty() ? Milliseconds() : flying_.front().timeout;
+  lock.unlock();
+  if (dispute) {
+    Watch watch(team_, dispute->call, timeout);
+    Checker::settle(*dispute, watch);
+  }
+  if (const std::optional<Head> oldest = head()) {
+    vigil.poll(*oldest, oldest->timeout);
+  } else {
+    vigil.rest();
+  }
+  if (!captured_ && !broken_since) return;
+  if (const auto death = team_.doom({.kind = OpKind::exchange}, {}, {})) team_.fail(*death);
+  // An error is often the effect of a death or a mismatch, which is given a moment to show.
+  if (broken_since && Clock::now() >= *broken_since + ControlPlane::patience) {
+    team_.fail(communicator_.failure(team_, ErrorCode::system));
+  }
+}
+
+void Watchdog::fail(const std::exception& error) {
+  if (!team_.failed())
+    team_.fail(team_.own_failure(ErrorCode::system, fmt::format("failed: {}", error.what())));
+}
+
+void Watchdog::run() {
+  // While calls keep coming it looks at this interval, so that the caller never has to wake it. Each look
+  // sends a message to every member, so larger groups look less often.
+  const Milliseconds period =
+      std::clamp(Milliseconds(team_.size() / 8), Milliseconds(1), ControlPlane::tick_period);
+  constexpr Milliseconds idle_before_dozing(200);
+  Vigil vigil(team_);
+  try {
+    cuda_.set_device(device_);
+  } catch (const std::exception& error) {
+    fail(error);
+  }
+  std::uint64_t landed_before = 0;
+  for (TimePoint busy_at{};;) {
+    const bool had_failed = team_.failed();
+    step();
+    // A flight that is submitted after this finds the failure by itself.
+    if (had_failed) return;
+    try {
+      guard(vigil);
+    } catch (const std::exception& error) {
+      fail(error);
+    }
+    std::unique_lock step_lock(step_mutex_);
+    const std::uint64_t landed = landed_count_;
+    if (std::exchange(landed_before, landed) != landed || !flying_.empty()) busy_at = Clock::now();
+    step_lock.unlock();
+    std::unique_lock lock(mutex_);
+    if (stopping_) return;
+    dozing_ = submitted_.empty() && Clock::now() >= busy_at + idle_before_dozing;
+    woken_.wait_for(lock, dozing_ ? ControlPlane::tick_period : period, [this] { return alerted_; });
+    alerted_ = false;
+  }
+}
+
+}  // namespace collectives::detail

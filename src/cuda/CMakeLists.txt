@@ -1,0 +1,35 @@
+# Only headers are needed to build. The libraries are loaded at run time.
+option(COLLECTIVES_CUDA "Support GPUs, if the headers of CUDA and NCCL are found" ON)
+set(has_cuda OFF)
+if(COLLECTIVES_CUDA)
+  find_path(COLLECTIVES_CUDA_INCLUDE_DIR cuda_runtime_api.h
+            HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES include)
+  find_path(COLLECTIVES_NCCL_INCLUDE_DIR nccl.h
+            HINTS ENV NCCL_HOME ${COLLECTIVES_CUDA_INCLUDE_DIR} PATH_SUFFIXES include)
+  if(COLLECTIVES_CUDA_INCLUDE_DIR)
+    set(has_cuda ON)
+  endif()
+endif()
+
+# These targets exist only where their headers do, which is how other folders tell.
+if(has_cuda)
+  add_library(collectives_cuda_headers INTERFACE IMPORTED GLOBAL)
+  target_include_directories(collectives_cuda_headers INTERFACE ${COLLECTIVES_CUDA_INCLUDE_DIR})
+  if(EXISTS ${COLLECTIVES_CUDA_INCLUDE_DIR}/cccl)
+    target_include_directories(collectives_cuda_headers INTERFACE ${COLLECTIVES_CUDA_INCLUDE_DIR}/cccl)
+  endif()
+  collectives_add_layer(collectives_cuda device_task.cc loader.cc runtime.cc)
+  target_link_libraries(collectives_cuda PRIVATE $<BUILD_INTERFACE:collectives_cuda_headers> ${CMAKE_DL_LIBS})
+else()
+  message(STATUS "Building without CUDA")
+  collectives_add_layer(collectives_cuda absent.cc device_task.cc)
+endif()
+target_link_libraries(collectives_cuda PUBLIC collectives_core)
+
+if(has_cuda AND COLLECTIVES_NCCL_INCLUDE_DIR)
+  add_library(collectives_nccl_headers INTERFACE IMPORTED GLOBAL)
+  target_include_directories(collectives_nccl_headers INTERFACE ${COLLECTIVES_NCCL_INCLUDE_DIR})
+  target_link_libraries(collectives_nccl_headers INTERFACE collectives_cuda_headers)
+else()
+  message(STATUS "Building without NCCL")
+endif()

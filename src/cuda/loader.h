@@ -1,0 +1,34 @@
+// Finding NVIDIA's libraries at run time, so that one build runs with and without them.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace collectives::detail {
+
+/// Once opened it stays so: these libraries start threads and register exit handlers.
+struct SharedLibrary {
+  void* handle = nullptr;
+  std::string path{};
+  std::string version{};
+  /// Why it cannot be used; empty if it can.
+  std::string problem{};
+
+  /// Null, and a problem, if the library lacks it.
+  void* symbol(const char* name);
+};
+
+/// Takes the copy that the process has loaded, or the one that the dynamic linker finds.
+SharedLibrary open_system_library(const std::string& soname);
+/// Failing that, looks in CUDA's usual folders and then among pip's wheels.
+SharedLibrary open_toolkit_library(const std::string& soname);
+
+}  // namespace collectives::detail
+
+// Declares a member with the name and type of a library's function, and finds it in `library`. The name
+// is expanded first, because headers map some names to versioned symbols.
+#define COLLECTIVES_NAME_OF(function) #function
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define COLLECTIVES_IMPORT(function) \
+  decltype(&::function) function =   \
+      reinterpret_cast<decltype(&::function)>(library.symbol(COLLECTIVES_NAME_OF(function)))
