@@ -14,6 +14,7 @@ namespace {
 /// `{"dp"=2, "tp"=4}`.
 std::string describe_axes(const std::vector<MeshAxis>& axes) {
   std::vector<std::string> parts;
+  parts.reserve(axes.size());
   for (const MeshAxis& axis : axes) parts.push_back(fmt::format("{}={}", quote(axis.name), axis.size));
   return fmt::format("{{{}}}", fmt::join(parts, ", "));
 }

@@ -64,14 +64,15 @@ std::shared_ptr<void> allocate_by_default(const TensorSpec& spec, Stream stream)
     if (installed.cuda == nullptr) throw Error(ErrorCode::unavailable, installed.problem);
     if (spec.size_bytes == 0) return nullptr;
     const DeviceScope scope(*installed.cuda, spec.device.index());
+    const OwnedStream borrowed(OwnedStream(), stream.handle());
     // The deleter keeps the device too, since a default stream is that of whichever device is current.
-    std::shared_ptr<void> memory = installed.cuda->allocate(spec.size_bytes, stream, stream);
+    std::shared_ptr<void> memory = installed.cuda->allocate(spec.size_bytes, borrowed);
     return {memory.get(), [memory, cuda = installed.cuda, device = spec.device.index()](void*) mutable {
               try {
                 const DeviceScope owner(*cuda, device);
                 memory.reset();
               } catch (const std::exception&) {
-                // CUDA has shut down, and its memory has gone with it.
+                memory.reset();  // CUDA is shutting down, so the device no longer matters
               }
             }};
   }
@@ -172,6 +173,7 @@ const Tensor& TensorDict::at(std::string_view name) const {
   if (const auto found = std::ranges::find(entries_, name, &Entry::first); found != end())
     return found->second;
   std::vector<std::string> names;
+  names.reserve(size());
   for (const Entry& entry : entries_) names.push_back(detail::quote(entry.first));
   detail::throw_invalid("there is no tensor named {} among {{{}}}", detail::quote(name),
                         fmt::join(names, ", "));

@@ -26,3 +26,7 @@ target_compile_definitions(startup_tests PRIVATE
   SAMPLE_JOB="$<TARGET_FILE:sample_job>"
   COLLECTIVES_PROGRAM="$<TARGET_FILE:collectives_cli>")
 add_dependencies(startup_tests sample_job collectives_cli)
+
+if(TARGET gpu_tests)
+  target_sources(gpu_tests PRIVATE cuda_tensors_test.cc)
+endif()
