@@ -64,9 +64,8 @@ std::shared_ptr<void> allocate_by_default(const TensorSpec& spec, Stream stream)
     if (installed.cuda == nullptr) throw Error(ErrorCode::unavailable, installed.problem);
     if (spec.size_bytes == 0) return nullptr;
     const DeviceScope scope(*installed.cuda, spec.device.index());
-    const OwnedStream borrowed(OwnedStream(), stream.handle());
     // The deleter keeps the device too, since a default stream is that of whichever device is current.
-    std::shared_ptr<void> memory = installed.cuda->allocate(spec.size_bytes, borrowed);
+    std::shared_ptr<void> memory = installed.cuda->allocate(spec.size_bytes, stream, stream);
     return {memory.get(), [memory, cuda = installed.cuda, device = spec.device.index()](void*) mutable {
               try {
                 const DeviceScope owner(*cuda, device);
