@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <map>
+#include <numeric>
 
 #include "core/hash.h"
 #include "core/text.h"
@@ -20,9 +21,15 @@ struct Proposal {
   std::string nonce;
 };
 
+struct Hearing {
+  std::map<int, Proposal> heard;
+  /// Whether a rank was sent a proposal and never answered.
+  bool incomplete = false;
+};
+
 /// Sends `mine` to every rank that it names and collects theirs. A rank that any of them names is drawn
 /// in too, so that ranks with different lists still reach one verdict.
-std::map<int, Proposal> swap_proposals(const Proposal& mine, std::uint64_t topic, Watch& watch) {
+Hearing swap_proposals(const Proposal& mine, std::uint64_t topic, Watch& watch) {
   Team& team = watch.team();
   std::map<int, Proposal> heard = {{team.rank(), mine}};
   std::vector<int> awaited;
@@ -51,7 +58,7 @@ std::map<int, Proposal> swap_proposals(const Proposal& mine, std::uint64_t topic
     draw_in(theirs.ranks);
     if (theirs.arguments != mine.arguments) give_up = deadline_after(std::chrono::seconds(2));
   }
-  return heard;
+  return {std::move(heard), !awaited.empty()};
 }
 
 }  // namespace
@@ -68,7 +75,8 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
     parent.refuse(call, Error(ErrorCode::invalid_argument, why));
   };
   if (team.is_answering(topic))
-    refuse(fmt::format("the key {} is taken, but each group needs its own", quote(key)));
+    refuse(fmt::format("the key {} is taken by a group or by a call that failed, but each needs its own",
+                       quote(key)));
   if (std::ranges::count(ranks, rank()) == 0) {
     refuse(fmt::format("rank {} is not in {}, but only members may call it", rank(), describe_list(ranks)));
   }
@@ -79,13 +87,19 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
   const Settings settings = parent.settings().with(options, fmt::format("{}/{}", name(), key));
   GroupPair child;
   parent.perform(call, objection ? parent.settings().timeout : settings.timeout, [&](Watch& watch) {
-    const std::map<int, Proposal> heard = swap_proposals(mine, topic, watch);
+    const auto [heard, incomplete] = swap_proposals(mine, topic, watch);
     Opinions opinions = team.opinions();
     for (const auto& [from, proposal] : heard) opinions.add(from, proposal.arguments);
     if (!opinions.unanimous()) {
       objection =
           opinions.violation("the ranks disagree on the arguments",
                              "Every member must pass the same ranks, in one order, and the same options.");
+    }
+    if (incomplete) {
+      // The absent rank gets the verdict if it comes late, but would take the same mail for a later call's.
+      std::vector<int> everyone(static_cast<std::size_t>(team.size()));
+      std::iota(everyone.begin(), everyone.end(), 0);
+      parent.spoilt_keys.push_back(team.answer_outsiders(topic, std::move(everyone), {}));
     }
     if (objection) return;
     child = GroupPair::make(team.plane(), hash_text(heard.begin()->second.nonce, team.id()),
