@@ -7,3 +7,4 @@ function(collectives_add_example name expected)
 endfunction()
 
 collectives_add_example(all_reduce "^the mean over 4 ranks is 1.5, by shm\n$" -n 4)
+collectives_add_example(elastic_training "3 ranks go on from step 40\n.*right, and identical on 3 ranks\n" -n 4 --keep-going)

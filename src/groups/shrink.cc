@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <map>
+#include <numeric>
 
 #include "core/errors.h"
 #include "core/hash.h"
@@ -33,8 +34,8 @@ class Shrink {
     fail_parent();
     settle(*parent_.cpu);
     settle(*parent_.device);
-    std::vector<int> candidates;
-    for (int rank = 0; rank < team_.size(); ++rank) candidates.push_back(rank);
+    std::vector<int> candidates(static_cast<std::size_t>(team_.size()));
+    std::iota(candidates.begin(), candidates.end(), 0);
     for (;; ++attempt_) {
       const auto survivors = WireReader(call_roll(candidates)).get<std::vector<Survivor>>();
       candidates.clear();

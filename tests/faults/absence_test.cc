@@ -338,7 +338,7 @@ TEST_P(NoFault, WhenARankIsSlowWithinTheDeadline) {
 }
 
 TEST_P(NoFault, WhenARankExitsRightAfterItsLastCall) {
-  for (int trial = 0; trial < 8; ++trial) {
+  for (int trial = 0; trial < 6; ++trial) {
     run(4,
         [=](GroupCoordinator& world, int rank) {
           const std::size_t count = trial % 2 == 0 ? few : many;

@@ -24,7 +24,8 @@ void Opinions::add(int rank, const std::string& opinion) {
 
 Failure Opinions::violation(std::string_view headline, std::string_view advice) const {
   std::vector<Camp> camps = camps_;
-  std::ranges::stable_sort(camps, std::greater(), [](const Camp& camp) { return camp.ranks.size(); });
+  std::ranges::sort(camps, {},
+                    [](const Camp& camp) { return std::pair(-std::ssize(camp.ranks), camp.ranks[0]); });
   const bool has_majority = camps.size() > 1 && camps[0].ranks.size() > camps[1].ranks.size();
   Failure failure{.code = ErrorCode::contract_violation, .cause = std::string(headline)};
   for (const Camp& camp : camps) {

@@ -175,10 +175,12 @@ Fd Team::dial(int to, std::uint64_t topic, Watch& watch) {
 
 Message Team::receive(int from, std::uint64_t topic, Watch& watch) {
   for (Milliseconds nap(0);; nap = watch.poll(from)) {
+    const bool no_more_mail = plane_->has_hung_up(world_ranks_[from]);
     if (auto mail = try_receive({&from, 1}, topic, deadline_after(nap))) {
       watch.progressed();
       return std::move(mail->second);
     }
+    if (no_more_mail) note_broken_link(from);
   }
 }
 

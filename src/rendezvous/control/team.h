@@ -63,7 +63,7 @@ class Team {
   /// stands for all members in a collective, and for none elsewhere.
   std::optional<Failure> doom(const Signature& call, std::span<const int> awaited, TimePoint idle_since);
 
-  /// Notes that a data connection ended while more was needed from it, so that doom() need not allow for
+  /// Notes that a connection ended while more was needed from it, so that doom() need not allow for
   /// what that rank may have sent.
   void note_broken_link(int rank);
 
