@@ -77,4 +77,15 @@ std::optional<Failure> find_objection(Group& parent, const SplitRanks& lists, co
   return std::nullopt;
 }
 
+ChildGuard::~ChildGuard() {
+  if (!child_.cpu || std::uncaught_exceptions() == exceptions_) return;
+  for (Team* team : {&child_.device->team(), &child_.cpu->team(), &parent_}) {
+    if (const std::optional<Failure> failure = team->failure()) {
+      child_.device->team().fail(*failure);
+      child_.cpu->team().fail(*failure);
+      return;
+    }
+  }
+}
+
 }  // namespace collectives::detail

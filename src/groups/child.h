@@ -1,6 +1,7 @@
 // What split_group(), new_group() and the mesh share: judging their arguments.
 #pragma once
 
+#include <exception>
 #include <optional>
 
 #include "groups/group.h"
@@ -19,5 +20,20 @@ std::optional<Failure> compare_arguments(Group& parent, const std::string& mine,
 /// Why children cannot be made from these arguments, if they cannot. Every rank that has the same
 /// arguments finds the same.
 std::optional<Failure> find_objection(Group& parent, const SplitRanks& lists, const GroupOptions& options);
+
+/// If a failure takes this rank out of making `child`, the members that are still at it get that same
+/// failure. Otherwise they would only see this rank leave.
+class ChildGuard {
+ public:
+  ChildGuard(Team& parent, const GroupPair& child) noexcept : parent_(parent), child_(child) {}
+  ChildGuard(const ChildGuard&) = delete;
+  ChildGuard& operator=(const ChildGuard&) = delete;
+  ~ChildGuard();
+
+ private:
+  Team& parent_;
+  const GroupPair& child_;
+  int exceptions_ = std::uncaught_exceptions();
+};
 
 }  // namespace collectives::detail

@@ -86,6 +86,7 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
   std::optional<Failure> objection = find_objection(parent, {ranks}, options);
   const Settings settings = parent.settings().with(options, fmt::format("{}/{}", name(), key));
   GroupPair child;
+  const ChildGuard guard(team, child);
   parent.perform(call, objection ? parent.settings().timeout : settings.timeout, [&](Watch& watch) {
     const auto [heard, incomplete] = swap_proposals(mine, topic, watch);
     Opinions opinions = team.opinions();
@@ -113,6 +114,8 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
     for (const int member : ranks) {
       if (member != rank()) team.receive(member, ready, watch);
     }
+    // A member that gave up before this rank had registered the child could say so only in the parent.
+    if (team.failed()) throw team.error(call);
   });
   if (objection) throw team.word(*objection, call);
   child.connect();

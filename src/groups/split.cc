@@ -44,6 +44,7 @@ std::optional<GroupCoordinator> GroupCoordinator::split_group(
 
   // The child is registered before the ranks meet, so that none can write to a rank that lacks it.
   GroupPair child;
+  const ChildGuard guard(team, child);
   for (const std::vector<int>& list : lists) {
     if (objection || std::ranges::count(list, rank()) == 0) continue;
     child = GroupPair::make(team.plane(), mix(mix(team.id(), call.sequence), static_cast<unsigned>(list[0])),
