@@ -4,6 +4,7 @@ add_subdirectory(multiproc)
 add_subdirectory(launch)
 add_subdirectory(bench)
 add_subdirectory(soak)
+add_subdirectory(threads)
 add_subdirectory(tracing)
 add_subdirectory(groups) # after gpu, whose program it adds a test to
 add_subdirectory(faults)

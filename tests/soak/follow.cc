@@ -80,7 +80,11 @@ class Follower {
         pending_.emplace_back([work] { work->wait(); });
       });
     } else if (start_call(step.group, checked)) {
-      call.kind == Kind::isend_irecv ? pending_.push_back(complete) : complete();
+      if (call.kind == Kind::isend_irecv) {
+        pending_.emplace_back(complete);
+      } else {
+        complete();
+      }
     }
     finish_pending(index % 3);
   }
