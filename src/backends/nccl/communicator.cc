@@ -63,7 +63,8 @@ struct NcclCommunicator::Handle {
       orderly&& error == ncclSuccess&& finalize() ? api.ncclCommDestroy(comm) : api.ncclCommAbort(comm);
     }
     if (child != nullptr) api.ncclCommAbort(child);
-    memory.reset();
+    const std::lock_guard lock(mutex);
+    memory.clear();
   }
 
   const NcclApi& api = nccl_api();
@@ -74,7 +75,7 @@ struct NcclCommunicator::Handle {
   bool closed = false;
   ncclResult_t error = ncclSuccess;
   std::string error_text;
-  std::shared_ptr<void> memory;
+  std::vector<std::shared_ptr<void>> memory;
 };
 
 void poll_members(Watch& watch) {
@@ -169,7 +170,7 @@ Failure NcclCommunicator::failure(const Team& team, ErrorCode code) {
 
 void NcclCommunicator::keep(std::shared_ptr<void> memory) {
   const std::lock_guard lock(handle_->mutex);
-  if (!handle_->closed) handle_->memory = std::move(memory);
+  handle_->memory.push_back(std::move(memory));
 }
 
 // Aborting one communicator can wait for the kernels of another, so aborts that run one after the other can

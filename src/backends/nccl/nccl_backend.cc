@@ -66,14 +66,12 @@ class NcclBackend final : public Backend {
         strict_(team_.plane()->config().strict_check),
         communicator_(std::move(communicator)),
         lane_(cuda.make_stream()),
-        uploads_(cuda.make_stream()),
-        downloads_(cuda.make_stream()),
+        copies_(cuda.make_stream()),
         mark_(cuda.make_event(false)) {
     constexpr std::array<std::byte, 1> zero{};
-    DeviceMemory token = upload(zero, true, lane_.get());
+    DeviceMemory token = copy_to_device(zero, true);
     barrier_token_ = Buffer(token.get(), 1, DataType::uint8, device);
-    // A pair's members go in reverse order, so the stream outlives what is freed on it.
-    communicator_->keep(std::make_shared<std::pair<OwnedStream, DeviceMemory>>(lane_, std::move(token)));
+    communicator_->keep(std::move(token));
     team_.status().defer();
     watchdog_.emplace(cuda, device.index(), team_, *communicator_);
   }
@@ -83,7 +81,7 @@ class NcclBackend final : public Backend {
       DeviceTask(cuda_, device_.index(), [this] {
         finish_calls();
         watchdog_.reset();
-        mark_ = lane_ = uploads_ = downloads_ = nullptr;
+        mark_ = lane_ = copies_ = nullptr;
         communicator_->close(!team_.failed());
       }).get();
     } catch (const std::exception& error) {
@@ -121,7 +119,7 @@ class NcclBackend final : public Backend {
     if (std::ranges::all_of(transfers, is_on_cpu, &Transfer::buffer)) stream = lane_.get();
     if (cuda_.is_capturing(stream))
       throw_invalid("the stream is being captured, but a buffer is in CPU memory");
-    const Lodging lodging = lodge(transfers, stream);
+    const Lodging lodging = lodge(transfers);
     launch(flight, lodging.transfers, stream);
     await_all(watch.timeout());
     bring_back(transfers, lodging);
@@ -134,7 +132,7 @@ class NcclBackend final : public Backend {
     Flight& flight = watchdog_->prepare(watch);
     auto posted = std::make_shared<Posted>(*watchdog_, flight, cuda_, device_.index(), on_cpu);
     if (on_cpu) {
-      const Lodging lodging = lodge({&transfer, 1}, lane_.get());
+      const Lodging lodging = lodge({&transfer, 1});
       flight.on_landing = [this, transfer, lodging] { bring_back({&transfer, 1}, lodging); };
       flight.completion = posted;
       launch(flight, lodging.transfers, lane_.get());
@@ -274,25 +272,34 @@ class NcclBackend final : public Backend {
         team_.rank());
   }
 
-  // CPU buffers are copied whole, since peers with CUDA buffers make one call. The copies are made on idle
-  // streams and waited for, so no failure can leave one of them pending on the caller's memory.
+  // CPU buffers are copied whole, since peers with CUDA buffers make one call. The copies are made on an idle
+  // stream and waited for, so no failure can leave one of them pending on the caller's memory.
 
-  DeviceMemory upload(const ConstBuffer& buffer, bool with_contents, Stream used_on) {
+  DeviceMemory copy_to_device(const ConstBuffer& buffer, bool with_contents) {
+    const DeviceMemory memory = cuda_.allocate(buffer.size_bytes(), copies_.get(), copies_.get());
+    if (with_contents) cuda_.copy(memory.get(), buffer.data(), buffer.size_bytes(), copies_.get());
+    cuda_.synchronize(copies_.get());
+    // A pair's members go in reverse order, so the stream outlives what is freed on it.
+    return {std::make_shared<std::pair<OwnedStream, DeviceMemory>>(copies_, memory), memory.get()};
+  }
+
+  /// After a failure NCCL may use the memory until its abort has finished.
+  DeviceMemory upload(const ConstBuffer& buffer, bool with_contents) {
     if (is_empty(buffer)) return nullptr;
-    DeviceMemory memory = cuda_.allocate(buffer.size_bytes(), uploads_.get(), used_on);
-    if (with_contents) cuda_.copy(memory.get(), buffer.data(), buffer.size_bytes(), uploads_.get());
-    cuda_.synchronize(uploads_.get());
-    return memory;
+    const DeviceMemory memory = copy_to_device(buffer, with_contents);
+    return {memory.get(), [this, memory](void*) {
+              if (team_.failed()) communicator_->keep(memory);
+            }};
   }
 
   void download(void* to, const DeviceMemory& from, std::size_t bytes) {
-    cuda_.copy(to, from.get(), bytes, downloads_.get());
-    cuda_.synchronize(downloads_.get());
+    cuda_.copy(to, from.get(), bytes, copies_.get());
+    cuda_.synchronize(copies_.get());
   }
 
   void run_from_cpu(const Op& op, Watch& watch) {
-    const DeviceMemory in = upload(op.in, true, lane_.get());
-    const DeviceMemory out = upload(op.out, false, lane_.get());
+    const DeviceMemory in = upload(op.in, true);
+    const DeviceMemory out = upload(op.out, false);
     Op on_device = op;
     on_device.in = ConstBuffer(in.get(), op.in.count(), op.in.type(), device_);
     on_device.out = Buffer(out.get(), op.out.count(), op.out.type(), device_);
@@ -301,11 +308,11 @@ class NcclBackend final : public Backend {
     download(op.out.data(), out, op.out.size_bytes());
   }
 
-  Lodging lodge(std::span<const Transfer> transfers, Stream stream) {
+  Lodging lodge(std::span<const Transfer> transfers) {
     Lodging lodging;
     for (const Transfer& transfer : transfers) {
       const bool on_cpu = is_on_cpu(transfer.buffer());
-      lodging.copies.push_back(on_cpu ? upload(transfer.buffer(), transfer.is_send(), stream) : nullptr);
+      lodging.copies.push_back(on_cpu ? upload(transfer.buffer(), transfer.is_send()) : nullptr);
       lodging.transfers.push_back(on_cpu ? relocated(transfer, lodging.copies.back().get(), device_)
                                          : transfer);
     }
@@ -327,8 +334,7 @@ class NcclBackend final : public Backend {
   bool strict_;
   std::unique_ptr<NcclCommunicator> communicator_;
   OwnedStream lane_;  // where calls on CPU buffers run
-  OwnedStream uploads_;
-  OwnedStream downloads_;
+  OwnedStream copies_;
   Event mark_;
   Buffer barrier_token_;
   std::optional<Watchdog> watchdog_;
