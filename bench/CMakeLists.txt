@@ -6,6 +6,13 @@ target_link_libraries(bench_workload PUBLIC collectives_core)
 collectives_add_layer(bench_sweep sweep/options.cc sweep/report.cc sweep/sweep.cc)
 target_link_libraries(bench_sweep PUBLIC bench_workload collectives::collectives PRIVATE CLI11::CLI11)
 
+if(TARGET collectives_nccl_headers)
+  target_sources(bench_sweep PRIVATE sweep/gpu_platform.cc)
+  target_link_libraries(bench_sweep PRIVATE collectives_nccl_headers)
+else()
+  target_sources(bench_sweep PRIVATE sweep/gpu_absent.cc)
+endif()
+
 collectives_add_program(allreduce_bench sweep/main.cc)
 target_link_libraries(allreduce_bench PRIVATE bench_sweep collectives_launch collectives_rendezvous)
 

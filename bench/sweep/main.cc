@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <iostream>
 
+#include "cuda/runtime.h"
 #include "launch/cores.h"
 #include "launch/launch.h"
 #include "rendezvous/launcher_env.h"
+#include "sweep/gpu_platform.h"
 #include "sweep/sweep.h"
 
 namespace collectives::bench {
@@ -28,7 +30,10 @@ std::optional<int> launched_size() {
   return launched ? std::optional(launch.size) : std::nullopt;
 }
 
-int default_ranks() { return std::clamp(static_cast<int>(detail::allowed_cores().size()), 2, 8); }
+int default_ranks(const Options& options) {
+  if (options.backend == BackendKind::nccl) return std::max(detail::load_cuda().device_count, 1);
+  return std::clamp(static_cast<int>(detail::allowed_cores().size()), 2, 8);
+}
 
 int start_ranks(int ranks, std::vector<std::string> arguments) {
   arguments.insert(arguments.begin(), detail::this_program());
@@ -46,8 +51,9 @@ int run_rank(const Options& options) {
 
   GroupCoordinator world = init(group_options);
   const ProcessGroup& group = on_device ? world.device_group() : world.cpu_group();
-  CpuPlatform platform(group);
-  return run_sweep(options, world.cpu_group(), platform, group.backend_name(), std::cout);
+  const std::unique_ptr<Platform> platform =
+      on_device ? make_gpu_platform(world, options.bare) : std::make_unique<CpuPlatform>(group);
+  return run_sweep(options, world.cpu_group(), *platform, group.backend_name(), std::cout);
 }
 
 int run(const std::vector<std::string>& arguments) {
@@ -56,7 +62,7 @@ int run(const std::vector<std::string>& arguments) {
     const std::optional<Options> options = parse_options(arguments);
     if (!options) return 0;
     const std::optional<int> launched = launched_size();
-    const int ranks = launched ? *launched : options->ranks.value_or(default_ranks());
+    const int ranks = launched ? *launched : options->ranks.value_or(default_ranks(*options));
     check_rank_count(*options, ranks);
 
     status_of_error = 1;

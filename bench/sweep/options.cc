@@ -36,6 +36,7 @@ struct Words {
   std::string average = "1";
   std::string gpus = "1";
   std::string threads = "1";
+  bool bare = false;
 };
 
 void declare(CLI::App& app, Words& words) {
@@ -68,6 +69,7 @@ void declare(CLI::App& app, Words& words) {
   add("-g,--ngpus", words.gpus, "N", "Only 1: each rank is a process");
   add("-t,--nthreads", words.threads, "N", "Only 1, likewise");
   add("--json", words.json, "FILE", "Also write the results to this file");
+  app.add_flag("--bare", words.bare, "With nccl, also time bare NCCL calls");
   app.set_version_flag("--version", std::string(version()));
 }
 
@@ -156,6 +158,13 @@ Options interpret(const Words& words) {
   options.checks = parse_int("-c", words.checks, 0);
   options.average = static_cast<Average>(parse_int("-a", words.average, 0, 3));
   options.json_path = words.json;
+  options.bare = words.bare;
+
+  if (options.backend == BackendKind::nccl) {
+    if (options.ops.size() > 1) std::erase_if(options.ops, detail::is_bitwise);
+  } else if (options.bare) {
+    throw_invalid("--bare times NCCL, so it needs --backend nccl");
+  }
 
   if (words.gpus != "1") throw_invalid("-g is {}, but must be 1: use --ranks", quote(words.gpus));
   if (words.threads != "1") throw_invalid("-t is {}, but must be 1: use --ranks", quote(words.threads));

@@ -32,6 +32,8 @@ struct Options {
   int checks = 1;
   Average average = Average::mean;
   std::string json_path;
+  /// Also time bare NCCL calls.
+  bool bare = false;
 };
 
 /// `arguments` leaves out the program's name. Returns nullopt after printing the help or the version, and

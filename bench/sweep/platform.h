@@ -12,6 +12,9 @@
 
 namespace collectives::bench {
 
+/// Who makes the calls: this library, or NCCL alone on one of its two kinds of communicator.
+enum class Caller { library, bare_non_blocking, bare_blocking };
+
 /// Where the sweep's buffers live, and how its calls are made and timed.
 class Platform {
  public:
@@ -21,6 +24,8 @@ class Platform {
   virtual std::shared_ptr<std::byte> allocate(std::size_t bytes) = 0;
   /// Between host memory and allocate()'s, in either direction.
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+  /// Only a GPU has a choice.
+  virtual void choose(Caller /*caller*/) {}
   /// Makes the call `times` times, and returns the seconds until the last has finished.
   virtual double run(const Case& call, const Arguments& arguments, int times) = 0;
 };

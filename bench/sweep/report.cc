@@ -51,6 +51,29 @@ std::string to_json(const Case& call, const std::optional<Measurement>& measurem
       measurement->iterations, measurement->wrong ? std::to_string(*measurement->wrong) : "null");
 }
 
+std::string to_json(const std::optional<BareTimes>& bare) {
+  if (!bare) return "";
+  return fmt::format(R"(, "bare_non_blocking_us": {:.6g}, "bare_blocking_us": {:.6g})",
+                     bare->non_blocking * 1e6, bare->blocking * 1e6);
+}
+
+/// As comments, so that scripts which read the main table skip it.
+void print_bare_times(std::ostream& out, std::span<const Row> rows) {
+  out << fmt::format(
+      "# Beside bare NCCL, out of place, in us. The overhead is ours less non-blocking.\n"
+      "#{:>11} {:>9} {:>10} {:>13} {:>10} {:>10}\n",
+      "size", "type", "ours", "non-blocking", "blocking", "overhead");
+  for (const Row& row : rows) {
+    if (!row.bare) continue;
+    const double ours = row.out_of_place.seconds * 1e6;
+    const double non_blocking = row.bare->non_blocking * 1e6;
+    out << fmt::format("#{:>11} {:>9} {:>10.2f} {:>13.2f} {:>10.2f} {:>10.2f}\n", row.call.size_bytes(),
+                       type_column(row.call.type), ours, non_blocking, row.bare->blocking * 1e6,
+                       ours - non_blocking);
+  }
+  out << "#\n" << std::flush;
+}
+
 }  // namespace
 
 std::uint64_t total_wrong(std::span<const Row> rows) {
@@ -94,6 +117,7 @@ void print_summary(std::ostream& out, std::span<const Row> rows) {
                      checked ? fmt::format("{} {}", wrong, wrong == 0 ? "OK" : "FAILED") : "not checked",
                      sum / count)
       << std::flush;
+  if (rows.back().bare) print_bare_times(out, rows);
 }
 
 void write_json(std::ostream& out, std::span<const Row> rows, std::string_view backend, int ranks) {
@@ -104,11 +128,11 @@ void write_json(std::ostream& out, std::span<const Row> rows, std::string_view b
     out << (&row == rows.data() ? "\n" : ",\n")
         << fmt::format(
                R"(  {{"collective": "{}", "size": {}, "count": {}, "type": "{}", "op": {}, "root": {}, )"
-               R"("out_of_place": {}, "in_place": {}}})",
+               R"("out_of_place": {}, "in_place": {}{}}})",
                to_string(call.collective), call.size_bytes(), call.count, to_string(call.type),
                reduces(call.collective) ? fmt::format(R"("{}")", to_string(call.op)) : "null",
                is_rooted(call.collective) ? std::to_string(call.root) : "null",
-               to_json(call, row.out_of_place), to_json(call, row.in_place));
+               to_json(call, row.out_of_place), to_json(call, row.in_place), to_json(row.bare));
   }
   out << "\n]}\n" << std::flush;
 }

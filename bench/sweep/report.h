@@ -19,10 +19,17 @@ struct Measurement {
   std::optional<std::uint64_t> wrong{};
 };
 
+/// Seconds for one bare NCCL call, out of place.
+struct BareTimes {
+  double non_blocking = 0;
+  double blocking = 0;
+};
+
 struct Row {
   Case call;
   Measurement out_of_place;
   std::optional<Measurement> in_place;
+  std::optional<BareTimes> bare{};
 };
 
 std::uint64_t total_wrong(std::span<const Row> rows);

@@ -51,7 +51,13 @@ class Sweep {
         host_(allocate_host(options.sizes.back())) {}
 
   Row measure_row(Case call) {
+    call.rounds_every_step = platform_.device().is_cuda();
     Row row{.call = call, .out_of_place = measure(call), .in_place = std::nullopt};
+    // NCCL has no barrier, and does nothing for an empty call.
+    if (options_.bare && call.count != 0) {
+      row.bare = {time_bare(call, Caller::bare_non_blocking, row.out_of_place.iterations),
+                  time_bare(call, Caller::bare_blocking, row.out_of_place.iterations)};
+    }
     call.in_place = true;
     if (has_in_place_form(call.collective)) row.in_place = measure(call);
     return row;
@@ -67,6 +73,15 @@ class Sweep {
     result.seconds = time(call, arguments, result.iterations, options_.average) / result.iterations;
     if (options_.checks > 0) result.wrong = check(call, arguments);
     return result;
+  }
+
+  double time_bare(const Case& call, Caller caller, int iterations) {
+    const Arguments arguments = place(call, control_.rank(), first_.get(), second_.get(), platform_.device());
+    platform_.choose(caller);
+    platform_.run(call, arguments, options_.warmup_iterations.value_or(1 + iterations / 10));
+    const double seconds = time(call, arguments, iterations, options_.average) / iterations;
+    platform_.choose(Caller::library);
+    return seconds;
   }
 
   /// The input goes last, because it may lie inside the output.

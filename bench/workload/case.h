@@ -51,6 +51,8 @@ struct Case {
   /// Elements in one block.
   std::size_t count = 0;
   bool in_place = false;
+  /// An average is rounded once for each rank, as NCCL's is, and not once in all.
+  bool rounds_every_step = false;
 
   /// Of the larger buffer.
   std::size_t size_bytes() const { return count * size_of(type) * block_count(collective, ranks); }

@@ -116,7 +116,8 @@ bool element_matches(const Case& call, const std::byte* got, const std::byte* ex
   // Only a floating-point average is rounded, and dividing and multiplying by 1/n may differ in the last
   // place. Its values are not negative, so neighbouring numbers have neighbouring bits.
   const bool rounded = reduces(call.collective) && call.op == ReduceOp::avg && detail::is_floating(call.type);
-  return std::max(a, b) - std::min(a, b) <= (rounded ? 1U : 0U);
+  const unsigned roundings = call.rounds_every_step ? 2 * static_cast<unsigned>(call.ranks) : 1;
+  return std::max(a, b) - std::min(a, b) <= (rounded ? roundings : 0U);
 }
 
 /// Compares `got` with the repeated `tile`, starting `offset` bytes into the repetition.
