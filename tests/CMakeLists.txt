@@ -6,5 +6,6 @@ add_subdirectory(bench)
 add_subdirectory(soak)
 add_subdirectory(threads)
 add_subdirectory(tracing)
-add_subdirectory(groups) # after gpu, whose program it adds a test to
 add_subdirectory(faults)
+add_subdirectory(gpu)
+add_subdirectory(groups) # after gpu, whose program it adds a test to
