@@ -303,6 +303,27 @@ TEST_P(Chain, FindsAStoppedRankThatLeftNoWordOfItsGroup) {
       {1, 2});
 }
 
+TEST_P(Chain, PassesOverARankThatHasJustGotOverItsError) {
+  run(3,
+      [](GroupCoordinator& world, int rank) {
+        auto near = world.split_group({{0, 1}});
+        auto far = world.split_group({{1, 2}});
+        auto alone = world.split_group({{1}});
+        stage::meet(0, 3);
+        if (rank == 2) return stage::stop();
+        stage::await_stopped(2);
+        stage::meet(1, 2);
+        if (rank == 1) {
+          expect_error(error_of([&] { far->barrier(one_second); }), ErrorCode::timeout, {2});
+          alone->barrier();
+          return stage::await(2);
+        }
+        expect_error(error_of([&] { near->barrier({.timeout = 1250ms}); }), ErrorCode::timeout, {2});
+        stage::arrive(2);
+      },
+      {2});
+}
+
 TEST_P(Chain, PassesOverARankThatIsBusyWithItsError) {
   run(3,
       [](GroupCoordinator& world, int rank) {

@@ -73,6 +73,10 @@ void ControlPlane::dispatch(int from, Message message) {
       if (team != nullptr && team->rank_of(from) >= 0) team->fail(read_failure(body));
       return;
     case MessageKind::setback:
+      if (peers_[from].setback) {
+        peers_[from].former_setback = *peers_[from].setback;
+        peers_[from].recovered = Clock::now();
+      }
       peers_[from].setback = body.done() ? std::nullopt : std::optional(read_failure(body));
       return;
     case MessageKind::obituary:
@@ -205,7 +209,7 @@ void ControlPlane::probe() {
   ask_everyone();
 }
 
-std::vector<Sighting> ControlPlane::survey() {
+std::vector<Sighting> ControlPlane::survey(TimePoint excused_since) {
   std::unique_lock lock(mutex_);
   std::vector<Sighting> sightings(peers_.size());
   // The page is read first: a rank that arrives during the survey was still late.
@@ -227,7 +231,13 @@ std::vector<Sighting> ControlPlane::survey() {
   }
   for (int other = 0; other < size(); ++other) {
     if (!is_local(other)) sightings[other].status = peers_[other].status;
-    sightings[other].setback = peers_[other].setback;
+    const Peer& peer = peers_[other];
+    const auto is_silent = [&](int culprit) { return sightings[culprit].state == Sighting::State::silent; };
+    sightings[other].setback = peer.setback;
+    if (!peer.setback && peer.recovered > excused_since &&
+        std::ranges::all_of(peer.former_setback.culprits, is_silent)) {
+      sightings[other].setback = peer.former_setback;
+    }
   }
   return sightings;
 }

@@ -72,7 +72,9 @@ class ControlPlane {
 
   /// Asks every rank for its status. Calling it `patience` before survey() spares that the wait.
   void probe();
-  std::vector<Sighting> survey();
+  /// A rank that got over a setback after `excused_since` is still catching up, and is shown with it if
+  /// the ranks behind it are still silent.
+  std::vector<Sighting> survey(TimePoint excused_since = TimePoint::max());
   /// Fails this rank's teams in which another rank is stuck waiting for it.
   void release_waiters(std::span<const Sighting> sightings, const Failure& failure);
 
@@ -85,6 +87,8 @@ class ControlPlane {
     std::uint64_t answered = 0;  // the last query that it answered
     RankStatus status;
     std::optional<Failure> setback;
+    Failure former_setback;
+    TimePoint recovered{};
     bool owes_receipt = false;
   };
 

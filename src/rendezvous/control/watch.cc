@@ -31,7 +31,9 @@ Milliseconds Watch::poll(std::span<const int> awaited) {
               .call = call_,
               .timeout = timeout_};
   for (const int rank : awaited) stall.awaited.push_back(team_.world_ranks()[rank]);
-  const std::vector<Sighting> sightings = plane.survey();
+  // A rank that timed out elsewhere just before this wait did is on its way here, and not at fault.
+  const std::vector<Sighting> sightings =
+      plane.survey(std::max(idle_since_, Clock::now() - std::chrono::seconds(1)));
   check(awaited);
   // A rank that came just as the deadline passed leaves nobody to blame, and the call is about to move.
   if (reprieve_ == TimePoint{} && all_have_come(stall, sightings)) {
