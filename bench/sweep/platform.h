@@ -32,7 +32,7 @@ class Platform {
 
 class CpuPlatform : public Platform {
  public:
-  explicit CpuPlatform(Communicator group) : group_(std::move(group)) {}
+  explicit CpuPlatform(const Communicator& group) : group_(group) {}
 
   Device device() const override { return Device::cpu(); }
   std::shared_ptr<std::byte> allocate(std::size_t bytes) override { return allocate_host(bytes); }

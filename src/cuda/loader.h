@@ -28,7 +28,8 @@ SharedLibrary open_toolkit_library(const std::string& soname);
 // Declares a member with the name and type of a library's function, and finds it in `library`. The name
 // is expanded first, because headers map some names to versioned symbols.
 #define COLLECTIVES_NAME_OF(function) #function
-// NOLINTNEXTLINE(bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses): a member's name
 #define COLLECTIVES_IMPORT(function) \
   decltype(&::function) function =   \
       reinterpret_cast<decltype(&::function)>(library.symbol(COLLECTIVES_NAME_OF(function)))
+// NOLINTEND(bugprone-macro-parentheses)

@@ -14,6 +14,7 @@ std::string format_version(int version) { return fmt::format("{}.{}", version / 
 
 struct Api {
   SharedLibrary& library;
+  // NOLINTBEGIN(readability-identifier-naming)
   COLLECTIVES_IMPORT(cudaDeviceGetAttribute);
   COLLECTIVES_IMPORT(cudaDriverGetVersion);
   COLLECTIVES_IMPORT(cudaEventCreateWithFlags);
@@ -40,6 +41,7 @@ struct Api {
   COLLECTIVES_IMPORT(cudaStreamSynchronize);
   COLLECTIVES_IMPORT(cudaStreamWaitEvent);
   COLLECTIVES_IMPORT(cudaThreadExchangeStreamCaptureMode);
+  // NOLINTEND(readability-identifier-naming)
 };
 
 class Runtime final : public Cuda {

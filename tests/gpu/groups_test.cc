@@ -1,6 +1,8 @@
 // Choosing devices and backends, splitting, streams and graphs.
 #include <dlfcn.h>
 
+#include <cstdlib>
+#include <filesystem>
 #include <thread>
 
 #include "backends/gpu_report.h"
@@ -273,6 +275,26 @@ TEST(StandInChoice, TheReportListsEachGpu) {
     EXPECT_TRUE(report.runtime.path.starts_with(STAND_IN_FOLDER) && report.nccl.version.starts_with("2."));
     ASSERT_EQ(report.gpus.size(), 2U);
     EXPECT_EQ(report.gpus[1].uuid, "GPU-00000000-0000-0000-0000-00000000000a");
+  });
+}
+
+TEST(StandInChoice, ALibraryIsFoundInAPipWheel) {
+  run_job_on(Rig::stand_in, {.ranks = 1}, [] {
+    namespace fs = std::filesystem;
+    const std::string soname = "libwheel.so.2";
+    EXPECT_NE(detail::open_toolkit_library(soname).problem.find("LD_LIBRARY_PATH"), std::string::npos);
+    std::string environment = fs::temp_directory_path() / "wheel-XXXXXX";
+    ASSERT_NE(::mkdtemp(environment.data()), nullptr);
+    const fs::path folder = fs::path(environment) / "lib/python3.12/site-packages/nvidia/nccl/lib";
+    fs::create_directories(folder);
+    fs::create_symlink(STAND_IN_FOLDER "/libnccl.so.2", folder / soname);
+    ::setenv("VIRTUAL_ENV", environment.c_str(), 1);
+    detail::SharedLibrary library = detail::open_toolkit_library(soname);
+    fs::remove_all(environment);
+    EXPECT_EQ(library.path, folder / soname);
+    EXPECT_NE(library.symbol("ncclCommSplit"), nullptr);
+    EXPECT_EQ(library.symbol("ncclNoSuchCall"), nullptr);
+    EXPECT_NE(library.problem.find("lacks ncclNoSuchCall"), std::string::npos);
   });
 }
 

@@ -23,6 +23,7 @@ const detail::Cuda& cuda();
 /// What the tests call and the library does not.
 struct TestCalls {
   detail::SharedLibrary library = detail::load_cuda().runtime;
+  // NOLINTBEGIN(readability-identifier-naming)
   COLLECTIVES_IMPORT(cudaGraphDestroy);
   COLLECTIVES_IMPORT(cudaGraphExecDestroy);
   COLLECTIVES_IMPORT(cudaGraphInstantiate);
@@ -30,6 +31,7 @@ struct TestCalls {
   COLLECTIVES_IMPORT(cudaLaunchHostFunc);
   COLLECTIVES_IMPORT(cudaStreamBeginCapture);
   COLLECTIVES_IMPORT(cudaStreamEndCapture);
+  // NOLINTEND(readability-identifier-naming)
 };
 
 }  // namespace collectives::test

@@ -10,6 +10,7 @@ namespace collectives::detail {
 
 struct NcclApi {
   SharedLibrary library;
+  // NOLINTBEGIN(readability-identifier-naming)
   COLLECTIVES_IMPORT(ncclAllGather);
   COLLECTIVES_IMPORT(ncclAllReduce);
   COLLECTIVES_IMPORT(ncclBroadcast);
@@ -29,6 +30,7 @@ struct NcclApi {
   COLLECTIVES_IMPORT(ncclReduce);
   COLLECTIVES_IMPORT(ncclReduceScatter);
   COLLECTIVES_IMPORT(ncclSend);
+  // NOLINTEND(readability-identifier-naming)
 };
 
 /// The functions may be called only if the library has no problem.
