@@ -102,6 +102,7 @@ class Runner:
         with ExitStack() as cleanup:
             shared = {
                 "COLLECTIVES_CPU_BACKEND": contender.backend,
+                "COMPARE_SHARED": f"{contender.shared_buffers:d}",
                 "COLLECTIVES_TOKEN": secrets.token_hex(16),
                 "COMPARE_STORE": cleanup.enter_context(tempfile.TemporaryDirectory(prefix="compare-")),
             }

@@ -26,6 +26,7 @@ class Contender:
     label: str
     program: str
     backend: str = "auto"
+    shared_buffers: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class ProbeTable:
 
 
 SHM = Contender("shm", "ours", "shm")
+SHARED = Contender("shared buffers", "ours", "shm", shared_buffers=True)
 GLOO_BACKEND = Contender("gloo backend", "ours", "gloo")
 AUTOMATIC = Contender("auto", "ours", "auto")
 OPEN_MPI = Contender("Open MPI", "openmpi")
@@ -137,6 +139,16 @@ def make_suites(scale: Scale) -> dict[str, list[Table | ProbeTable]]:
             ranks,
         )
 
+    def shared(name: str, in_place: bool) -> Table:
+        return Table(
+            f"allreduce on shared buffers, {name}, against memcpy, {ranks} ranks",
+            Column(SHARED.label, SHARED, Case(in_place=in_place)),
+            (MEMCPY,),
+            scale.sizes(least=MIB),
+            ranks,
+            yardsticks=(Column("ordinary buffers", SHM, Case(in_place=in_place)),),
+        )
+
     def probes(title: str, name: str, sizes: list[int]) -> ProbeTable:
         return ProbeTable(
             f"{title}, {ranks} ranks",
@@ -148,6 +160,7 @@ def make_suites(scale: Scale) -> dict[str, list[Table | ProbeTable]]:
         "allreduce": allreduce("", rewrite=False, factor=2),
         "rewrite": allreduce(", input rewritten", rewrite=True, factor=4),
         "half": [half("bfloat16"), half("float16")],
+        "shared": [shared("out of place", in_place=False), shared("in place", in_place=True)],
         "collectives": [
             *(
                 versus(name, Case(name), mpis, scale.sizes(least=one_element_each), ranks)

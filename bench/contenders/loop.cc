@@ -49,8 +49,8 @@ class Loop {
   Loop(Contender& contender, const Trial& trial)
       : contender_(contender),
         trial_(trial),
-        first_(allocate_host(trial.call.in_place ? 0 : trial.call.size_bytes())),
-        second_(allocate_host(trial.call.size_bytes())),
+        first_(contender.allocate(trial.call.in_place ? 0 : trial.call.size_bytes())),
+        second_(contender.allocate(trial.call.size_bytes())),
         arguments_(place(trial.call, contender.rank(), first_.get(), second_.get())),
         tile_(input_tile(trial.call, contender.rank())),
         // A root that runs ahead of the other ranks would pipeline its calls and hide their latency.

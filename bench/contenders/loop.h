@@ -20,6 +20,7 @@ class Contender {
   virtual int rank() const = 0;
   virtual int size() const = 0;
   virtual void run(const Case& call, const Arguments& arguments) = 0;
+  virtual std::shared_ptr<std::byte> allocate(std::size_t bytes) { return allocate_host(bytes); }
   virtual void barrier() = 0;
   /// Replaces each value with the largest that any rank has in its place.
   virtual void maximum(std::span<double> values) = 0;

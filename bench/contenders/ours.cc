@@ -1,7 +1,9 @@
-// This library as a contender. COLLECTIVES_CPU_BACKEND chooses the backend.
+// This library as a contender. COLLECTIVES_CPU_BACKEND chooses the backend, and with COMPARE_SHARED=1 its
+// buffers come from allocate_shared().
 #include <collectives/init.h>
 
 #include "contenders/loop.h"
+#include "core/config.h"
 #include "workload/invoke.h"
 
 namespace collectives::bench {
@@ -12,6 +14,11 @@ class Ours final : public Contender {
   int rank() const override { return world_.rank(); }
   int size() const override { return world_.size(); }
   void run(const Case& call, const Arguments& arguments) override { invoke(world_, call, arguments); }
+  std::shared_ptr<std::byte> allocate(std::size_t bytes) override {
+    if (detail::environment_variable("COMPARE_SHARED") != "1") return allocate_host(bytes);
+    const auto memory = std::make_shared<SharedMemory>(world_.allocate_shared(bytes));
+    return {memory, static_cast<std::byte*>(memory->data())};
+  }
   void barrier() override { world_.barrier(); }
   void maximum(std::span<double> values) override { world_.all_reduce(values, ReduceOp::max); }
 

@@ -8,6 +8,7 @@
 #include <collectives/init.h>
 #include <collectives/mesh.h>
 #include <collectives/recorder.h>
+#include <collectives/shared_memory.h>
 #include <collectives/tensor.h>
 #include <collectives/types.h>
 #include <collectives/work.h>

@@ -2,6 +2,7 @@
 
 #include <collectives/buffer.h>
 #include <collectives/recorder.h>
+#include <collectives/shared_memory.h>
 #include <collectives/types.h>
 #include <collectives/work.h>
 
@@ -85,6 +86,11 @@ class Communicator {
   /// Sends and receives that progress together, so their order cannot deadlock.
   void exchange(std::span<const Transfer> transfers, const CallOptions& options = {});
   void exchange(std::initializer_list<Transfer> transfers, const CallOptions& options = {});
+
+  /// A collective that gives each rank `bytes` of its own, which the group's other ranks on its host can
+  /// read. Large collectives of this group then read inputs where they lie, and need not copy them first.
+  /// Sizes may differ by rank. Where the group shares no memory, this is ordinary memory.
+  SharedMemory allocate_shared(std::size_t bytes, const CallOptions& options = {});
 
   /// Runs `calls` on the group's worker thread, in submission order. A direct call first waits for
   /// what is queued, so the group sees one order.

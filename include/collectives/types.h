@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string_view>
 
@@ -67,20 +68,22 @@ struct BFloat16 {
 /// Where memory lives.
 class Device {
  public:
-  static constexpr Device cpu() noexcept { return {false, 0}; }
-  static constexpr Device cuda(int index = 0) noexcept { return {true, index}; }
+  static constexpr Device cpu() noexcept { return Device(the_cpu); }
+  static constexpr Device cuda(int index = 0) noexcept { return Device(index); }
 
-  constexpr bool is_cpu() const noexcept { return !cuda_; }
-  constexpr bool is_cuda() const noexcept { return cuda_; }
+  constexpr bool is_cpu() const noexcept { return index_ == the_cpu; }
+  constexpr bool is_cuda() const noexcept { return !is_cpu(); }
   /// The CUDA device's ordinal; 0 for the CPU.
-  constexpr int index() const noexcept { return index_; }
+  constexpr int index() const noexcept { return is_cpu() ? 0 : index_; }
 
   friend constexpr bool operator==(Device, Device) = default;
 
  private:
-  constexpr Device(bool cuda, int index) noexcept : cuda_(cuda), index_(index) {}
+  static constexpr int the_cpu = std::numeric_limits<int>::min();
 
-  bool cuda_;
+  constexpr explicit Device(int index) noexcept : index_(index) {}
+
+  // One word leaves a Buffer without padding. With padding, copying one stalled a small call.
   int index_;
 };
 

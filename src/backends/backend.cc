@@ -119,6 +119,11 @@ GpuReport gpu_report() {
   return report;
 }
 
+std::shared_ptr<std::byte> Backend::allocate_shared(std::size_t bytes, Watch& /*watch*/) {
+  const auto mapping = std::make_shared<Mapping>(make_memory_file(bytes), bytes, Mapping::Use::by_caller);
+  return {mapping, mapping->data()};
+}
+
 std::unique_ptr<Backend> Backend::split(const SplitRanks& /*lists*/, const BackendRequest& request,
                                         Watch* child, Watch& /*parent*/) {
   return child == nullptr ? nullptr : make_backend(request, *child);

@@ -45,6 +45,9 @@ class Backend {
   /// Waits for the calls that were ordered on streams, and for all that is on `stream`.
   virtual void synchronize(std::optional<Stream> /*stream*/, Watch& /*watch*/) {}
 
+  /// Every rank calls it. The default is memory that no other rank maps.
+  virtual std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, Watch& watch);
+
   /// Every rank of this backend calls it with the same lists. `child` watches the forming of this rank's
   /// new team; it is null, as is the result, on a rank in no list.
   virtual std::unique_ptr<Backend> split(const SplitRanks& lists, const BackendRequest& request, Watch* child,

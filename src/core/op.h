@@ -24,6 +24,7 @@ enum class OpKind : std::uint8_t {
   all_to_all,
   all_to_all_v,
   barrier,
+  allocate_shared,
   split_group,
   // Other calls that can wait.
   send,

@@ -138,6 +138,10 @@ void Communicator::exchange(std::initializer_list<Transfer> transfers, const Cal
   exchange(std::span<const Transfer>(transfers), options);
 }
 
+SharedMemory Communicator::allocate_shared(std::size_t bytes, const CallOptions& options) {
+  return {cpu_->allocate_shared(bytes, options), bytes};
+}
+
 Work Communicator::async(std::function<void()> calls) {
   return work_of(cpu_, cpu_->submit(std::move(calls)));
 }

@@ -45,6 +45,23 @@ void Group::run(Op op, const CallOptions& options) {
   team_.status().complete(sequence);
 }
 
+std::shared_ptr<std::byte> Group::allocate_shared(std::size_t bytes, const CallOptions& options) {
+  constexpr std::size_t most_bytes = std::size_t{1} << 46;
+  catch_up(options);
+  const Signature call{.sequence = ++sequence_, .kind = OpKind::allocate_shared};
+  if (bytes > most_bytes) {
+    refuse(call, Error(ErrorCode::invalid_argument,
+                       fmt::format("the size is {} bytes, but can be at most {}", bytes, most_bytes)));
+  }
+  std::shared_ptr<std::byte> memory;
+  perform(call, admit(call, {}, options), [&](Watch& watch) {
+    backend->run({OpKind::barrier}, {}, watch);
+    memory = backend->allocate_shared(std::max<std::size_t>(bytes, 1), watch);
+  });
+  team_.status().complete(call.sequence);
+  return memory;
+}
+
 void Group::exchange(std::span<const Transfer> transfers, const CallOptions& options) {
   const Signature call =
       transfers.size() == 1 ? signature_of(transfers[0]) : Signature{.kind = OpKind::exchange};

@@ -30,6 +30,7 @@ class Group {
   void run(Op op, const CallOptions& options);
   void exchange(std::span<const Transfer> transfers, const CallOptions& options);
   std::shared_ptr<Completion> post(const Transfer& transfer, const CallOptions& options);
+  std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, const CallOptions& options);
   std::shared_ptr<Completion> submit(std::function<void()> calls);
   void synchronize(std::optional<Stream> stream, const CallOptions& options);
   /// What every direct call does first: wait for what async() has queued.

@@ -65,6 +65,11 @@ void CpuBackend::exchange(std::span<const Transfer> transfers, Stream /*stream*/
   messenger_->exchange(transfers, watch);
 }
 
+std::shared_ptr<std::byte> CpuBackend::allocate_shared(std::size_t bytes, Watch& watch) {
+  return segment_ ? segment_->regions().allocate(bytes, segment_->roster(), watch)
+                  : Backend::allocate_shared(bytes, watch);
+}
+
 std::shared_ptr<Completion> CpuBackend::post(const Transfer& transfer, Stream /*stream*/, Watch& watch) {
   return messenger_->post(transfer, watch.timeout());
 }

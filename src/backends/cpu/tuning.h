@@ -47,7 +47,7 @@ inline constexpr std::size_t network_chunk_bytes = 1 * mib;
 
 /// What a rank receives from each peer in one step of a reduction over the network.
 constexpr std::size_t network_share_bytes(int ranks) {
-  return round_down(std::clamp(4 * mib / static_cast<std::size_t>(ranks), 4 * kib, 512 * kib), cache_line);
+  return round_down(std::clamp(4 * mib / static_cast<std::size_t>(ranks), 4 * kib, 2 * mib), cache_line);
 }
 
 /// A point-to-point message up to this size is sent before its receive is posted.

@@ -27,10 +27,11 @@ Mesh::Mesh(std::span<const int> peers, Watch& watch)
     : sockets_(connect_sockets(peers, hash_text("collectives socket"), watch)),
       transfer_sockets_(connect_sockets(peers, hash_text("transfers socket"), watch)),
       gloo_(peers, watch),
-      queue_(gloo_, watch.team()) {}
+      queue_(gloo_, watch.team()),
+      traffic_(watch.team().traffic()) {}
 
 void Mesh::send(int peer, Bytes bytes) {
-  traffic_.bytes += bytes.size();
+  traffic_.network_bytes += bytes.size();
   note({peer, {const_cast<std::byte*>(bytes.data()), bytes.size()}, true});  // Gloo takes no const pointer
 }
 
@@ -89,7 +90,7 @@ void Mesh::sleep(Watch& watch) {
 
 void Mesh::flush(Watch& watch) {
   if (small_.empty() && large_.empty()) return;
-  ++traffic_.rounds;
+  ++traffic_.network_rounds;
   try {
     try {
       // Receives first: Gloo sends nothing until it has heard that the receive is there.
@@ -117,8 +118,8 @@ void Mesh::flush(Watch& watch) {
 }
 
 void Mesh::pass_on(std::vector<std::byte>& bytes, std::size_t length, int to, int from, Watch& watch) {
-  ++traffic_.rounds;
-  traffic_.bytes += length;
+  ++traffic_.network_rounds;
+  traffic_.network_bytes += length;
   std::uint64_t incoming = 0;
   const std::uint64_t outgoing = length - sizeof incoming;
   std::memcpy(bytes.data(), &outgoing, sizeof outgoing);

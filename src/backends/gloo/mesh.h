@@ -14,12 +14,6 @@ namespace collectives::detail {
 /// to its own thread costs several times a round trip. Ranks here are the team's.
 class Mesh {
  public:
-  /// What collectives have sent, for showing how the algorithms scale.
-  struct Traffic {
-    std::uint64_t bytes = 0;
-    std::uint64_t rounds = 0;
-  };
-
   Mesh(std::span<const int> peers, Watch& watch);
 
   /// These only take note. Both ends must give the same sizes in the same order.
@@ -35,7 +29,6 @@ class Mesh {
   GlooContext& gloo() noexcept { return gloo_; }
   /// The socket for point-to-point transfers, which the mesh does not use itself.
   Fd take_transfer_socket(int peer) noexcept { return std::move(transfer_sockets_[peer]); }
-  const Traffic& traffic() const noexcept { return traffic_; }
 
  private:
   struct Move {
@@ -59,7 +52,7 @@ class Mesh {
   std::vector<Move> large_;
   std::vector<pollfd> blocked_;
   std::vector<std::byte> inbox_;
-  Traffic traffic_;
+  Traffic& traffic_;
 };
 
 }  // namespace collectives::detail

@@ -9,7 +9,6 @@ namespace collectives::detail {
 std::shared_ptr<std::byte> SharedRegions::allocate(std::size_t bytes, const Roster& roster, Watch& watch) {
   constexpr std::uint64_t topic = hash_text("shared region");
   Team& team = watch.team();
-  bytes = std::max<std::size_t>(bytes, 1);
   const Fd file = make_memory_file(bytes);
   for (const int other : roster.team_ranks) team.send(other, topic, encode(bytes), file.get());
   const auto regions = std::make_shared<std::vector<Mapping>>();

@@ -8,7 +8,8 @@ namespace {
 
 /// Fetches the cache lines of `bytes` bytes from `start`, but for the first.
 void prefetch(const std::byte* start, std::size_t bytes) {
-  for (std::size_t at = cache_line - reinterpret_cast<std::uintptr_t>(start) % cache_line; at < bytes; at += cache_line) {
+  for (std::size_t at = cache_line - reinterpret_cast<std::uintptr_t>(start) % cache_line; at < bytes;
+       at += cache_line) {
     __builtin_prefetch(start + at);
   }
 }
@@ -27,6 +28,7 @@ ShmTransport::ShmTransport(const Segment& segment, Team& team)
       segment_(segment),
       share_bytes_(shm_share_bytes(size())),
       crowded_(team.crowded()),
+      traffic_(team.traffic()),
       records_(size()),
       subscription_(team.subscribe([&segment] { segment.round_doorbell().ring(); })) {
   static_assert(sizeof(Header) == cache_line);
@@ -106,6 +108,16 @@ Records& ShmTransport::gather_records(const Signature& call, Bytes payload, Watc
   return records_;
 }
 
+inline void ShmTransport::stage(std::byte* to, Bytes from) noexcept {
+  traffic_.shared_bytes_written += from.size();
+  copy_to_shared(to, from);
+}
+
+inline void ShmTransport::fetch(MutableBytes to, const std::byte* from) noexcept {
+  traffic_.shared_bytes_read += to.size();
+  copy_bytes(to.data(), {from, to.size()});
+}
+
 template <class InputFor>
 bool ShmTransport::open_views(InputFor input_for, Watch& watch) {
   using Location = SharedRegions::Location;
@@ -142,8 +154,9 @@ void ShmTransport::close_views(Watch& watch) {
 
 void ShmTransport::copy_from_views(Bytes own, std::span<const MutableBytes> into, Watch& watch) {
   for (int other = 0; other < size(); ++other) {
-    copy_bytes(into[other].data(), {other == rank() ? own.data() : views_[other].get(), into[other].size()});
+    if (other != rank()) fetch(into[other], views_[other].get());
   }
+  copy_bytes(into[rank()].data(), own.first(into[rank()].size()));
   run_round(watch);
   close_views(watch);
 }
@@ -154,6 +167,7 @@ void ShmTransport::reduce_with(const Reduction& reduction, Bytes own, From from,
   for (int other = 0; other < size(); ++other) {
     records_.payloads[other] = other == rank() ? own.data() : from(other);
   }
+  traffic_.shared_bytes_read += own.size() * (records_.payloads.size() - 1);
   detail::reduce(reduction, records_.payloads, own.size() / size_of(reduction.type), out);
 }
 
@@ -169,7 +183,7 @@ void ShmTransport::reduce_pair(const Reduction& reduction, Bytes in, MutableByte
                                Watch& watch) {
   for (std::size_t offset = 0; offset < in.size(); offset += share_bytes_) {
     const Bytes own = slice(in, offset, share_bytes_);
-    if (size() == 2 && root != rank()) copy_to_shared(next_data(), own);
+    if (size() == 2 && root != rank()) stage(next_data(), own);
     run_round(watch);
     if (!out.empty()) reduce_with(reduction, own, [&](int other) { return last_data(other); }, &out[offset]);
   }
@@ -185,7 +199,7 @@ void ShmTransport::reduce_shares(const Reduction& reduction, Bytes in, MutableBy
   };
   for (std::size_t offset = direct ? step : 0; offset < in.size() + step; offset += step) {
     for (int other = 0; other < size() && !direct; ++other) {
-      if (other != rank()) copy_to_shared(next_data(other), share(in, offset, other));
+      if (other != rank()) stage(next_data(other), share(in, offset, other));
     }
     if (offset > 0) {
       const Bytes own = share(in, offset - step, rank());
@@ -194,12 +208,12 @@ void ShmTransport::reduce_shares(const Reduction& reduction, Bytes in, MutableBy
       };
       std::byte* result = out.empty() ? next_data(rank()) : share(out, offset - step, rank()).data();
       reduce_with(reduction, own, from, result);
-      if (!out.empty()) copy_to_shared(next_data(rank()), {result, own.size()});
+      if (!out.empty()) stage(next_data(rank()), {result, own.size()});
     }
     run_round(watch);
     for (int other = 0; other < size() && offset > 0; ++other) {
       const MutableBytes result = share(out, offset - step, other);
-      if (other != rank()) copy_bytes(result.data(), {last_data(other, other), result.size()});
+      if (other != rank()) fetch(result, last_data(other, other));
     }
   }
   if (direct) close_views(watch);
@@ -214,7 +228,7 @@ void ShmTransport::reduce_scatter(const Reduction& reduction, std::span<const By
   }
   for (std::size_t offset = 0, end = longest(blocks); offset < end; offset += share_bytes_) {
     for (int other = 0; other < size(); ++other) {
-      if (other != rank()) copy_to_shared(next_data(other), slice(blocks[other], offset, share_bytes_));
+      if (other != rank()) stage(next_data(other), slice(blocks[other], offset, share_bytes_));
     }
     run_round(watch);
     reduce_with(
@@ -225,15 +239,15 @@ void ShmTransport::reduce_scatter(const Reduction& reduction, std::span<const By
 
 void ShmTransport::broadcast(Bytes in, MutableBytes out, int root, Watch& watch) {
   if (open_views([&](int) { return in; }, watch)) {
-    copy_bytes(out.data(), {views_[root].get(), out.size()});
+    fetch(out, views_[root].get());
     run_round(watch);
     return close_views(watch);
   }
   for (std::size_t offset = 0; offset < in.size() + out.size(); offset += share_bytes_) {
-    copy_to_shared(next_data(), slice(in, offset, share_bytes_));
+    stage(next_data(), slice(in, offset, share_bytes_));
     run_round(watch);
     const MutableBytes piece = slice(out, offset, share_bytes_);
-    copy_bytes(piece.data(), {last_data(root), piece.size()});
+    fetch(piece, last_data(root));
   }
 }
 
@@ -242,13 +256,13 @@ void ShmTransport::spread(Bytes mine, std::span<const MutableBytes> into, Watch&
   for (std::size_t offset = 0, end = std::max(mine.size(), longest(into)); offset < end;
        offset += share_bytes_) {
     const Bytes own = slice(mine, offset, share_bytes_);
-    copy_to_shared(next_data(), own);
+    stage(next_data(), own);
     publish();
     if (!into[rank()].empty()) copy_bytes(slice(into[rank()], offset, 0).data(), own);
     await_all(watch);
     for (int other = 0; other < size(); ++other) {
       const MutableBytes piece = slice(into[other], offset, share_bytes_);
-      if (other != rank()) copy_bytes(piece.data(), {last_data(other), piece.size()});
+      if (other != rank()) fetch(piece, last_data(other));
     }
   }
 }
@@ -261,7 +275,7 @@ void ShmTransport::deal(std::span<const Bytes> to, std::span<const MutableBytes>
   next_header().call.count = end;
   for (std::size_t offset = 0; offset < end; offset += share_bytes_) {
     for (int other = 0; other < size(); ++other) {
-      if (other != rank()) copy_to_shared(next_data(other), slice(to[other], offset, share_bytes_));
+      if (other != rank()) stage(next_data(other), slice(to[other], offset, share_bytes_));
     }
     publish();
     copy_bytes(slice(from[rank()], offset, 0).data(), slice(to[rank()], offset, share_bytes_));
@@ -270,7 +284,7 @@ void ShmTransport::deal(std::span<const Bytes> to, std::span<const MutableBytes>
       if (other == rank()) continue;
       if (offset == 0) end = std::max(end, last_header(other).call.count);
       const MutableBytes piece = slice(from[other], offset, share_bytes_);
-      copy_bytes(piece.data(), {last_data(other, rank()), piece.size()});
+      fetch(piece, last_data(other, rank()));
     }
   }
 }

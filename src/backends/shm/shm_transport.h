@@ -33,6 +33,10 @@ class ShmTransport final : public FlatTransport {
   std::byte* next_data(int share = 0) const noexcept;
   const std::byte* last_data(int rank, int share = 0) const noexcept;
 
+  /// Bulk copies to this rank's slot, and from another rank's memory.
+  void stage(std::byte* to, Bytes from) noexcept;
+  void fetch(MutableBytes to, const std::byte* from) noexcept;
+
   /// A round is these two. What a rank can do alone goes between them.
   void publish() noexcept;
   /// `expected` is how long the others' payloads probably are.
@@ -56,6 +60,7 @@ class ShmTransport final : public FlatTransport {
   const Segment& segment_;
   std::size_t share_bytes_;
   bool crowded_;
+  Traffic& traffic_;
   std::uint64_t round_ = 0;
   Records records_;
   std::vector<std::shared_ptr<const std::byte>> views_;

@@ -179,6 +179,10 @@ class StagingBackend final : public Backend {
     run_in_pieces(op, staged, share, (*longest + share - 1) / share, watch);
   }
 
+  std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, Watch& watch) override {
+    return cpu_->allocate_shared(bytes, watch);
+  }
+
   void exchange(std::span<const Transfer> transfers, Stream stream, Watch& watch) override {
     if (std::ranges::none_of(transfers, needs_staging, &Transfer::buffer)) {
       return cpu_->exchange(transfers, stream, watch);

@@ -17,6 +17,15 @@ namespace collectives::detail {
 
 class Watch;
 
+/// What this rank's collectives have moved, for showing how the algorithms scale.
+struct Traffic {
+  std::uint64_t network_bytes = 0;  ///< Sent.
+  std::uint64_t network_rounds = 0;
+  /// Of messages too large to go with their signatures.
+  std::uint64_t shared_bytes_written = 0;
+  std::uint64_t shared_bytes_read = 0;
+};
+
 /// One process group as the control plane sees it: its members, who of them has left, whether it has
 /// failed, and a mailbox for setting it up. Ranks here are ranks of the group, unless named otherwise.
 ///
@@ -46,6 +55,8 @@ class Team {
   const std::shared_ptr<ControlPlane>& plane() const noexcept { return plane_; }
   bool crowded() const noexcept { return crowded_; }
   StatusSlot& status() noexcept { return slot_; }
+  /// For the thread that runs the collectives.
+  Traffic& traffic() noexcept { return traffic_; }
   Opinions opinions() const noexcept { return {plane_->world().members, world_ranks_}; }
 
   bool failed() const noexcept { return failed_.load(std::memory_order_acquire); }
@@ -121,6 +132,7 @@ class Team {
   int rank_;
   bool crowded_;
   StatusSlot slot_{nullptr, nullptr, 0};
+  Traffic traffic_;
   std::atomic<bool> failed_{false};
 
   std::mutex mutex_;
