@@ -13,6 +13,8 @@ function(collectives_configure target)
     -Wall -Wextra -Wpedantic -Wshadow -Wnon-virtual-dtor -fno-semantic-interposition
     # GCC 12 reports overlaps that cannot happen inside std::string's operators.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>
+    # In a unity build it takes every source file for a header.
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>
     $<$<BOOL:${COLLECTIVES_WERROR}>:-Werror>)
   if(COLLECTIVES_SANITIZE)
     target_compile_options(${target} PRIVATE

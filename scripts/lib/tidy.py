@@ -1,8 +1,9 @@
-"""Runs clang-tidy on the files whose input has changed since they last passed."""
+"""Runs clang-tidy on the translation units that hold the named files, unless they passed as they are."""
 
 import argparse
 import hashlib
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -24,8 +25,8 @@ class Unit:
     flags: list[str]
     key: str
     """Changes with anything that can change clang-tidy's verdict."""
-    headers: frozenset[Path]
-    """The named headers that it includes."""
+    files: frozenset[Path]
+    """The named files that it is or includes."""
 
 
 def read_flags(build: Path) -> dict[Path, list[str]]:
@@ -34,6 +35,13 @@ def read_flags(build: Path) -> dict[Path, list[str]]:
         words = shlex.split(entry["command"])
         flags[Path(entry["file"])] = [word for word in words[1 : words.index("-o")] if word != "-Werror"]
     return flags
+
+
+def sources_of(unit: Path) -> list[Path]:
+    """A unity build's unit only includes the real sources."""
+    if unit.suffix == ".cc":
+        return [unit]
+    return [Path(name) for name in re.findall(r'^#include "(.*)"', unit.read_text(), re.MULTILINE)]
 
 
 def borrow_flags(source: Path, known: dict[Path, list[str]]) -> list[str]:
@@ -46,7 +54,7 @@ def borrow_flags(source: Path, known: dict[Path, list[str]]) -> list[str]:
     return flags
 
 
-def describe(source: Path, flags: list[str], headers: set[Path], build: Path, version: bytes) -> Unit:
+def describe(source: Path, flags: list[str], named: set[Path], build: Path, version: bytes) -> Unit:
     flags = [*flags, "-Wno-unknown-warning-option"]
     # Unlike plain -E, this keeps the comments and the macros, which checks and NOLINT depend on.
     command = [CLANG, *flags, "-E", "-frewrite-includes", str(source)]
@@ -54,17 +62,17 @@ def describe(source: Path, flags: list[str], headers: set[Path], build: Path, ve
     configs = [path.read_bytes() for folder in source.parents if (path := folder / ".clang-tidy").exists()]
     everything = b"\0".join([version, *configs, shlex.join(command).encode(), text])
     key = hashlib.sha256(everything.replace(bytes(ROOT), b"")).hexdigest()
-    return Unit(source, flags, key, frozenset(header for header in headers if b'"%s"' % header in text))
+    return Unit(source, flags, key, frozenset(file for file in named if b'"%s"' % file in text))
 
 
-def choose(units: list[Unit], sources: set[Path]) -> list[Unit]:
-    """The named sources, and for each named header that they leave out, one source that includes it."""
-    chosen = [unit for unit in units if unit.source in sources]
-    covered = {header for unit in chosen for header in unit.headers}
-    for unit in units:
-        if not unit.headers <= covered:
+def choose(units: list[Unit]) -> list[Unit]:
+    """Enough units to cover every named file, the fullest first."""
+    chosen = []
+    covered: set[Path] = set()
+    for unit in sorted(units, key=lambda unit: -len(unit.files)):
+        if not unit.files <= covered:
             chosen.append(unit)
-            covered |= unit.headers
+            covered |= unit.files
     return chosen
 
 
@@ -90,25 +98,23 @@ def main() -> int:
     parser.add_argument("files", type=Path, nargs="+")
     args = parser.parse_args()
 
-    sources = {path.resolve() for path in args.files if path.suffix == ".cc"}
-    headers = {path.resolve() for path in args.files if path.suffix == ".h"}
-    known = read_flags(args.build)
-    flags = {source: known.get(source) or borrow_flags(source, known) for source in sorted(sources)}
-    if headers:
-        flags |= {source: known[source] for source in known if source.suffix == ".cc"}
+    named = {path.resolve() for path in args.files}
+    flags = read_flags(args.build)
+    built = {source: flags[unit] for unit in flags for source in sources_of(unit)}
+    if not any(path.suffix == ".h" for path in named):
+        flags = {unit: flags[unit] for unit in flags if named.intersection(sources_of(unit))}
+    flags |= {path: borrow_flags(path, built) for path in named - built.keys() if path.suffix == ".cc"}
     version = subprocess.check_output([CLANG, "--version"])
     args.cache.mkdir(parents=True, exist_ok=True)
 
     with ThreadPoolExecutor(args.jobs) as pool:
-        units = pool.map(lambda source: describe(source, flags[source], headers, args.build, version), flags)
-        passed = list(
-            pool.map(lambda unit: check(unit, args.build, args.cache), choose(list(units), sources))
-        )
+        units = pool.map(lambda source: describe(source, flags[source], named, args.build, version), flags)
+        passed = list(pool.map(lambda unit: check(unit, args.build, args.cache), choose(list(units))))
 
     for stamp in args.cache.iterdir():
         if stamp.stat().st_mtime < time.time() - KEEP_SECONDS:
             stamp.unlink(missing_ok=True)
-    print(f"clang-tidy: {sum(passed)} of {len(passed)} files pass", file=sys.stderr)
+    print(f"clang-tidy: {sum(passed)} of {len(passed)} units pass", file=sys.stderr)
     return 0 if all(passed) else 1
 
 

@@ -171,7 +171,7 @@ GroupPair GroupPair::make(const std::shared_ptr<ControlPlane>& plane, std::uint6
 
 void GroupPair::connect() const {
   for (Group* group : {device.get(), cpu.get()}) {
-    group->perform({.kind = OpKind::form_group}, group->settings().timeout, [&](Watch& watch) {
+    group->perform(forming, group->settings().timeout, [&](Watch& watch) {
       group->backend = make_backend(group->settings().request(group == device.get()), watch);
     });
   }

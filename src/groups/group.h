@@ -11,6 +11,8 @@
 
 namespace collectives::detail {
 
+inline constexpr Signature forming{.kind = OpKind::form_group};
+
 /// The state behind a ProcessGroup, and the one path that every call takes: it is validated, numbered,
 /// recorded and handed to the backend, and whatever goes wrong becomes the group's error.
 class Group {

@@ -12,8 +12,6 @@ namespace collectives {
 namespace detail {
 namespace {
 
-constexpr Signature forming{.kind = OpKind::form_group};
-
 /// What a rank tells the others about its settings when it joins.
 struct Note {
   std::string backends;

@@ -12,7 +12,7 @@ namespace collectives {
 namespace detail {
 namespace {
 
-constexpr Signature call{.kind = OpKind::new_group};
+constexpr Signature new_group_call{.kind = OpKind::new_group};
 
 struct Proposal {
   std::string arguments;
@@ -72,7 +72,7 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
   Team& team = parent.team();
   const std::uint64_t topic = hash_text(key, hash_text("new_group"));
   const auto refuse = [&](const std::string& why) {
-    parent.refuse(call, Error(ErrorCode::invalid_argument, why));
+    parent.refuse(new_group_call, Error(ErrorCode::invalid_argument, why));
   };
   if (team.is_answering(topic))
     refuse(fmt::format("the key {} is taken by a group or by a call that failed, but each needs its own",
@@ -87,7 +87,7 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
   const Settings settings = parent.settings().with(options, fmt::format("{}/{}", name(), key));
   GroupPair child;
   const ChildGuard guard(team, child);
-  parent.perform(call, objection ? parent.settings().timeout : settings.timeout, [&](Watch& watch) {
+  parent.perform(new_group_call, objection ? parent.settings().timeout : settings.timeout, [&](Watch& watch) {
     const auto [heard, incomplete] = swap_proposals(mine, topic, watch);
     Opinions opinions = team.opinions();
     for (const auto& [from, proposal] : heard) opinions.add(from, proposal.arguments);
@@ -115,9 +115,9 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
       if (member != rank()) team.receive(member, ready, watch);
     }
     // A member that gave up before this rank had registered the child could say so only in the parent.
-    if (team.failed()) throw team.error(call);
+    if (team.failed()) throw team.error(new_group_call);
   });
-  if (objection) throw team.word(*objection, call);
+  if (objection) throw team.word(*objection, new_group_call);
   child.connect();
   return Access::coordinator(child);
 }

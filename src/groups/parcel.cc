@@ -31,7 +31,7 @@ Buffer buffer_of(Header* headers, std::size_t count = 1) {
   return {headers, count * sizeof(Header), DataType::int8};
 }
 
-std::string describe(const Header& header) {
+std::string describe_parcel(const Header& header) {
   const auto* name = std::ranges::find(kind_names, header.mark, mark_of);
   if (name == kind_names.end()) return "a plain call on a buffer";
   return name->starts_with("broadcast") ? fmt::format("{}(root {})", *name, header.root)
@@ -53,7 +53,7 @@ std::vector<std::size_t> meet(Communicator& group, Header mine, const CallOption
   if (std::ranges::any_of(headers, differs)) {
     Group& cpu = Access::cpu_group_of(group);
     Opinions opinions = cpu.team().opinions();
-    for (int rank = 0; rank < group.size(); ++rank) opinions.add(rank, describe(headers[rank]));
+    for (int rank = 0; rank < group.size(); ++rank) opinions.add(rank, describe_parcel(headers[rank]));
     fail(cpu.team(),
          opinions.violation("the ranks disagree on the operation or its root",
                             "Every rank of a group must make the same calls in the same order."),
@@ -119,7 +119,7 @@ std::string receive_parcel(Communicator& group, ParcelKind kind, int peer, int t
          {.code = ErrorCode::contract_violation,
           .cause = fmt::format("a send and its receive disagree on the operation\n  rank {} sends with {}\n"
                                "  rank {} expects {}",
-                               peer, describe(header), group.rank(), describe(expected))},
+                               peer, describe_parcel(header), group.rank(), describe_parcel(expected))},
          signature_of(Transfer::recv(buffer_of(&header), peer, tag)));
   }
   return finish_or_fail(group, OpKind::recv, [&] {

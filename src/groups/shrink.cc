@@ -16,7 +16,7 @@ namespace collectives {
 namespace detail {
 namespace {
 
-constexpr Signature call{.kind = OpKind::shrink};
+constexpr Signature shrink_call{.kind = OpKind::shrink};
 constexpr Milliseconds nap(20);
 
 struct Survivor {
@@ -42,7 +42,8 @@ class Shrink {
       for (const Survivor& survivor : survivors) candidates.push_back(static_cast<int>(survivor.rank));
       if (std::ranges::count(candidates, team_.rank()) == 0) {
         throw team_.word(
-            team_.own_failure(ErrorCode::aborted, "came too late: the others went on without it"), call);
+            team_.own_failure(ErrorCode::aborted, "came too late: the others went on without it"),
+            shrink_call);
       }
       GroupPair child = try_to_form(candidates);
       // A rank that has formed its part keeps it until the decision, since another may have heard from all.
@@ -196,7 +197,7 @@ class Shrink {
              .cause = fmt::format("only the job's store can decide who is left, and it is lost: {}. "
                                   "`collectives run --keep-going` keeps it up whichever rank dies.",
                                   error.what())},
-            call);
+            shrink_call);
       }
       decision = std::move(mail->second.body);
     }

@@ -15,7 +15,6 @@ std::string describe_arguments(const SplitRanks& lists, const GroupOptions& opti
 
 /// The parent's backend takes part even where there is no child.
 void split_backend(Group& parent, Group* child, const SplitRanks& lists, const BackendRequest& request) {
-  constexpr Signature forming{.kind = OpKind::form_group};
   Watch parent_watch(parent.team(), forming, parent.settings().timeout);
   if (child == nullptr) {
     parent.backend->split(lists, request, nullptr, parent_watch);
