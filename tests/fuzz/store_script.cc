@@ -22,7 +22,7 @@ void require(bool condition, const char* invariant) {
   if (!condition) throw std::logic_error(invariant);
 }
 
-std::string hello() {
+std::string scripted_hello() {
   return make_frame(Request::hello, store_magic, store_protocol_version, std::string_view(), token);
 }
 
@@ -52,7 +52,7 @@ class Player {
         hang_up(client);
         client = state_.connect(now_);
         open_.insert(client);
-        if (kind == Step::greet) state_.receive(client, hello(), now_);
+        if (kind == Step::greet) state_.receive(client, scripted_hello(), now_);
         break;
       case Step::disconnect:
         hang_up(client);
@@ -132,7 +132,7 @@ std::vector<std::string> seed_store_scripts() {
       greetings + meet(0, 0, 3) + meet(1, 1, 3) + meet(2, 2, 3),
       greetings + meet(0, 0, 4) + meet(1, 0, 4) + meet(2, 2, 5) + step(Step::disconnect, 1) +
           step(Step::wait, 3),
-      step(Step::connect, 0) + step(Step::send_raw, 0, hello()) +
+      step(Step::connect, 0) + step(Step::send_raw, 0, scripted_hello()) +
           step(Step::send_raw, 0, encode(FrameSize{3000})) + step(Step::wait, 6),
       filling,
   };

@@ -9,7 +9,6 @@ namespace {
 
 using Counts = std::vector<std::size_t>;
 
-constexpr ReduceOp sum = ReduceOp::sum;
 constexpr ErrorCode violation = ErrorCode::contract_violation;
 
 ON_BOTH_RIGS(GpuFaults);

@@ -10,6 +10,8 @@
 
 namespace collectives::test {
 
+inline constexpr ReduceOp sum = ReduceOp::sum;
+
 /// Floats on the current device.
 class Floats {
  public:

@@ -13,8 +13,6 @@
 namespace collectives::test {
 namespace {
 
-constexpr ReduceOp sum = ReduceOp::sum;
-
 ON_BOTH_RIGS(GpuGroups);
 
 TEST_P(GpuGroups, ASplitIntoOneListOfBoth) {

@@ -9,9 +9,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr ErrorCode invalid = ErrorCode::invalid_argument;
-constexpr ErrorCode violation = ErrorCode::contract_violation;
-
 /// Any byte values, zero too.
 std::string noise(std::size_t length, int seed) {
   std::minstd_rand random(static_cast<unsigned>(seed) + 1);

@@ -98,7 +98,6 @@ TEST_P(NewGroup, ARankNamedByMistakeIsNotWaitedForAndMisleadsNoLaterCall) {
 
 TEST_P(NewGroup, RefusesInvalidArgumentsAndAKeyInUse) {
   on_ranks(2, [](GroupCoordinator& world) {
-    constexpr ErrorCode invalid = ErrorCode::invalid_argument;
     expect_error(invalid, "twice", [&] { world.new_group({0, 1, 1}, "key"); });
     expect_error(invalid, "from 0 to 1", [&] { world.new_group({0, 1, 2}, "key"); });
     expect_error(invalid, "only members", [&] { world.new_group({}, "key"); });

@@ -178,7 +178,6 @@ TEST_P(Split, InvalidArgumentsGiveAllTheSameError) {
 
 TEST_P(Split, RanksThatDisagreeAreShownWhoPassedWhat) {
   on_ranks(4, [](GroupCoordinator& world) {
-    constexpr ErrorCode violation = ErrorCode::contract_violation;
     const Lists own_list = world.rank() < 2 ? Lists{{0, 1}} : Lists{{2, 3}};
     const Error tie = expect_refusal(world, own_list, {}, violation, "ranks 0, 1: split_group({{0, 1}})");
     EXPECT_THAT(tie.what(), HasSubstr("ranks 2, 3: split_group({{2, 3}})"));

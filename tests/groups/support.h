@@ -8,6 +8,9 @@
 
 namespace collectives::test {
 
+inline constexpr ErrorCode invalid = ErrorCode::invalid_argument;
+inline constexpr ErrorCode violation = ErrorCode::contract_violation;
+
 using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;

@@ -18,7 +18,9 @@ namespace {
 using namespace std::string_literals;
 using Scope = StoreServerOptions::Scope;
 
-std::string hello() { return make_frame(Request::hello, store_magic, store_protocol_version, ""s, "token"s); }
+std::string valid_hello() {
+  return make_frame(Request::hello, store_magic, store_protocol_version, ""s, "token"s);
+}
 
 std::string read_frame(const Fd& socket) {
   const std::string size = read_exactly(socket.get(), sizeof(FrameSize), in_ample_time());
@@ -58,7 +60,7 @@ class StoreTest : public testing::Test {
     return socket;
   }
   Fd greeted() const {
-    Fd socket = raw(hello());
+    Fd socket = raw(valid_hello());
     read_frame(socket);
     return socket;
   }
@@ -190,7 +192,7 @@ TEST_F(StoreTest, AcceptsAgainAfterRunningOutOfDescriptors) {
     const DescriptorLimit limit(1);
     ASSERT_TRUE(limit.applied());
     ASSERT_EQ(::connect(late.get(), reinterpret_cast<const sockaddr*>(&server), sizeof server), 0);
-    write_all(late.get(), hello(), in_ample_time());
+    write_all(late.get(), valid_hello(), in_ample_time());
     EXPECT_FALSE(wait_ready(late.get(), POLLIN, deadline_after(Milliseconds(50))));
     EXPECT_EQ(store.get("key", Clock::now()), std::nullopt);
   }
