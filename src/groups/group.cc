@@ -5,6 +5,7 @@
 #include "core/text.h"
 #include "core/thread.h"
 #include "core/validate.h"
+#include "groups/child.h"
 
 namespace collectives::detail {
 
@@ -170,11 +171,37 @@ GroupPair GroupPair::make(const std::shared_ptr<ControlPlane>& plane, std::uint6
 }
 
 void GroupPair::connect() const {
+  const ChildGuard guard(cpu->team(), *this);
   for (Group* group : {device.get(), cpu.get()}) {
     group->perform(forming, group->settings().timeout, [&](Watch& watch) {
       group->backend = make_backend(group->settings().request(group == device.get()), watch);
     });
   }
+  await_members();
+}
+
+void GroupPair::await_members() const {
+  constexpr std::uint64_t topic = hash_text("formed");
+  constexpr int first = 0;
+  Team& team = cpu->team();
+  cpu->perform(forming, cpu->settings().timeout, [&](Watch& watch) {
+    if (team.rank() == first) {
+      for (int other = 1; other < team.size(); ++other) team.receive(other, topic, watch);
+      for (int other = 1; other < team.size(); ++other) team.send(other, topic);
+      return;
+    }
+    const auto released_within = [&](Milliseconds time) {
+      return team.try_receive({&first, 1}, topic, deadline_after(time)).has_value();
+    };
+    team.send(first, topic);
+    if (released_within(ControlPlane::tick_period)) return;
+    try {
+      team.receive(first, topic, watch);
+    } catch (const Error&) {
+      // News from a member that was released sooner can overtake this rank's release.
+      if (!released_within(ControlPlane::patience / 2)) throw;
+    }
+  });
 }
 
 }  // namespace collectives::detail

@@ -103,6 +103,9 @@ struct GroupPair {
 
   /// Gives both their backends, the device group first. All members must have made the pair by now.
   void connect() const;
+  /// The last step of forming. No member goes on before all have their backends, so whatever one does next
+  /// shows in the others' calls on the group, and not in the call that makes it.
+  void await_members() const;
 
   std::shared_ptr<Group> cpu;
   std::shared_ptr<Group> device;

@@ -57,7 +57,9 @@ std::optional<GroupCoordinator> GroupCoordinator::split_group(
 
   split_backend(*parent.device, child.device.get(), lists, settings.request(true));
   split_backend(*parent.cpu, child.cpu.get(), lists, settings.request(false));
-  return child.cpu ? std::optional(Access::coordinator(child)) : std::nullopt;
+  if (!child.cpu) return std::nullopt;
+  child.await_members();
+  return Access::coordinator(child);
 }
 
 }  // namespace collectives

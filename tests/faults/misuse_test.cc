@@ -17,7 +17,6 @@ ON_EACH_BACKEND(Abort);
 /// The error that `call` gets in a new group of all ranks. Every rank has it within a second.
 Error error_in_new_group(GroupCoordinator& world, const std::function<void(GroupCoordinator&)>& call) {
   GroupCoordinator group = world.split_group({world.ranks()}, {.name = "trial"}).value();
-  world.barrier();  // a rank that is still forming the group would get its error there
   stage::mark_fault();
   Error error = error_of([&] { call(group); });
   expect_within(1s);
@@ -197,6 +196,17 @@ TEST_P(Abort, FromAnotherThreadReleasesEveryKindOfWait) {
     expect_within(1s);
     expect_error(error, ErrorCode::aborted, {1}, {"world rank 1 (pid ", "called abort()"});
     expect_error(error_of([&] { world.device_group().barrier(); }), ErrorCode::aborted, {1});
+  });
+}
+
+TEST_P(Abort, RightAfterAGroupIsMadeShowsInItsFirstCall) {
+  run(4, [](GroupCoordinator& world, int rank) {
+    for (int round = 0; round < 4; ++round) {
+      GroupCoordinator group = round % 2 == 0 ? world.split_group({{0, 1, 2, 3}}).value()
+                                              : world.new_group({0, 1, 2, 3}, std::to_string(round));
+      if (rank == round) group.abort();
+      expect_error(error_of([&] { group.barrier(); }), ErrorCode::aborted, {round});
+    }
   });
 }
 
