@@ -11,41 +11,13 @@ namespace {
 
 constexpr std::uint64_t signatures_topic = hash_text("nccl signatures");
 
-Roster everyone_in(const Team& team) {
-  std::vector<int> ranks(static_cast<std::size_t>(team.size()));
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return {std::move(ranks), team.rank()};
-}
-
-/// Explaining a dispute takes only all-gathers, which the control plane's mail can carry.
-class MailTransport final : public Transport {
- public:
-  explicit MailTransport(const Team& team) : Transport(everyone_in(team)) {}
-
-  void spread(Bytes mine, std::span<const MutableBytes> into, Watch& watch) override {
-    constexpr std::uint64_t topic = hash_text("nccl dispute");
-    const std::string body(reinterpret_cast<const char*>(mine.data()), mine.size());
-    for (int to = 0; to < size(); ++to) watch.team().send(to, topic, body);
-    for (int from = 0; from < size(); ++from) {
-      const std::string theirs = from == rank() ? body : watch.team().receive(from, topic, watch).body;
-      copy_bytes(into[from].data(), slice(std::as_bytes(std::span(theirs)), 0, into[from].size()));
-    }
-  }
-
-  bool begin(const Op& /*op*/, Watch& /*watch*/) override { refuse(); }
-  void reduce(const Reduction&, Bytes, MutableBytes, int, Watch&) override { refuse(); }
-  void reduce_scatter(const Reduction&, std::span<const Bytes>, MutableBytes, Watch&) override { refuse(); }
-  void broadcast(Bytes, MutableBytes, int, Watch&) override { refuse(); }
-  void deal(std::span<const Bytes>, std::span<const MutableBytes>, Watch&) override { refuse(); }
-
- private:
-  [[noreturn]] static void refuse() { throw_error(ErrorCode::system, "mail carries only all-gathers"); }
-};
-
 }  // namespace
 
 Checker::Checker(Team& team)
-    : team_(team), others_(everyone_in(team).team_ranks), peers_(static_cast<std::size_t>(team.size())) {
+    : team_(team),
+      others_(static_cast<std::size_t>(team.size())),
+      peers_(static_cast<std::size_t>(team.size())) {
+  std::iota(others_.begin(), others_.end(), 0);
   std::erase(others_, team.rank());
 }
 
@@ -131,9 +103,18 @@ std::vector<int> Checker::awaited_by(const CheckedCall& call) const {
 }
 
 void Checker::settle(const Dispute& dispute, Watch& watch) {
-  MailTransport transport(watch.team());
+  Team& team = watch.team();
+  const auto all_gather_by_mail = [&](Bytes mine, std::span<const MutableBytes> into) {
+    constexpr std::uint64_t topic = hash_text("nccl dispute");
+    const std::string body(reinterpret_cast<const char*>(mine.data()), mine.size());
+    for (int to = 0; to < team.size(); ++to) team.send(to, topic, body);
+    for (int from = 0; from < team.size(); ++from) {
+      const std::string theirs = from == team.rank() ? body : team.receive(from, topic, watch).body;
+      copy_bytes(into[from].data(), slice(std::as_bytes(std::span(theirs)), 0, into[from].size()));
+    }
+  };
   fail_on_disagreement(
-      transport,
+      all_gather_by_mail,
       {.kind = dispute.call.kind, .in_counts = dispute.in_counts, .out_counts = dispute.out_counts}, watch);
 }
 
