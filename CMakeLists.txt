@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(collectives VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Process groups and collective communication for ML frameworks")
 
-option(COLLECTIVES_BUILD_TESTS "Build the tests, the test harness and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(COLLECTIVES_BUILD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(COLLECTIVES_WERROR "Treat compiler warnings as errors" OFF)
 set(COLLECTIVES_SANITIZE "" CACHE STRING "The value of -fsanitize, such as address,undefined")
 
@@ -31,11 +31,18 @@ target_link_libraries(collectives INTERFACE collectives_groups collectives_launc
 add_subdirectory(tools)
 add_subdirectory(bench)
 
+# The harness is for users' tests too, so it exists wherever GoogleTest does.
+if(NOT TARGET GTest::gtest)
+  find_package(GTest CONFIG QUIET)
+endif()
+if(TARGET GTest::gtest)
+  add_subdirectory(src/testing EXCLUDE_FROM_ALL)
+endif()
+
 if(COLLECTIVES_BUILD_TESTS)
   find_package(GTest CONFIG REQUIRED)
   include(GoogleTest)
   enable_testing()
-  add_subdirectory(src/testing)
   add_subdirectory(examples)
   add_subdirectory(tests)
 endif()

@@ -18,7 +18,7 @@ constexpr int longest_kill_after = 24 * 3600;
 
 /// An option whose value is a whole number in a range.
 template <class Assign>
-CLI::Option* add_number(CLI::App& command, const std::string& flag, int least, int most, Assign assign,
+CLI::Option* add_number(CLI::App& command, const std::string& flag, int least, int most, const Assign& assign,
                         const std::string& help) {
   const auto parse = [=](const std::string& text) {
     assign(static_cast<int>(detail::parse_in_range(flag, text, least, most)));

@@ -115,6 +115,10 @@ class Communicator {
  private:
   friend struct detail::Access;
 
+  const std::shared_ptr<detail::Group>& group_for(const ConstBuffer& buffer) const noexcept {
+    return buffer.device().is_cpu() ? cpu_ : cuda_;
+  }
+
   std::shared_ptr<detail::Group> cpu_;
   std::shared_ptr<detail::Group> cuda_;
 };

@@ -56,6 +56,8 @@ def borrow_flags(source: Path, known: dict[Path, list[str]]) -> list[str]:
 
 def describe(source: Path, flags: list[str], named: set[Path], build: Path, version: bytes) -> Unit:
     flags = [*flags, "-Wno-unknown-warning-option"]
+    # GCC 12's stable_sort uses a function that it deprecates. The build reports our own uses.
+    flags.append("-Wno-deprecated-declarations")
     # Unlike plain -E, this keeps the comments and the macros, which checks and NOLINT depend on.
     command = [CLANG, *flags, "-E", "-frewrite-includes", str(source)]
     text = subprocess.run(command, cwd=build, capture_output=True, check=False).stdout

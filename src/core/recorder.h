@@ -34,6 +34,10 @@ class Recorder {
     entries_[number % entries_.size()].state.store(state, std::memory_order_release);
   }
 
+  bool in_call() const noexcept {
+    const std::uint64_t written = written_.load(std::memory_order_acquire);
+    return written != 0 && entries_[(written - 1) % entries_.size()].state == CallRecord::State::running;
+  }
   std::vector<CallRecord> read() const;
 
  private:

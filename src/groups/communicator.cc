@@ -18,15 +18,6 @@ Work work_of(const std::shared_ptr<Group>& group, std::shared_ptr<detail::Comple
   return Work({owner, pointer});
 }
 
-/// The group for a call whose buffer this is. A coordinator's queue is its CPU group's, so a call that
-/// goes to the device group waits for that too.
-const std::shared_ptr<Group>& route(const std::shared_ptr<Group>& cpu, const std::shared_ptr<Group>& cuda,
-                                    const ConstBuffer& buffer, const CallOptions& options) {
-  if (buffer.device().is_cpu()) return cpu;
-  cpu->catch_up(options);
-  return cuda;
-}
-
 }  // namespace
 
 Communicator::Communicator(std::shared_ptr<Group> cpu, std::shared_ptr<Group> cuda) noexcept
@@ -42,61 +33,54 @@ void Communicator::all_reduce(Buffer data, ReduceOp op, const CallOptions& optio
 }
 
 void Communicator::all_reduce(ConstBuffer in, Buffer out, ReduceOp op, const CallOptions& options) {
-  route(cpu_, cuda_, in, options)->run({OpKind::all_reduce, in, out, op}, options);
+  group_for(in)->run({OpKind::all_reduce, in, out, op}, options);
 }
 
 void Communicator::reduce(ConstBuffer in, Buffer out, int root, ReduceOp op, const CallOptions& options) {
-  route(cpu_, cuda_, in, options)->run({OpKind::reduce, in, out, op, root}, options);
+  group_for(in)->run({OpKind::reduce, in, out, op, root}, options);
 }
 
 void Communicator::reduce_scatter(ConstBuffer in, Buffer out, ReduceOp op, const CallOptions& options) {
-  route(cpu_, cuda_, in, options)->run({OpKind::reduce_scatter, in, out, op}, options);
+  group_for(in)->run({OpKind::reduce_scatter, in, out, op}, options);
 }
 
 void Communicator::reduce_scatter_v(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
                                     ReduceOp op, const CallOptions& options) {
-  route(cpu_, cuda_, in, options)
-      ->run({.kind = OpKind::reduce_scatter_v, .in = in, .out = out, .reduction = op, .in_counts = in_counts},
-            options);
+  group_for(in)->run(
+      {.kind = OpKind::reduce_scatter_v, .in = in, .out = out, .reduction = op, .in_counts = in_counts},
+      options);
 }
 
 void Communicator::broadcast(Buffer data, int root, const CallOptions& options) {
-  route(cpu_, cuda_, data, options)
-      ->run({.kind = OpKind::broadcast, .in = data, .out = data, .root = root}, options);
+  group_for(data)->run({.kind = OpKind::broadcast, .in = data, .out = data, .root = root}, options);
 }
 
 void Communicator::all_gather(ConstBuffer in, Buffer out, const CallOptions& options) {
-  route(cpu_, cuda_, in, options)->run({OpKind::all_gather, in, out}, options);
+  group_for(in)->run({OpKind::all_gather, in, out}, options);
 }
 
 void Communicator::all_gather_v(ConstBuffer in, Buffer out, std::span<const std::size_t> out_counts,
                                 const CallOptions& options) {
-  route(cpu_, cuda_, in, options)
-      ->run({.kind = OpKind::all_gather_v, .in = in, .out = out, .out_counts = out_counts}, options);
+  group_for(in)->run({.kind = OpKind::all_gather_v, .in = in, .out = out, .out_counts = out_counts}, options);
 }
 
 void Communicator::gather(ConstBuffer in, Buffer out, int root, const CallOptions& options) {
-  route(cpu_, cuda_, in, options)->run({.kind = OpKind::gather, .in = in, .out = out, .root = root}, options);
+  group_for(in)->run({.kind = OpKind::gather, .in = in, .out = out, .root = root}, options);
 }
 
 void Communicator::scatter(ConstBuffer in, Buffer out, int root, const CallOptions& options) {
-  route(cpu_, cuda_, out, options)
-      ->run({.kind = OpKind::scatter, .in = in, .out = out, .root = root}, options);
+  group_for(out)->run({.kind = OpKind::scatter, .in = in, .out = out, .root = root}, options);
 }
 
 void Communicator::all_to_all(ConstBuffer in, Buffer out, const CallOptions& options) {
-  route(cpu_, cuda_, in, options)->run({OpKind::all_to_all, in, out}, options);
+  group_for(in)->run({OpKind::all_to_all, in, out}, options);
 }
 
 void Communicator::all_to_all_v(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
                                 std::span<const std::size_t> out_counts, const CallOptions& options) {
-  route(cpu_, cuda_, in, options)
-      ->run({.kind = OpKind::all_to_all_v,
-             .in = in,
-             .out = out,
-             .in_counts = in_counts,
-             .out_counts = out_counts},
-            options);
+  group_for(in)->run(
+      {.kind = OpKind::all_to_all_v, .in = in, .out = out, .in_counts = in_counts, .out_counts = out_counts},
+      options);
 }
 
 void Communicator::barrier(const CallOptions& options) { cpu_->run({OpKind::barrier}, options); }
@@ -110,12 +94,12 @@ void Communicator::recv(Buffer data, int peer, int tag, const CallOptions& optio
 }
 
 Work Communicator::isend(ConstBuffer data, int peer, int tag, const CallOptions& options) {
-  const auto& group = route(cpu_, cuda_, data, options);
+  const auto& group = group_for(data);
   return work_of(group, group->post(Transfer::send(data, peer, tag), options));
 }
 
 Work Communicator::irecv(Buffer data, int peer, int tag, const CallOptions& options) {
-  const auto& group = route(cpu_, cuda_, data, options);
+  const auto& group = group_for(data);
   return work_of(group, group->post(Transfer::recv(data, peer, tag), options));
 }
 
@@ -131,7 +115,7 @@ void Communicator::exchange(std::span<const Transfer> transfers, const CallOptio
                        "it mixes CPU and CUDA buffers, which a coordinator sends to different groups; call "
                        "cpu_group() or device_group() to use one for both"));
   }
-  route(cpu_, cuda_, first, options)->exchange(transfers, options);
+  group_for(first)->exchange(transfers, options);
 }
 
 void Communicator::exchange(std::initializer_list<Transfer> transfers, const CallOptions& options) {
@@ -143,7 +127,7 @@ SharedMemory Communicator::allocate_shared(std::size_t bytes, const CallOptions&
 }
 
 Work Communicator::async(std::function<void()> calls) {
-  return work_of(cpu_, cpu_->submit(std::move(calls)));
+  return work_of(cpu_, cpu_->submit(std::move(calls), cpu_ != cuda_));
 }
 
 void Communicator::synchronize(const CallOptions& options) {

@@ -78,11 +78,18 @@ std::shared_ptr<Completion> Group::post(const Transfer& transfer, const CallOpti
   return completion;
 }
 
-std::shared_ptr<Completion> Group::submit(std::function<void()> calls) {
+std::shared_ptr<Completion> Group::submit(std::function<void()> calls, bool from_coordinator) {
   refuse_if_forked();
   if (team_.failed()) throw team_.error({.kind = OpKind::async});
   if (!calls) refuse({.kind = OpKind::async}, Error(ErrorCode::invalid_argument, "the function is empty"));
-  return worker_.submit(std::move(calls));
+  if (cpu_sibling_) catch_up_with_coordinator({});
+  return worker_.submit(std::move(calls), from_coordinator);
+}
+
+void Group::catch_up_with_coordinator(const CallOptions& options) {
+  // A task of this group's own was submitted after the coordinator's earlier ones had finished.
+  if (cpu_sibling_->worker_.has_coordinator_tasks() && !worker_.is_this_thread())
+    cpu_sibling_->catch_up(options);
 }
 
 void Group::synchronize(std::optional<Stream> stream, const CallOptions& options) {
@@ -100,7 +107,8 @@ void Group::wait_for_worker(const CallOptions& options) {
   refuse_if_forked();
   // A bad timeout is refused later, in its turn.
   const Milliseconds timeout = options.timeout > Milliseconds(0) ? *options.timeout : settings_.timeout;
-  if (worker_.drain(timeout, [this] { return team_.failed(); })) return;
+  // A call on this group is about to end by itself, and may yet finish.
+  if (worker_.drain(timeout, [this] { return team_.failed() && !recorder_.in_call(); })) return;
   team_.fail(team_.own_failure(
       ErrorCode::timeout, fmt::format("has spent {} in a function given to async() without making a call",
                                       format_duration(timeout))));
@@ -166,8 +174,10 @@ void Group::throw_failure(const std::exception& error, const Signature& call, st
 
 GroupPair GroupPair::make(const std::shared_ptr<ControlPlane>& plane, std::uint64_t id,
                           const std::vector<int>& world_ranks, const Settings& settings) {
-  return {.cpu = Group::make(plane, mix(id, 0), world_ranks, settings, false),
-          .device = Group::make(plane, mix(id, 1), world_ranks, settings, true)};
+  GroupPair pair{.cpu = Group::make(plane, mix(id, 0), world_ranks, settings, false),
+                 .device = Group::make(plane, mix(id, 1), world_ranks, settings, true)};
+  pair.device->cpu_sibling_ = pair.cpu;
+  return pair;
 }
 
 void GroupPair::connect() const {

@@ -33,11 +33,12 @@ class Group {
   void exchange(std::span<const Transfer> transfers, const CallOptions& options);
   std::shared_ptr<Completion> post(const Transfer& transfer, const CallOptions& options);
   std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, const CallOptions& options);
-  std::shared_ptr<Completion> submit(std::function<void()> calls);
+  std::shared_ptr<Completion> submit(std::function<void()> calls, bool from_coordinator);
   void synchronize(std::optional<Stream> stream, const CallOptions& options);
   /// What every direct call does first: wait for what async() has queued.
   void catch_up(const CallOptions& options = {}) {
     if (mark_.in_child() || worker_.is_ahead()) wait_for_worker(options);
+    if (cpu_sibling_) catch_up_with_coordinator(options);
   }
 
   /// Runs `body(Watch&)` as a call of this group.
@@ -65,7 +66,10 @@ class Group {
   Group(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::vector<int> world_ranks,
         Settings settings, bool is_device_group);
 
+  friend struct GroupPair;
+
   void wait_for_worker(const CallOptions& options);
+  void catch_up_with_coordinator(const CallOptions& options);
   void check_placement(const ConstBuffer& buffer) const;
   Milliseconds timeout_of(const CallOptions& options) const;
   /// Returns the timeout.
@@ -77,6 +81,7 @@ class Group {
   ForkMark mark_;
   Settings settings_;
   bool is_device_group_;
+  std::shared_ptr<Group> cpu_sibling_;  // of a device group; its worker runs the coordinator's tasks
   std::uint64_t sequence_ = 0;
   Recorder recorder_;
   Team team_;

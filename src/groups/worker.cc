@@ -29,16 +29,17 @@ Worker::~Worker() {
   finish_thread(thread_);
 }
 
-std::shared_ptr<Completion> Worker::submit(std::function<void()> task) {
+std::shared_ptr<Completion> Worker::submit(std::function<void()> task, bool from_coordinator) {
   auto completion = std::make_shared<Completion>();
-  if (current == this) {
+  if (current == this && in_task_) {
     completion->finish(attempt(task));
     return completion;
   }
   {
     const std::lock_guard lock(mutex_);
     if (!thread_.joinable()) thread_ = start_thread("coll-async", [this] { run(); });
-    queue_.push_back({std::move(task), completion});
+    queue_.push_back({std::move(task), completion, from_coordinator});
+    if (from_coordinator) ++from_coordinator_;
     ++unfinished_;
   }
   changed_.notify_all();
@@ -55,10 +56,14 @@ void Worker::run() {
     Task task = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();
-    task.completion->finish(attempt(task.run));
+    in_task_ = true;
+    const std::exception_ptr error = attempt(task.run);
+    in_task_ = false;
+    task.completion->finish(error);
     task.completion.reset();
     lock.lock();
     steps_ += 2;
+    if (task.from_coordinator) --from_coordinator_;
     --unfinished_;
     changed_.notify_all();
   }
@@ -71,11 +76,8 @@ bool Worker::drain(Milliseconds timeout, const std::function<bool()>& give_up) {
   while (!changed_.wait_for(lock, std::min(timeout, ControlPlane::tick_period),
                             [this] { return unfinished_ == 0; })) {
     const std::uint64_t now = steps_;
-    if (std::exchange(steps, now) != now || now % 2 == 1) {
-      deadline = deadline_after(timeout);
-    } else if (give_up() || Clock::now() >= deadline) {
-      return false;
-    }
+    if (std::exchange(steps, now) != now || now % 2 == 1) deadline = deadline_after(timeout);
+    if (give_up() || Clock::now() >= deadline) return false;
   }
   return true;
 }

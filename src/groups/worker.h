@@ -19,20 +19,27 @@ class Worker {
   /// Every Work is waited for before its group goes, so nothing is queued by now.
   ~Worker();
 
-  /// A task that a task submits runs at once, which is where it belongs in the order.
-  std::shared_ptr<Completion> submit(std::function<void()> task);
+  /// A task that a task submits runs at once, which is where it belongs in the order. A coordinator's
+  /// task may use its device group as well.
+  std::shared_ptr<Completion> submit(std::function<void()> task, bool from_coordinator);
+  bool has_coordinator_tasks() const noexcept {
+    return from_coordinator_.load(std::memory_order_acquire) != 0;
+  }
+  bool is_this_thread() const noexcept { return current == this; }
 
   /// Whether the calling thread must wait for the queue before it uses the group.
   bool is_ahead() const noexcept {
     return unfinished_.load(std::memory_order_acquire) != 0 && current != this;
   }
-  /// Waits until the queue is empty. Returns false if a task spends `timeout` outside the library.
+  /// Waits until the queue is empty. Returns false if a task spends `timeout` outside the library, or
+  /// if `give_up` says so.
   bool drain(Milliseconds timeout, const std::function<bool()>& give_up);
 
  private:
   struct Task {
     std::function<void()> run;
     std::shared_ptr<Completion> completion;
+    bool from_coordinator;
   };
 
   static constinit thread_local Worker* current;
@@ -40,6 +47,8 @@ class Worker {
   void run();
 
   std::atomic<std::size_t> unfinished_{0};
+  std::atomic<std::size_t> from_coordinator_{0};
+  bool in_task_ = false;  // and not in a callback; the thread's own
   Activity steps_{0};
   std::mutex mutex_;
   std::condition_variable changed_;

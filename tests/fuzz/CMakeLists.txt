@@ -1,5 +1,4 @@
-# CXX=clang++-19 cmake --preset release -B build-fuzz -DCOLLECTIVES_FUZZ=ON
-# cmake --build build-fuzz --target store_fuzz && build-fuzz/bin/store_fuzz -max_total_time=30
+# docs/testing.md says how to build and run it.
 option(COLLECTIVES_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
 if(NOT COLLECTIVES_FUZZ)
   return()

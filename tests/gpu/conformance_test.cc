@@ -106,16 +106,16 @@ std::vector<Layout> layouts(Rig rig) {
           layout(rig, "staged_mixed", "shm+gloo", {0, 0, 1}, Group::cpu_group, Buffers::cuda_on_even_ranks)};
 }
 
-const ::testing::PrintToStringParamName name;
+const ::testing::PrintToStringParamName layout_name;
 
-INSTANTIATE_TEST_SUITE_P(StandIn, Conformance, ::testing::ValuesIn(layouts(Rig::stand_in)), name);
+INSTANTIATE_TEST_SUITE_P(StandIn, Conformance, ::testing::ValuesIn(layouts(Rig::stand_in)), layout_name);
 INSTANTIATE_TEST_SUITE_P(StandIn, Numerics, ::testing::Values(nccl(Rig::stand_in, 3), staged(Rig::stand_in)),
-                         name);
-INSTANTIATE_TEST_SUITE_P(Gpu, Conformance, ::testing::ValuesIn(layouts(Rig::hardware)), name);
+                         layout_name);
+INSTANTIATE_TEST_SUITE_P(Gpu, Conformance, ::testing::ValuesIn(layouts(Rig::hardware)), layout_name);
 INSTANTIATE_TEST_SUITE_P(Gpu, Numerics, ::testing::Values(nccl(Rig::hardware, 3), staged(Rig::hardware)),
-                         name);
+                         layout_name);
 INSTANTIATE_TEST_SUITE_P(Gpu, LargeCounts, ::testing::Values(nccl(Rig::hardware, 2), staged(Rig::hardware)),
-                         name);
+                         layout_name);
 
 }  // namespace
 }  // namespace collectives::test

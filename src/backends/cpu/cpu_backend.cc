@@ -44,17 +44,17 @@ CpuBackend::CpuBackend(BackendKind kind, Watch& watch) {
   }
   collectives_.emplace(*transport_);
 
-  messenger_ = std::make_unique<Messenger>(team, segment_ ? &segment_->own_doorbell() : nullptr);
-  if (mesh_)
-    messenger_->employ(make_gloo_courier(mesh_->gloo(), team, [to = messenger_.get()] { to->wake(); }));
+  messenger_ =
+      std::make_unique<Messenger>(team, segment_ ? &segment_->own_doorbell() : nullptr, uses_network);
   for (const int rank : all) {
     if (rank == team.rank()) {
-      messenger_->connect(nullptr, false);
+      messenger_->connect(nullptr);
     } else if (is_near(rank)) {
-      messenger_->connect(make_shm_pipe(*segment_, hosts.index_of[rank], uses_network ? &team : nullptr),
-                          false);
+      messenger_->connect(make_shm_pipe(*segment_, hosts.index_of[rank], uses_network ? &team : nullptr));
     } else {
-      messenger_->connect(make_socket_pipe(mesh_->take_transfer_socket(rank)), true);
+      messenger_->connect(
+          make_socket_pipe(mesh_->take_transfer_socket(rank)),
+          make_gloo_courier(mesh_->gloo(), team, rank, [to = messenger_.get()] { to->wake(); }));
     }
   }
 }

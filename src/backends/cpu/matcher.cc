@@ -1,9 +1,15 @@
 #include "backends/cpu/matcher.h"
 
 #include "backends/cpu/agreement.h"
+#include "backends/cpu/tuning.h"
 
 namespace collectives::detail {
 namespace {
+
+/// What unmatched messages from one peer may take before it is asked to hold further ones back.
+constexpr std::size_t most_early_bytes = 4 * mib;
+
+std::size_t cost_of(const Frame& frame) { return frame.length + cache_line; }
 
 /// Removes and returns the first request for which `field` is `value`; null if there is none.
 template <class Value, class Field>
@@ -21,9 +27,9 @@ Frame announcement(const Request& send, Frame::Kind kind) {
 
 }  // namespace
 
-Matcher::Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, Courier* courier,
+Matcher::Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier,
                  std::vector<Request*>& finished)
-    : team_(team), peer_(peer), pipe_(std::move(pipe)), courier_(courier), finished_(finished) {}
+    : team_(team), peer_(peer), pipe_(std::move(pipe)), courier_(std::move(courier)), finished_(finished) {}
 
 void Matcher::add(Request& request) {
   ++pending_;
@@ -35,6 +41,7 @@ void Matcher::add(Request& request) {
   const auto early = std::ranges::find(early_, request.tag(), [](const Early& one) { return one.frame.tag; });
   if (early == early_.end()) return posted_.push_back(&request);
   match(request, early->frame, early->payload);
+  early_bytes_ -= cost_of(early->frame);
   early_.erase(early);
 }
 
@@ -48,13 +55,14 @@ void Matcher::add_to_self(Request& request) {
 }
 
 bool Matcher::step() {
-  if (!pipe_ || !breakage_.empty()) return false;
   bool moved = std::erase_if(couriered_, [this](Request* request) {
                  const bool over = request->moved.load(std::memory_order_acquire) == request->bytes.size();
                  if (over) finish(*request);
                  return over;
                }) != 0;
+  if (!pipe_ || !breakage_.empty()) return moved;
   try {
+    if (!couriered_.empty()) courier_->check();
     moved |= write();
     moved |= read();
   } catch (const std::exception& error) {
@@ -66,34 +74,59 @@ bool Matcher::step() {
 
 bool Matcher::write() {
   bool moved = false;
-  for (; !to_write_.empty(); moved = true) {
-    Request& request = *to_write_.front();
-    const bool eager = request.is_send() && request.bytes.size() <= pipe_->max_payload();
-    Frame frame = announcement(request, request.is_send() ? Frame::Kind::offer : Frame::Kind::accept);
-    if (eager) {
-      frame.kind = Frame::Kind::eager;
-      frame.length = static_cast<std::uint32_t>(request.bytes.size());
+  while (write_notice() && !to_write_.empty() && write_announcement()) moved = true;
+  return write_data() || moved;
+}
+
+/// Returns whether the pipe is free for other frames.
+bool Matcher::write_notice() {
+  const bool should_pause = early_bytes_ > (asked_to_pause_ ? most_early_bytes / 2 : most_early_bytes);
+  if (!notice_ && !announcement_ && should_pause != asked_to_pause_) {
+    notice_ = {.kind = should_pause ? Frame::Kind::pause : Frame::Kind::resume};
+    asked_to_pause_ = should_pause;
+  }
+  if (notice_ && pipe_->try_write(*notice_, {})) notice_.reset();
+  return !notice_;
+}
+
+bool Matcher::write_announcement() {
+  Request& request = *to_write_.front();
+  if (!announcement_) {
+    // A rank that only sends would otherwise never see a pause.
+    if (sent_without_reading_ > most_early_bytes / 4) {
+      for (int frames = 64; frames > 0 && !team_.failed() && read();) --frames;
+      sent_without_reading_ = 0;
     }
-    if (!pipe_->try_write(frame, request.bytes.first(frame.length))) return moved;
-    to_write_.pop_front();
-    if (eager) {
-      finish(request);
-    } else if (request.is_send()) {
-      offered_.push_back(&request);
-    } else if (courier_ != nullptr) {
-      hand_to_courier(request);
-    } else {
-      receiving_.push_back(&request);
+    announcement_ = announcement(request, request.is_send() ? Frame::Kind::offer : Frame::Kind::accept);
+    if (request.is_send() && !paused_ && request.bytes.size() <= pipe_->max_payload()) {
+      announcement_->kind = Frame::Kind::eager;
+      announcement_->length = static_cast<std::uint32_t>(request.bytes.size());
     }
   }
-  if (streaming_.empty()) return moved;
+  const Frame frame = *announcement_;
+  if (!pipe_->try_write(frame, request.bytes.first(frame.length))) return false;
+  announcement_.reset();
+  to_write_.pop_front();
+  sent_without_reading_ += cost_of(frame);
+  if (frame.kind == Frame::Kind::eager) {
+    finish(request);
+  } else if (request.is_send()) {
+    offered_.push_back(&request);
+  } else {
+    start_moving(request);
+  }
+  return true;
+}
+
+bool Matcher::write_data() {
+  if (streaming_.empty()) return false;
   // One piece at a time, so that the other direction gets its turn.
   Request& send = *streaming_.front();
   const std::size_t offset = send.moved.load(std::memory_order_relaxed);
   const Bytes piece = slice(send.bytes, offset, pipe_->max_payload());
   if (!pipe_->try_write({.length = static_cast<std::uint32_t>(piece.size()), .kind = Frame::Kind::data},
                         piece)) {
-    return moved;
+    return false;
   }
   send.moved.store(offset + piece.size(), std::memory_order_relaxed);
   if (offset + piece.size() == send.bytes.size()) {
@@ -115,10 +148,11 @@ bool Matcher::read() {
 }
 
 void Matcher::take(const Frame& frame, Bytes payload) {
-  if (frame.kind == Frame::Kind::accept) {
-    Request& send = *extract(offered_, frame.id, &Request::id);
-    return courier_ != nullptr ? hand_to_courier(send) : streaming_.push_back(&send);
+  if (frame.kind == Frame::Kind::pause || frame.kind == Frame::Kind::resume) {
+    paused_ = frame.kind == Frame::Kind::pause;
+    return;
   }
+  if (frame.kind == Frame::Kind::accept) return start_moving(*extract(offered_, frame.id, &Request::id));
   if (frame.kind == Frame::Kind::data) {
     Request& receive = *receiving_.front();
     const std::size_t offset = receive.moved.load(std::memory_order_relaxed);
@@ -129,6 +163,7 @@ void Matcher::take(const Frame& frame, Bytes payload) {
     return finish(receive);
   }
   if (Request* receive = extract(posted_, frame.tag, &Request::tag)) return match(*receive, frame, payload);
+  early_bytes_ += cost_of(frame);
   early_.push_back({frame, {payload.begin(), payload.end()}});
 }
 
@@ -150,9 +185,11 @@ void Matcher::match(Request& receive, const Frame& frame, Bytes payload) {
   finish(receive);
 }
 
-void Matcher::hand_to_courier(Request& request) {
+void Matcher::start_moving(Request& request) {
+  if (request.bytes.empty()) return finish(request);
+  if (!courier_) return (request.is_send() ? streaming_ : receiving_).push_back(&request);
   couriered_.push_back(&request);
-  courier_->start({peer_, request.id, request.is_send(), request.bytes, &request.moved});
+  courier_->start({request.id, request.is_send(), request.bytes, &request.moved});
 }
 
 void Matcher::finish(Request& request) {
@@ -161,6 +198,7 @@ void Matcher::finish(Request& request) {
 }
 
 void Matcher::fail_all() {
+  if (courier_) courier_->cancel();
   for (Queue* queue : {&posted_, &to_write_, &offered_, &streaming_, &receiving_, &couriered_}) {
     for (Request* request : *queue) {
       request->failed = true;
@@ -175,6 +213,11 @@ const Request* Matcher::sample() const noexcept {
     if (!queue->empty()) return queue->front();
   }
   return nullptr;
+}
+
+std::size_t Matcher::progress_of(const Request& request) const noexcept {
+  const bool with_courier = std::ranges::count(couriered_, &request) != 0;
+  return with_courier ? courier_->moved() : request.moved.load(std::memory_order_relaxed);
 }
 
 pollfd Matcher::interest() const noexcept {

@@ -42,18 +42,20 @@ class Matcher {
  public:
   /// There is no pipe to oneself. With a courier, large messages go by that. Requests that end are
   /// appended to `finished`.
-  Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, Courier* courier,
+  Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier,
           std::vector<Request*>& finished);
 
   void add(Request& request);
   /// Moves what can be moved now. Returns whether anything did.
   bool step();
-  /// Ends every request as failed. The courier must have been cancelled.
+  /// Ends every request as failed.
   void fail_all();
 
   bool busy() const noexcept { return pending_ != 0; }
   /// Any request in flight.
   const Request* sample() const noexcept;
+  /// Changes whenever `request` comes nearer to its end.
+  std::size_t progress_of(const Request& request) const noexcept;
   pollfd interest() const noexcept;
   /// Why the connection broke, if it has.
   const std::string& breakage() const noexcept { return breakage_; }
@@ -69,16 +71,19 @@ class Matcher {
 
   void add_to_self(Request& request);
   bool write();
+  bool write_notice();
+  bool write_announcement();
+  bool write_data();
   bool read();
+  void start_moving(Request& request);
   void take(const Frame& frame, Bytes payload);
   void match(Request& receive, const Frame& frame, Bytes payload);
-  void hand_to_courier(Request& request);
   void finish(Request& request);
 
   Team& team_;
   int peer_;
   std::unique_ptr<Pipe> pipe_;
-  Courier* courier_;
+  std::unique_ptr<Courier> courier_;
   std::vector<Request*>& finished_;
   std::size_t pending_ = 0;
   std::uint32_t next_id_ = 0;
@@ -92,6 +97,13 @@ class Matcher {
   Queue receiving_;  // receives whose data is coming through it, likewise
   Queue couriered_;
   std::deque<Early> early_;  // messages that were in front of a wanted one
+
+  std::optional<Frame> announcement_;  // of the first in to_write_, once begun
+  std::optional<Frame> notice_;        // a pause or resume, once begun
+  std::size_t early_bytes_ = 0;
+  bool asked_to_pause_ = false;
+  bool paused_ = false;
+  std::size_t sent_without_reading_ = 0;
 };
 
 }  // namespace collectives::detail

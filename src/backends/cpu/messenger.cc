@@ -16,6 +16,15 @@ bool all_done(std::span<Request> requests) {
                              [](const Request& one) { return one.done.load(std::memory_order_acquire); });
 }
 
+std::size_t progress_of(std::span<Request> requests) {
+  std::size_t moved = 0;
+  for (const Request& request : requests) {
+    moved += request.moved.load(std::memory_order_relaxed) +
+             (request.done.load(std::memory_order_relaxed) ? 1 : 0);
+  }
+  return moved;
+}
+
 }  // namespace
 
 class Messenger::Posted final : public Completion {
@@ -42,8 +51,14 @@ class Messenger::Posted final : public Completion {
   Milliseconds timeout_;
 };
 
-Messenger::Messenger(Team& team, Doorbell* doorbell)
-    : team_(team), doorbell_(doorbell != nullptr ? *doorbell : own_doorbell_) {}
+Messenger::Messenger(Team& team, Doorbell* doorbell, bool has_sockets)
+    : team_(team), doorbell_(doorbell != nullptr ? *doorbell : own_doorbell_) {
+  if (has_sockets) {
+    wake_event_ = Fd::make_private(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!wake_event_) throw_errno("make an eventfd");
+  }
+  subscription_ = team_.subscribe([this] { wake(); });
+}
 
 Messenger::~Messenger() {
   subscription_.reset();
@@ -54,19 +69,11 @@ Messenger::~Messenger() {
   background_needed_.notify_one();
   wake();
   finish_thread(background_);
-  courier_.reset();
 }
 
-void Messenger::employ(std::unique_ptr<Courier> courier) {
-  courier_ = std::move(courier);
-  wake_event_ = Fd::make_private(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!wake_event_) throw_errno("make an eventfd");
-}
-
-void Messenger::connect(std::unique_ptr<Pipe> pipe, bool by_courier) {
-  matchers_.emplace_back(team_, static_cast<int>(matchers_.size()), std::move(pipe),
-                         by_courier ? courier_.get() : nullptr, finished_);
-  if (!subscription_) subscription_ = team_.subscribe([this] { wake(); });
+void Messenger::connect(std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier) {
+  matchers_.emplace_back(team_, static_cast<int>(matchers_.size()), std::move(pipe), std::move(courier),
+                         finished_);
 }
 
 void Messenger::wake() noexcept {
@@ -130,8 +137,7 @@ std::shared_ptr<Completion> Messenger::post(const Transfer& transfer, Millisecon
 bool Messenger::step(std::unique_lock<std::mutex> lock) {
   bool moved = false;
   for (Matcher* matcher : busy_) moved |= !team_.failed() && matcher->step();
-  if (team_.failed() && !busy_.empty()) {
-    if (courier_) courier_->cancel();
+  if (team_.failed()) {
     for (Matcher* matcher : busy_) matcher->fail_all();
   }
   if (finished_.empty()) return moved;
@@ -167,8 +173,11 @@ bool Messenger::wait(std::span<Request> requests, Watch& watch, TimePoint until)
 bool Messenger::spin(std::span<Request> requests, TimePoint until) {
   ++spinners_;
   const bool timed = until != TimePoint::max();
+  std::size_t moved_before = 0;
   for (Backoff backoff(team_.crowded()); !all_done(requests) && !(timed && Clock::now() >= until);) {
-    if (step()) {
+    // Only these requests' own progress counts: other traffic must not keep the deadline from starting.
+    const std::size_t moved = step() ? progress_of(requests) : moved_before;
+    if (std::exchange(moved_before, moved) != moved) {
       backoff = Backoff(team_.crowded());
     } else if (!backoff.pause()) {
       break;
@@ -188,10 +197,13 @@ bool Messenger::sleep(std::span<Request> requests, Watch& watch, TimePoint until
     step();
     std::size_t moved = 0;
     awaited.clear();
-    for (const Request& request : requests) {
-      const bool done = request.done.load(std::memory_order_acquire);
-      moved += request.moved.load(std::memory_order_relaxed) + (done ? 1 : 0);
-      if (!done && std::ranges::count(awaited, request.peer()) == 0) awaited.push_back(request.peer());
+    {
+      const std::lock_guard lock(mutex_);
+      for (const Request& request : requests) {
+        const bool done = request.done.load(std::memory_order_acquire);
+        moved += matchers_[request.peer()].progress_of(request) + (done ? 1 : 0);
+        if (!done && std::ranges::count(awaited, request.peer()) == 0) awaited.push_back(request.peer());
+      }
     }
     if (awaited.empty()) return true;
     if (Clock::now() >= until) return false;
@@ -219,14 +231,22 @@ void Messenger::hand_to_background() {
 void Messenger::run_background() {
   Backoff backoff(true);
   TimePoint idle_since{};
+  TimePoint next_check{};
   while (true) {
     std::unique_lock lock(mutex_);
-    if (busy_.empty()) idle_since = {};
+    if (busy_.empty()) idle_since = next_check = {};
     background_needed_.wait(lock, [this] { return stopping_ || (!busy_.empty() && spinners_ == 0); });
     if (stopping_) return;
     if (step(std::move(lock))) {
       backoff = Backoff(true);
       idle_since = {};
+      // Traffic with other peers must not hide a death from the transfers that are left waiting.
+      if (team_.plane()->anyone_gone() && Clock::now() >= next_check) {
+        const auto death =
+            next_check == TimePoint{} ? std::nullopt : team_.doom({.kind = OpKind::exchange}, {}, {});
+        if (death) team_.fail(*death);
+        next_check = deadline_after(ControlPlane::patience);
+      }
     } else if (!backoff.pause()) {
       if (idle_since == TimePoint{}) idle_since = Clock::now();
       sleep_in_background(idle_since);

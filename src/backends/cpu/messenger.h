@@ -17,15 +17,14 @@ namespace collectives::detail {
 /// transfers progress whatever else the rank is doing.
 class Messenger {
  public:
-  /// Shared-memory pipes ring `doorbell`, if there are any. With a courier there are sockets to sleep on
-  /// too, and the pipes must nudge the team instead of waking the doorbell's futex.
-  Messenger(Team& team, Doorbell* doorbell);
+  /// Shared-memory pipes ring `doorbell`, if there are any. Where there are sockets to sleep on too, those
+  /// pipes must nudge the team instead of waking the doorbell's futex.
+  Messenger(Team& team, Doorbell* doorbell, bool has_sockets);
   ~Messenger();
 
-  /// Call it for every rank in order, before any transfer. There is no pipe to oneself.
-  void connect(std::unique_ptr<Pipe> pipe, bool by_courier);
-  /// Call it before connect(). The courier calls wake() when a job is done.
-  void employ(std::unique_ptr<Courier> courier);
+  /// Call it for every rank in order, before any transfer. There is no pipe to oneself. A courier calls
+  /// wake() when it has news.
+  void connect(std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier = nullptr);
   void wake() noexcept;
 
   void exchange(std::span<const Transfer> transfers, Watch& watch);
@@ -52,7 +51,6 @@ class Messenger {
   Doorbell& doorbell_;  // wakes the background thread
   Fd wake_event_;       // does so when it sleeps on sockets
   Doorbell finished_bell_;
-  std::unique_ptr<Courier> courier_;
   std::vector<Request> blocking_;  // of the exchange in progress
 
   std::mutex mutex_;

@@ -229,13 +229,14 @@ TEST(Join, AllNameTwoThatClaimRankZero) {
 
 TEST(Join, APortHeldByAnotherProgramIsAClearError) {
   const Fd other = listen_tcp("127.0.0.1", 0);
-  const auto web_server = in_background([&] {
+  auto web_server = in_background([&] {
     wait_ready(other.get(), POLLIN, in_ample_time());
     write_all(accept_connection(other.get()).get(), "HTTP/1.1 400 Bad Request\r\n\r\n", in_ample_time());
   });
   const std::string address = fmt::format("127.0.0.1:{}", local_port(other.get()));
   expect_error(error_from([&] { join_at(0, 2, address, options(Milliseconds(0))); }), ErrorCode::unavailable,
                "another program is using", {0});
+  web_server.wait();
 }
 
 TEST(Join, ThroughAStoreSkipsAddressesThatAreUsedDeadOrUnreadable) {

@@ -214,6 +214,7 @@ TEST_F(StoreTest, ClosingFinishesAMeetingInProgress) {
   });
   EXPECT_THAT(second.meet("key", 1, 2, "b", in_ample_time()).payloads, ElementsAre("a", "b"));
   EXPECT_THAT(meeting.get().payloads, ElementsAre("a", "b"));
+  closed.get();
 }
 
 TEST_F(StoreTest, ClosingGivesUpOnAnEndlessWait) {
