@@ -11,7 +11,8 @@ namespace {
 ON_EACH_BACKEND(Crosstalk);
 
 TEST_P(Crosstalk, UnwantedMessagesHoldBackTheirSenderAndThenArriveInOrder) {
-  run(2, [](GroupCoordinator& world, int rank) {
+  run(3, [](GroupCoordinator& world, int rank) {
+    if (rank == 2) return;
     constexpr int messages = 4000;  // 64 MB
     constexpr int stop_tag = 1;
     std::vector<std::int32_t> data(4000);
@@ -93,7 +94,8 @@ TEST_P(Crosstalk, AStoppedPeerHoldsUpNoOtherPeersTransfer) {
 }
 
 TEST_P(Crosstalk, AbortReleasesACallThatWaitsBehindAnotherGroupsTask) {
-  run(2, [](GroupCoordinator& world, int rank) {
+  run(3, [](GroupCoordinator& world, int rank) {
+    if (rank == 2) return;
     GroupCoordinator other = subgroup(world, {0, 1}, "other");
     std::array<float, few> data{};
     if (rank == 1) {
