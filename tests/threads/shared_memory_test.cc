@@ -19,9 +19,11 @@ using soak::Kind;
 class OneMappingBackend final : public Backend {
  public:
   OneMappingBackend(const Roster& roster, const Segment& shared, Team& team)
-      : segment_(roster, shared), transport_(segment_, team), messenger_(team, &segment_.own_doorbell()) {
+      : segment_(roster, shared),
+        transport_(segment_, team),
+        messenger_(team, &segment_.own_doorbell(), false) {
     for (int peer = 0; peer < roster.size; ++peer) {
-      messenger_.connect(peer == roster.rank ? nullptr : make_shm_pipe(segment_, peer, nullptr), false);
+      messenger_.connect(peer == roster.rank ? nullptr : make_shm_pipe(segment_, peer, nullptr));
     }
   }
 
