@@ -15,6 +15,15 @@
 #include "rendezvous/socket.h"
 #include "support/network_namespaces.h"
 
+namespace {
+const pid_t first_process = ::getpid();
+}  // namespace
+
+// A forked child lacks its parent's other threads, so LeakSanitizer would report there whatever they held.
+extern "C" int __lsan_is_turned_off() {  // NOLINT(readability-identifier-naming): LeakSanitizer's name
+  return static_cast<int>(::getpid() != first_process);
+}
+
 namespace collectives::test {
 namespace {
 
