@@ -2,12 +2,15 @@
 
 #include "backends/cpu/agreement.h"
 #include "backends/cpu/tuning.h"
+#include "core/wait.h"
 
 namespace collectives::detail {
 namespace {
 
 /// What unmatched messages from one peer may take before it is asked to hold further ones back.
 constexpr std::size_t most_early_bytes = 4 * mib;
+/// What a rank may send before it looks for such a request.
+constexpr std::size_t most_unread_bytes = most_early_bytes / 4;
 
 std::size_t cost_of(const Frame& frame) { return frame.length + cache_line; }
 
@@ -30,6 +33,34 @@ Frame announcement(const Request& send, Frame::Kind kind) {
 Matcher::Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier,
                  std::vector<Request*>& finished)
     : team_(team), peer_(peer), pipe_(std::move(pipe)), courier_(std::move(courier)), finished_(finished) {}
+
+bool Matcher::try_directly(const Transfer& transfer) {
+  const Bytes bytes = bytes_of(transfer.buffer());
+  // A socket may take half a frame, which only a queued request could finish.
+  if (!pipe_ || courier_ || notice_ || asked_to_pause_ || bytes.size() > pipe_->max_payload()) return false;
+  const Frame frame{.count = transfer.buffer().count(),
+                    .tag = transfer.tag(),
+                    .length = static_cast<std::uint32_t>(bytes.size()),
+                    .type = static_cast<std::uint8_t>(transfer.buffer().type())};
+  if (transfer.is_send()) {
+    if (paused_ || sent_without_reading_ > most_unread_bytes || !pipe_->try_write(frame, bytes)) return false;
+    sent_without_reading_ += cost_of(frame);
+    return true;
+  }
+  for (Backoff backoff(team_.crowded()); early_.empty();) {
+    if (const auto arrival = pipe_->peek()) {
+      const Frame& sent = arrival->frame;
+      if (sent.kind != frame.kind || sent.tag != frame.tag || sent.count != frame.count ||
+          sent.type != frame.type)
+        break;
+      copy_bytes(const_cast<std::byte*>(bytes.data()), arrival->payload);
+      pipe_->pop();
+      return true;
+    }
+    if (!backoff.pause()) break;
+  }
+  return false;
+}
 
 void Matcher::add(Request& request) {
   ++pending_;
@@ -93,7 +124,7 @@ bool Matcher::write_announcement() {
   Request& request = *to_write_.front();
   if (!announcement_) {
     // A rank that only sends would otherwise never see a pause.
-    if (sent_without_reading_ > most_early_bytes / 4) {
+    if (sent_without_reading_ > most_unread_bytes) {
       for (int frames = 64; frames > 0 && !team_.failed() && read();) --frames;
       sent_without_reading_ = 0;
     }

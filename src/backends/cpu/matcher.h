@@ -45,6 +45,9 @@ class Matcher {
   Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier,
           std::vector<Request*>& finished);
 
+  /// A short cut for one small blocking transfer while nothing else is in flight. It may spin for a moment,
+  /// and changes nothing if it returns false.
+  bool try_directly(const Transfer& transfer);
   void add(Request& request);
   /// Moves what can be moved now. Returns whether anything did.
   bool step();

@@ -111,9 +111,11 @@ void Messenger::add(Request& request) {
 }
 
 void Messenger::exchange(std::span<const Transfer> transfers, Watch& watch) {
+  std::unique_lock lock(mutex_);
+  if (transfers.size() == 1 && busy_.empty() && matchers_[transfers[0].peer()].try_directly(transfers[0]))
+    return;
   if (blocking_.size() < transfers.size()) blocking_ = std::vector<Request>(transfers.size());
   const std::span<Request> requests = std::span(blocking_).first(transfers.size());
-  std::unique_lock lock(mutex_);
   refuse_unmatched_self(transfers);
   for (std::size_t index = 0; index < transfers.size(); ++index) {
     requests[index].reset(transfers[index]);

@@ -3,6 +3,9 @@
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 #include <gloo/transport/unbound_buffer.h>
+#include <sched.h>
+
+#include <future>
 
 #include "backends/cpu/tuning.h"
 #include "core/completion.h"
@@ -15,6 +18,20 @@ namespace {
 /// Gloo has no way to say "none", and multiplies some timeouts by five.
 constexpr Milliseconds never = longest_timeout / 10;
 
+/// Gloo's thread spins on a connection's lock. If it woke and took the core from a caller that held the lock,
+/// both would stall for a time slice: 4 ms, where the transfer took 0.2 ms. A batch thread does not take the
+/// core when it wakes. Gloo's inherits that policy, and blocked signals, from the thread that starts it.
+std::shared_ptr<gloo::transport::Device> make_device(const gloo::transport::tcp::attr& address) {
+  std::packaged_task<std::shared_ptr<gloo::transport::Device>()> make([&] {
+    const sched_param none{};
+    if (::sched_getscheduler(0) == SCHED_OTHER) ::sched_setscheduler(0, SCHED_BATCH, &none);
+    return gloo::transport::tcp::CreateDevice(address);
+  });
+  auto device = make.get_future();
+  start_thread("coll-gloo", [&] { make(); }).join();
+  return device.get();
+}
+
 }  // namespace
 
 GlooContext::GlooContext(std::span<const int> peers, Watch& watch) : peers_(peers.begin(), peers.end()) {
@@ -23,10 +40,7 @@ GlooContext::GlooContext(std::span<const int> peers, Watch& watch) : peers_(peer
   // Left to itself Gloo would bind whatever the host's name resolves to.
   gloo::transport::tcp::attr address;
   address.hostname = team.member(team.rank()).address;
-  {
-    const SignalsBlocked blocked;  // for the thread that it starts
-    device_ = gloo::transport::tcp::CreateDevice(address);
-  }
+  device_ = make_device(address);
   context_ = device_->createContext(team.rank(), team.size());
   context_->setTimeout(never);
   connect(watch);
