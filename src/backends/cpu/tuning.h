@@ -1,4 +1,5 @@
-// The sizes at which the CPU backends change algorithm or start a new chunk.
+// The sizes at which the CPU backends change algorithm or start a new chunk. Those that name no
+// measurement are chosen to bound memory, and are not tuned.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +22,8 @@ constexpr std::size_t shm_inline_bytes(int ranks) {
   return ranks <= 2 ? 32 * kib : std::max(64 * kib / static_cast<std::size_t>(ranks), 256UL);
 }
 
-/// What a rank writes to shared memory in one round of a larger message.
+/// What a rank writes to shared memory in one round of a larger message. For two ranks on an EPYC,
+/// 64 KiB for each reader was as fast as 256 KiB, while 16 KiB and 1 MiB were up to 1.5 and 2 times slower.
 constexpr std::size_t shm_chunk_bytes(int ranks) {
   const auto count = static_cast<std::size_t>(ranks);
   return std::max(std::min(count * 64 * kib, 1 * mib), count * cache_line);
@@ -45,7 +47,8 @@ constexpr std::size_t network_inline_bytes(int ranks) {
 /// One message on Gloo.
 inline constexpr std::size_t network_chunk_bytes = 1 * mib;
 
-/// What a rank receives from each peer in one step of a reduction over the network.
+/// What a rank receives from each peer in one step of a reduction over the network. For two ranks on
+/// loopback, 2 MiB was 5 to 15% faster than 512 KiB, for messages of 2 MiB and more.
 constexpr std::size_t network_share_bytes(int ranks) {
   return round_down(std::clamp(4 * mib / static_cast<std::size_t>(ranks), 4 * kib, 2 * mib), cache_line);
 }

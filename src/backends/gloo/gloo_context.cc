@@ -19,8 +19,9 @@ namespace {
 constexpr Milliseconds never = longest_timeout / 10;
 
 /// Gloo's thread spins on a connection's lock. If it woke and took the core from a caller that held the lock,
-/// both would stall for a time slice: 4 ms, where the transfer took 0.2 ms. A batch thread does not take the
-/// core when it wakes. Gloo's inherits that policy, and blocked signals, from the thread that starts it.
+/// both would stall for a time slice: an allreduce of 512 KiB took 6 ms, not 0.3. A batch thread does not
+/// take the core when it wakes. Gloo's inherits that policy, and blocked signals, from the thread that starts
+/// it.
 std::shared_ptr<gloo::transport::Device> make_device(const gloo::transport::tcp::attr& address) {
   std::packaged_task<std::shared_ptr<gloo::transport::Device>()> make([&] {
     const sched_param none{};
