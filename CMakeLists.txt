@@ -28,6 +28,10 @@ add_library(collectives INTERFACE)
 add_library(collectives::collectives ALIAS collectives)
 target_link_libraries(collectives INTERFACE collectives_groups collectives_launch)
 
+add_subdirectory(src/compute)
+add_subdirectory(src/pipeline)
+add_subdirectory(src/models)
+
 add_subdirectory(tools)
 add_subdirectory(bench)
 

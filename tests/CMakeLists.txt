@@ -9,3 +9,7 @@ add_subdirectory(tracing)
 add_subdirectory(faults)
 add_subdirectory(gpu)
 add_subdirectory(groups) # after gpu, whose program it adds a test to
+add_subdirectory(compute)
+add_subdirectory(pipeline)
+add_subdirectory(models)
+add_subdirectory(generate)

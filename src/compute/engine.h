@@ -1,0 +1,65 @@
+// What a kind of device implements. ComputeDevice has checked every shape, type and device before it calls an
+// engine, and never calls it with no rows, so an engine checks only the indices that lie in its memory.
+#pragma once
+
+#include <collectives/compute.h>
+
+namespace collectives::detail {
+
+/// An engine derives its own stores from these.
+struct WeightStore {
+  virtual ~WeightStore() = default;
+
+  Device device = Device::cpu();
+  std::size_t outputs = 0;
+  std::size_t inputs = 0;
+  DataType type = DataType::float32;
+};
+
+struct CacheStore {
+  virtual ~CacheStore() = default;
+
+  Device device = Device::cpu();
+  compute::KvCacheShape shape{};
+};
+
+/// Any threads may call it at once. What it makes may outlive it, and may be used by another engine of the
+/// same Device. ComputeDevice fills in the stores' fields above.
+class Engine {
+ public:
+  using ConstMatrix = compute::ConstMatrix;
+  using Matrix = compute::Matrix;
+
+  virtual ~Engine() = default;
+
+  virtual Device device() const noexcept = 0;
+  virtual std::string description() const = 0;
+  virtual Stream stream() const noexcept = 0;
+  virtual void synchronize() = 0;
+
+  virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  virtual void copy(ConstBuffer from, Buffer to) = 0;
+  virtual std::shared_ptr<WeightStore> make_weights(std::size_t outputs, std::size_t inputs, DataType type) = 0;
+  virtual void write_rows(WeightStore& weights, std::size_t first_row, ConstBuffer rows) = 0;
+  virtual std::shared_ptr<CacheStore> make_kv_cache(const compute::KvCacheShape& shape) = 0;
+
+  virtual void multiply(ConstMatrix in, const WeightStore& weights, Matrix out,
+                        const compute::MultiplyOptions& options) = 0;
+  virtual void embed(ConstBuffer table, const std::int32_t* ids, Matrix out) = 0;
+  virtual void rms_norm(ConstMatrix in, const float* scale, float epsilon, Matrix out) = 0;
+  virtual void rotate(Matrix heads, const std::int32_t* positions, const float* frequencies,
+                      std::size_t head_size) = 0;
+  virtual void attend(ConstMatrix queries, ConstMatrix keys, ConstMatrix values, const std::int32_t* sequences,
+                      const std::int32_t* positions, CacheStore& cache, Matrix out) = 0;
+  virtual void gated_activation(ConstMatrix gate, ConstMatrix up, Matrix out) = 0;
+  virtual void arg_max(ConstMatrix in, std::int32_t* out) = 0;
+
+  /// Returns what replays them.
+  virtual std::function<void()> record(std::function<void()> operations) = 0;
+};
+
+std::shared_ptr<Engine> make_cpu_engine(int threads);
+/// Throws `unavailable`, saying why, if that GPU cannot be used.
+std::shared_ptr<Engine> make_cuda_engine(int index);
+
+}  // namespace collectives::detail
