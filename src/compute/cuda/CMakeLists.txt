@@ -1,0 +1,2 @@
+collectives_add_layer(collectives_compute_cuda absent.cc)
+target_link_libraries(collectives_compute_cuda PUBLIC collectives_core)
