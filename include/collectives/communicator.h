@@ -105,8 +105,10 @@ class Communicator {
   /// This rank's last 64 calls, oldest first; for a coordinator, those of its CPU group. Any thread may
   /// ask, also during a call and after a failure.
   std::vector<CallRecord> recent_calls() const;
-  /// Names a stretch of the caller's own work in the trace. It does nothing without COLLECTIVES_TRACE.
-  TraceSpan trace_span(std::string_view name) const;
+  /// Names a stretch of the caller's own work in the trace. Without COLLECTIVES_TRACE it does nothing,
+  /// and allocates nothing.
+  TraceSpan trace_span(std::string_view name, std::initializer_list<TraceArgument> arguments = {},
+                       std::string_view category = "user_annotation") const;
 
  protected:
   /// Calls on CUDA buffers go to `cuda`, and all others to `cpu`. They may be one group.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 
 namespace collectives {
 
@@ -28,6 +29,12 @@ struct CallRecord {
   State state = State::running;
 };
 
+/// A number that a span is marked with, such as {"step", 7}.
+struct TraceArgument {
+  std::string_view name;
+  std::int64_t value = 0;
+};
+
 /// Puts a span from its making to its destruction into the trace. See Communicator::trace_span().
 class [[nodiscard]] TraceSpan {
  public:
@@ -37,10 +44,13 @@ class [[nodiscard]] TraceSpan {
 
  private:
   friend class Communicator;
-  TraceSpan(std::shared_ptr<detail::Tracer> tracer, std::string name);
+  TraceSpan(std::shared_ptr<detail::Tracer> tracer, std::string name, std::string category,
+            std::string arguments);
 
   std::shared_ptr<detail::Tracer> tracer_;
   std::string name_;
+  std::string category_;
+  std::string arguments_;
   std::chrono::steady_clock::time_point start_;
 };
 

@@ -73,20 +73,22 @@ void Tracer::add_call(std::string_view group, const Signature& call, TimePoint s
   std::string args = fmt::format(R"("group":{},"call":{})", json_string(group), json_string(describe(call)));
   if (is_collective(call.kind)) args += fmt::format(R"(,"sequence":{})", call.sequence);
   if (!error.empty()) args += fmt::format(R"(,"error":{})", json_string(error));
-  add(to_string(call.kind), "collective", start, args, !error.empty());
+  add({to_string(call.kind), "collective", args, start, Clock::now()}, !error.empty());
 }
 
-void Tracer::add_span(std::string_view name, TimePoint start) noexcept {
-  add(name, "user_annotation", start, {}, false);
+std::string Tracer::format_arguments(std::span<const TraceArgument> arguments) {
+  std::string members;
+  for (const auto& [name, value] : arguments) {
+    members += fmt::format("{}{}:{}", members.empty() ? "" : ",", json_string(name), value);
+  }
+  return members;
 }
 
-void Tracer::add(std::string_view name, std::string_view category, TimePoint start, std::string_view args,
-                 bool urgent) {
-  const TimePoint now = Clock::now();
+void Tracer::add(const Span& span, bool urgent) {
   const std::string event = fmt::format(
-      R"({{"name":{},"cat":"{}","ph":"X","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f},"args":{{{}}}}})",
-      json_string(name), category, rank_, ::gettid(), in_microseconds(start - origin_),
-      in_microseconds(now - start), args);
+      R"({{"name":{},"cat":{},"ph":"X","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f},"args":{{{}}}}})",
+      json_string(span.name), json_string(span.category), rank_, span.track != 0 ? span.track : ::gettid(),
+      in_microseconds(span.start - origin_), in_microseconds(span.end - span.start), span.arguments);
   const std::lock_guard lock(mutex_);
   if (pending_.empty()) changed_.notify_one();
   pending_ += ",\n" + event;
@@ -120,9 +122,12 @@ void Tracer::flush() noexcept {
 
 }  // namespace detail
 
-TraceSpan::TraceSpan(std::shared_ptr<detail::Tracer> tracer, std::string name)
+TraceSpan::TraceSpan(std::shared_ptr<detail::Tracer> tracer, std::string name, std::string category,
+                     std::string arguments)
     : tracer_(std::move(tracer)),
       name_(std::move(name)),
+      category_(std::move(category)),
+      arguments_(std::move(arguments)),
       start_(tracer_ ? detail::Clock::now() : detail::TimePoint()) {}
 
 TraceSpan::~TraceSpan() {
@@ -130,7 +135,7 @@ TraceSpan::~TraceSpan() {
   if (tracer_->in_forked_child()) {
     detail::abandon(std::move(tracer_));
   } else {
-    tracer_->add_span(name_, start_);
+    tracer_->add_span({name_, category_, arguments_, start_, detail::Clock::now()});
   }
 }
 

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <collectives/recorder.h>
+
 #include <condition_variable>
 #include <mutex>
+#include <span>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -28,14 +31,26 @@ class Tracer {
 
   bool in_forked_child() const noexcept { return mark_.in_child(); }
 
-  /// These end now. A call with an `error` is written out at once.
+  struct Span {
+    std::string_view name;
+    std::string_view category;
+    /// The members of a JSON object, as format_arguments() gives them.
+    std::string_view arguments;
+    TimePoint start;
+    TimePoint end;
+    /// The row in the viewer. 0 is the calling thread's.
+    int track = 0;
+  };
+
+  static std::string format_arguments(std::span<const TraceArgument> arguments);
+
+  /// It ends now. A call with an `error` is written out at once.
   void add_call(std::string_view group, const Signature& call, TimePoint start,
                 std::string_view error = {}) noexcept;
-  void add_span(std::string_view name, TimePoint start) noexcept;
+  void add_span(const Span& span) noexcept { add(span, false); }
 
  private:
-  void add(std::string_view name, std::string_view category, TimePoint start, std::string_view args,
-           bool urgent);
+  void add(const Span& span, bool urgent);
   void flush() noexcept;
   void flush_in_background();
 

@@ -149,9 +149,11 @@ void Communicator::abort() noexcept {
 
 std::vector<CallRecord> Communicator::recent_calls() const { return cpu_->recorder().read(); }
 
-TraceSpan Communicator::trace_span(std::string_view name) const {
+TraceSpan Communicator::trace_span(std::string_view name, std::initializer_list<TraceArgument> arguments,
+                                   std::string_view category) const {
   const auto& tracer = cpu_->settings().tracer;
-  return {tracer, tracer ? std::string(name) : std::string()};
+  if (!tracer) return {nullptr, {}, {}, {}};
+  return {tracer, std::string(name), std::string(category), detail::Tracer::format_arguments(arguments)};
 }
 
 ProcessGroup::ProcessGroup(const std::shared_ptr<Group>& group) noexcept : Communicator(group, group) {}
