@@ -1,0 +1,45 @@
+// Finding a model: in a folder, in the Hugging Face cache, or on the Hub.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "core/clock.h"
+#include "core/log.h"
+
+namespace collectives::detail {
+
+struct DownloadProgress {
+  std::string_view file;
+  std::uint64_t bytes = 0;  ///< Equals `total` once, in a file's last report.
+  std::uint64_t total = 0;
+};
+using ProgressCallback = std::function<void(const DownloadProgress&)>;
+
+/// Draws a bar on a terminal; anywhere else it writes a line for each quarter of a file.
+ProgressCallback progress_bar(int fd = 2);
+
+struct HubOptions {
+  std::string endpoint;
+  std::filesystem::path cache;
+  std::string token;
+  bool offline = false;
+  /// How long a server may take to accept a connection, or stay silent.
+  Milliseconds timeout = std::chrono::seconds(30);
+  ProgressCallback progress;
+  Logger logger;
+
+  /// From the variables that huggingface_hub reads.
+  static HubOptions from_environment();
+};
+
+/// Returns `model` if that is a folder. Otherwise it is a name on the Hub, and the result is its folder in
+/// the cache, with the configuration, tokenizer and weights downloaded. Any number of processes may call
+/// it at once. Throws invalid_argument for a model that does not exist or may not be read, and unavailable
+/// when neither the Hub nor the cache has it to give.
+std::filesystem::path locate_model(const std::string& model, const HubOptions& options);
+
+}  // namespace collectives::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "core/fd.h"
+#include "core/memory.h"
+
+namespace collectives::detail {
+
+/// A regular file that is read by position, so threads can share it. It is never mapped: one that shrinks
+/// gives an error rather than SIGBUS.
+class InputFile {
+ public:
+  /// Throws invalid_argument if it is missing, unreadable or no regular file.
+  explicit InputFile(const std::filesystem::path& path);
+
+  const std::string& path() const noexcept { return path_; }
+  /// When it was opened.
+  std::uint64_t size() const noexcept { return size_; }
+
+  /// Fills `out` or throws. It allocates nothing.
+  void read(std::uint64_t offset, MutableBytes out) const;
+  std::string read_text(std::uint64_t offset, std::size_t bytes) const;
+
+ private:
+  std::string path_;
+  Fd fd_;
+  std::uint64_t size_ = 0;
+};
+
+/// Whether anything has this name, even a broken link: a damaged file must not pass for an absent one.
+bool is_present(const std::filesystem::path& path);
+
+}  // namespace collectives::detail

@@ -1,0 +1,62 @@
+// Byte-level BPE from tokenizer.json. docs/models.md lists the options.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace collectives::detail {
+
+enum class SpecialTokens { keep, skip };
+
+/// Threads can share one.
+class Tokenizer {
+ public:
+  /// Reads folder/tokenizer.json. Throws invalid_argument naming the file and the field.
+  explicit Tokenizer(const std::filesystem::path& folder);
+  Tokenizer(Tokenizer&&) noexcept;
+  Tokenizer& operator=(Tokenizer&&) noexcept;
+  ~Tokenizer();
+
+  /// One more than the largest id. A model's vocabulary is often padded beyond it.
+  std::size_t size() const noexcept;
+
+  /// `around` says whether to add what the post-processor puts around a text, such as Llama 3's
+  /// <|begin_of_text|>. Special tokens written in the text always count as such. Throws invalid_argument
+  /// if the text is not UTF-8.
+  std::vector<std::int32_t> encode(std::string_view text, SpecialTokens around = SpecialTokens::keep) const;
+  /// Always valid UTF-8: bytes that are not become U+FFFD.
+  std::string decode(std::span<const std::int32_t> tokens, SpecialTokens special) const;
+
+  /// Empty for a skipped token, and for an id that has no token.
+  std::string_view bytes_of(std::int32_t token, SpecialTokens special) const noexcept;
+
+ private:
+  struct Parts;
+  std::unique_ptr<const Parts> parts_;
+};
+
+/// Decodes a token at a time. The pieces, with that of finish(), add up to what decode() gives.
+class TextStream {
+ public:
+  /// The tokenizer must outlive it.
+  TextStream(const Tokenizer& tokenizer, SpecialTokens special) noexcept
+      : tokenizer_(&tokenizer), special_(special) {}
+
+  /// Appends whole characters to `text`, and holds back the start of one. It allocates only if `text`
+  /// must grow.
+  void push(std::int32_t token, std::string& text);
+  /// Appends U+FFFD if anything is held back.
+  void finish(std::string& text);
+
+ private:
+  const Tokenizer* tokenizer_;
+  SpecialTokens special_;
+  std::string held_;  // at most 4 bytes, which a string stores in itself
+};
+
+}  // namespace collectives::detail
