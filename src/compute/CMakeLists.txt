@@ -1,0 +1,12 @@
+collectives_add_layer(collectives_compute
+  checks.cc device.cc matrix.cc task_group.cc cpu/engine.cc cpu/kernels.cc cpu/pages.cc cpu/thread_pool.cc)
+add_library(collectives::compute ALIAS collectives_compute)
+target_link_libraries(collectives_compute PUBLIC collectives_core PRIVATE collectives_compute_cuda hwy::hwy)
+# Only the multiply-adds that the kernels ask for are fused, so that every path to a result rounds alike.
+target_compile_options(collectives_compute PRIVATE -ffp-contract=off)
+# Each target costs compile time. The kernels keep vectors in arrays, which SVE's cannot be.
+set_source_files_properties(cpu/kernels.cc PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+
+add_subdirectory(cuda)

@@ -4,7 +4,14 @@
 
 #include <collectives/compute.h>
 
+#include <limits>
+
 namespace collectives::detail {
+
+/// No count of rows, columns, outputs, inputs, sequences or positions exceeds it, nor does a stride.
+inline constexpr std::size_t max_extent = std::numeric_limits<std::int32_t>::max();
+/// Of a KV cache, so that an engine can keep a head on a stack or in shared memory.
+inline constexpr std::size_t max_head_size = 512;
 
 /// An engine derives its own stores from these.
 struct WeightStore {
@@ -39,7 +46,8 @@ class Engine {
 
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
   virtual void copy(ConstBuffer from, Buffer to) = 0;
-  virtual std::shared_ptr<WeightStore> make_weights(std::size_t outputs, std::size_t inputs, DataType type) = 0;
+  virtual std::shared_ptr<WeightStore> make_weights(std::size_t outputs, std::size_t inputs,
+                                                    DataType type) = 0;
   virtual void write_rows(WeightStore& weights, std::size_t first_row, ConstBuffer rows) = 0;
   virtual std::shared_ptr<CacheStore> make_kv_cache(const compute::KvCacheShape& shape) = 0;
 
@@ -49,8 +57,9 @@ class Engine {
   virtual void rms_norm(ConstMatrix in, const float* scale, float epsilon, Matrix out) = 0;
   virtual void rotate(Matrix heads, const std::int32_t* positions, const float* frequencies,
                       std::size_t head_size) = 0;
-  virtual void attend(ConstMatrix queries, ConstMatrix keys, ConstMatrix values, const std::int32_t* sequences,
-                      const std::int32_t* positions, CacheStore& cache, Matrix out) = 0;
+  virtual void attend(ConstMatrix queries, ConstMatrix keys, ConstMatrix values,
+                      const std::int32_t* sequences, const std::int32_t* positions, CacheStore& cache,
+                      Matrix out) = 0;
   virtual void gated_activation(ConstMatrix gate, ConstMatrix up, Matrix out) = 0;
   virtual void arg_max(ConstMatrix in, std::int32_t* out) = 0;
 

@@ -1,0 +1,82 @@
+// The CPU's data layouts, and the vector kernels that work on them. A kernel does a part of an operation on
+// the calling thread.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "compute/engine.h"
+
+namespace collectives::detail {
+
+/// The right side of a product is kept in panels of this many columns: for each step of the sum, the panel's
+/// elements lie together. It is the same for every SIMD target.
+inline constexpr std::size_t panel_width = 32;
+
+constexpr std::size_t panels_for(std::size_t columns) { return (columns + panel_width - 1) / panel_width; }
+
+/// [panel of outputs][input][slot], padded with zeros.
+struct PackedWeights : WeightStore {
+  /// bfloat16 puts columns i and i + 16 in one word, so that a shift and a mask widen them.
+  std::size_t slot(std::size_t column) const {
+    constexpr std::size_t half = panel_width / 2;
+    return type == DataType::bfloat16 ? column % half * 2 + column / half : column;
+  }
+
+  std::shared_ptr<void> memory;
+};
+
+/// For each sequence and head, keys as [panel of positions][dimension][position], then values as
+/// [position][dimension]. Both fill from the front, and both are the right side of a product as they lie.
+struct PanelCache : CacheStore {
+  std::size_t value_stride() const { return panels_for(shape.head_size) * panel_width; }
+  std::size_t key_floats() const { return panels_for(shape.capacity) * panel_width * shape.head_size; }
+  std::size_t head_floats() const { return key_floats() + shape.capacity * value_stride(); }
+  float* keys(std::size_t sequence, std::size_t head) const {
+    return static_cast<float*>(memory.get()) + (sequence * shape.kv_heads + head) * head_floats();
+  }
+  float* values(std::size_t sequence, std::size_t head) const { return keys(sequence, head) + key_floats(); }
+
+  std::shared_ptr<void> memory;
+};
+
+/// The most rows, and the most panels, that one call of the multiply kernel takes.
+inline constexpr std::size_t block_rows = 96;
+inline constexpr std::size_t block_panels = 2;
+
+struct ProductBlock {
+  compute::ConstMatrix in;
+  const PackedWeights& weights;
+  std::size_t first_panel;
+  std::size_t panels;
+  const float* bias;  // null for none
+  bool accumulate;
+  compute::Matrix out;
+};
+
+/// Rows of one sequence, whose keys and values are stored, and the query heads of one of the cache's heads.
+struct AttentionBlock {
+  compute::ConstMatrix queries;
+  const PanelCache& cache;
+  std::size_t sequence;
+  std::size_t head;
+  const std::int32_t* positions;
+  compute::Matrix out;
+};
+
+struct CpuKernels {
+  const char* target;
+  void (*multiply)(const ProductBlock& block);
+  void (*attend)(const AttentionBlock& block);
+  void (*rms_norm)(const float* in, const float* scale, float epsilon, std::size_t count, float* out);
+  /// Turns `count` pairs (x[i], y[i]).
+  void (*turn)(const float* cosines, const float* sines, std::size_t count, float* x, float* y);
+  void (*gated_activation)(const float* gate, const float* up, std::size_t count, float* out);
+  std::size_t (*arg_max)(const float* in, std::size_t count);
+};
+
+/// Those of the best target that this CPU runs.
+CpuKernels choose_cpu_kernels();
+
+}  // namespace collectives::detail

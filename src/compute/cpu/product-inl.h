@@ -1,0 +1,193 @@
+// Matrix products. Each sum is one chain of multiply-adds in the order of the inputs, in a lane of its own,
+// so its bits are the same in every shape of tile. Highway includes this file once per target, hence the
+// toggling guard.
+#if defined(COLLECTIVES_COMPUTE_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef COLLECTIVES_COMPUTE_PRODUCT_INL_H
+#undef COLLECTIVES_COMPUTE_PRODUCT_INL_H
+#else
+#define COLLECTIVES_COMPUTE_PRODUCT_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <array>
+
+#include "backends/reduce/formats-inl.h"
+#include "compute/cpu/kernels.h"
+#include "compute/cpu/rows-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace collectives::detail::HWY_NAMESPACE {
+
+/// A strip is two vectors of a panel's columns, half a panel apart.
+inline constexpr std::size_t half_panel = panel_width / 2;
+inline constexpr std::size_t strips_per_panel = half_panel / float_lanes;
+
+/// As many as keep their sums in registers: 32 of those with AVX-512 and on aarch64, else 16.
+inline constexpr std::size_t tile_rows = float_lanes == 16 ? 12 : HWY_ARCH_ARM_A64 ? 8 : 6;
+
+template <class Format>
+HWY_INLINE void load_strip(const typename Format::Stored* from, FloatVector& low, FloatVector& high) {
+  if constexpr (std::is_same_v<Format, Brain>) {
+    const hn::RebindToUnsigned<Floats> words;
+    const auto pairs = hn::LoadU(words, reinterpret_cast<const std::uint32_t*>(from));
+    low = hn::BitCast(Floats(), hn::ShiftLeft<16>(pairs));
+    high = hn::BitCast(Floats(), hn::And(pairs, hn::Set(words, 0xFFFF0000)));
+  } else {
+    low = Format::load(Floats(), from);
+    high = Format::load(Floats(), from + half_panel);
+  }
+}
+
+/// sums[row][column] += left[row][step] * right[step][column], for each step below `depth`.
+struct PanelProduct {
+  const float* const* left;
+  std::size_t rows;  // at most tile_rows
+  const void* right;
+  std::size_t step_stride;  // in elements, as is the next
+  std::size_t panel_stride;
+  std::size_t panels;
+  std::size_t depth;
+  float* sums;
+  std::size_t sums_stride;
+  bool from_zero;
+};
+
+/// Where the product has fewer rows or strips than the tile, the tile does the last one again.
+template <class Format, std::size_t Rows, std::size_t Strips>
+HWY_NOINLINE void multiply_tiles(const PanelProduct& product) {
+  using Stored = typename Format::Stored;
+  constexpr std::size_t prefetch_bytes = 2048;
+  constexpr std::size_t slots_per_lane = std::is_same_v<Format, Brain> ? 2 : 1;
+  const Floats d;
+  const std::size_t strips = product.panels * strips_per_panel;
+  const std::size_t step_stride = product.step_stride;
+  const std::size_t depth = product.depth;
+
+  for (std::size_t first = 0; first < strips; first += Strips) {
+    const float* left[Rows];
+    const Stored* right[Strips];
+    std::size_t column[Strips];
+    FloatVector low[Rows][Strips];
+    FloatVector high[Rows][Strips];
+#pragma GCC unroll 4
+    for (std::size_t s = 0; s < Strips; ++s) {
+      const std::size_t strip = std::min(first + s, strips - 1);
+      const std::size_t panel = strip / strips_per_panel;
+      const std::size_t lane = strip % strips_per_panel * float_lanes;
+      right[s] =
+          static_cast<const Stored*>(product.right) + panel * product.panel_stride + lane * slots_per_lane;
+      column[s] = panel * panel_width + lane;
+    }
+#pragma GCC unroll 12
+    for (std::size_t r = 0; r < Rows; ++r) {
+      const std::size_t row = std::min(r, product.rows - 1);
+      left[r] = product.left[row];
+#pragma GCC unroll 4
+      for (std::size_t s = 0; s < Strips; ++s) {
+        const float* sums = product.sums + row * product.sums_stride + column[s];
+        low[r][s] = product.from_zero ? hn::Zero(d) : hn::Load(d, sums);
+        high[r][s] = product.from_zero ? hn::Zero(d) : hn::Load(d, sums + half_panel);
+      }
+    }
+
+    for (std::size_t step = 0; step < depth; ++step) {
+      FloatVector right_low[Strips];
+      FloatVector right_high[Strips];
+#pragma GCC unroll 4
+      for (std::size_t s = 0; s < Strips; ++s) {
+        const Stored* from = right[s] + step * step_stride;
+        const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(from) + prefetch_bytes;
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead));
+        if constexpr (sizeof(Stored) == 4) __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64));
+        load_strip<Format>(from, right_low[s], right_high[s]);
+      }
+#pragma GCC unroll 12
+      for (std::size_t r = 0; r < Rows; ++r) {
+        const FloatVector factor = hn::Set(d, left[r][step]);
+#pragma GCC unroll 4
+        for (std::size_t s = 0; s < Strips; ++s) {
+          low[r][s] = hn::MulAdd(factor, right_low[s], low[r][s]);
+          high[r][s] = hn::MulAdd(factor, right_high[s], high[r][s]);
+        }
+      }
+    }
+
+#pragma GCC unroll 12
+    for (std::size_t r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+      for (std::size_t s = 0; s < Strips; ++s) {
+        float* sums = product.sums + std::min(r, product.rows - 1) * product.sums_stride + column[s];
+        hn::Store(low[r][s], d, sums);
+        hn::Store(high[r][s], d, sums + half_panel);
+      }
+    }
+  }
+}
+
+template <class Format>
+HWY_INLINE void multiply_panels(const PanelProduct& product) {
+  if (product.rows == 1) return multiply_tiles<Format, 1, 2>(product);
+  if (product.rows == 2) return multiply_tiles<Format, 2, 2>(product);
+  if (product.rows <= 4) return multiply_tiles<Format, 4, 1>(product);
+  if constexpr (tile_rows > 8) {
+    if (product.rows <= 6) return multiply_tiles<Format, 6, 1>(product);
+    if (product.rows <= 8) return multiply_tiles<Format, 8, 1>(product);
+  }
+  multiply_tiles<Format, tile_rows, 1>(product);
+}
+
+inline void multiply_block(const ProductBlock& block) {
+  constexpr std::size_t depth_block = 1024;
+  constexpr std::size_t sums_stride = block_panels * panel_width;
+  const PackedWeights& weights = block.weights;
+  const std::size_t rows = block.in.rows();
+  const std::size_t panel_stride = weights.inputs * panel_width;
+  HWY_ALIGN float sums[block_rows * sums_stride];
+  std::array<const float*, tile_rows> left{};
+
+  const std::size_t most_depth = rows <= tile_rows ? weights.inputs : depth_block;
+  for (std::size_t step = 0; step < weights.inputs; step += most_depth) {
+    const std::size_t offset = block.first_panel * panel_stride + step * panel_width;
+    for (std::size_t row = 0; row < rows; row += tile_rows) {
+      const PanelProduct product{
+          .left = left.data(),
+          .rows = std::min(tile_rows, rows - row),
+          .right = static_cast<const std::byte*>(weights.memory.get()) + offset * size_of(weights.type),
+          .step_stride = panel_width,
+          .panel_stride = panel_stride,
+          .panels = block.panels,
+          .depth = std::min(most_depth, weights.inputs - step),
+          .sums = sums + row * sums_stride,
+          .sums_stride = sums_stride,
+          .from_zero = step == 0};
+      for (std::size_t r = 0; r < product.rows; ++r)
+        left[r] = block.in.data() + (row + r) * block.in.stride() + step;
+      if (weights.type == DataType::bfloat16) {
+        multiply_panels<Brain>(product);
+      } else if (weights.type == DataType::float16) {
+        multiply_panels<Half>(product);
+      } else {
+        multiply_panels<Native<float>>(product);
+      }
+    }
+  }
+
+  const std::size_t first = block.first_panel * panel_width;
+  const std::size_t columns = std::min(block.panels * panel_width, weights.outputs - first);
+  for (std::size_t row = 0; row < rows; ++row) {
+    float* const out = block.out.data() + row * block.out.stride() + first;
+    for_each_vector(columns, [&](auto d, std::size_t at) HWY_ATTR {
+      auto sum = hn::LoadU(d, sums + row * sums_stride + at);
+      if (block.bias != nullptr) sum = hn::Add(sum, hn::LoadU(d, block.bias + first + at));
+      if (block.accumulate) sum = hn::Add(sum, hn::LoadU(d, out + at));
+      hn::StoreU(sum, d, out + at);
+    });
+  }
+}
+
+}  // namespace collectives::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
