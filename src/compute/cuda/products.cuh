@@ -1,0 +1,163 @@
+// Products of float32 rows and 16-bit weights. A few rows are multiplied here. Many go to cuBLAS, whose
+// tensor cores want both sides in one type, as the sum of two 16-bit parts.
+#pragma once
+
+#include "compute/cuda/common.cuh"
+
+namespace collectives::detail::kernels {
+
+/// Lifts the low part out of float16's subnormals. A high part under 2^15 leaves at most 2^3 for it.
+inline constexpr float low_part_gain = 2048;
+
+__device__ inline float power_of_two(int exponent) {
+  return __uint_as_float(static_cast<unsigned>(exponent + 127) << 23);
+}
+
+COLLECTIVES_KERNEL split_rows(Input in, int columns, Format format, Rows<std::uint16_t> parts,
+                              float* scales) {
+  __shared__ float by_warp[block_threads / warp_size];
+  const float* const row = row_of(in, blockIdx.x);
+  float largest = 0;
+#pragma unroll 8
+  for (int column = thread_number(); column < columns; column += block_threads) {
+    const float size = std::fabs(row[column]);
+    if (size < INFINITY && size > largest) largest = size;
+  }
+  largest = across_block(largest, Largest(), by_warp);
+
+  // The largest goes to the top of float16's range, or for bfloat16 to where no product can overflow.
+  int shift =
+      (format == Format::float16 ? 14 : -4) - (static_cast<int>(__float_as_uint(largest) >> 23) - 127);
+  shift = shift < -126 ? -126 : (shift > 126 ? 126 : shift);
+  if (thread_number() == 0) scales[blockIdx.x] = power_of_two(-shift);
+#pragma unroll 4
+  for (int column = thread_number(); column < static_cast<int>(parts.stride); column += block_threads) {
+    const float value = column < columns ? __ldg(row + column) * power_of_two(shift) : 0;
+    const std::uint16_t high = narrow(value, format);
+    const float rest = std::fabs(value) < INFINITY ? value - widen(high, format) : 0;
+    row_of(parts, blockIdx.x)[column] = high;
+    row_of(parts, gridDim.x + blockIdx.x)[column] = narrow(rest * low_part_gain, format);
+  }
+}
+
+__device__ inline void finish_output(float product, const float* bias, bool accumulate, float* row,
+                                     int column) {
+  if (bias != nullptr) product += bias[column];
+  row[column] = accumulate ? row[column] + product : product;
+}
+
+COLLECTIVES_KERNEL join_products(Input products, const float* scales, const float* bias, bool accumulate,
+                                 Output out, int columns) {
+  for (int column = first_column(); column < columns; column += column_step()) {
+    float product = row_of(products, blockIdx.x)[column];
+    if (scales != nullptr) {
+      const float low = row_of(products, gridDim.x + blockIdx.x)[column];
+      // Beside an infinite high part, the low one may be 0 x infinity.
+      if (std::fabs(product) < INFINITY) product += low / low_part_gain;
+      product *= scales[blockIdx.x];
+    }
+    finish_output(product, bias, accumulate, row_of(out, blockIdx.x), column);
+  }
+}
+
+/// `input_group` weights as they are stored.
+template <Format Stored>
+struct WeightGroup {
+  static constexpr int words = Stored == Format::float32 ? 2 : 1;
+  uint4 bits[words];
+
+  __device__ void load(const Table& weights, int output, int group) {
+    const std::size_t at = (output * (weights.stride / input_group) + group) * words;
+#pragma unroll
+    for (int word = 0; word < words; ++word)
+      bits[word] = __ldg(static_cast<const uint4*>(weights.data) + at + word);
+  }
+  __device__ float4 quad(int which) const {
+    if constexpr (Stored == Format::float32) {
+      const uint4 word = bits[which];
+      return {__uint_as_float(word.x), __uint_as_float(word.y), __uint_as_float(word.z),
+              __uint_as_float(word.w)};
+    } else {
+      const unsigned a = which == 0 ? bits[0].x : bits[0].z;
+      const unsigned b = which == 0 ? bits[0].y : bits[0].w;
+      return {widen(a & 0xffffU, Stored), widen(a >> 16, Stored), widen(b & 0xffffU, Stored),
+              widen(b >> 16, Stored)};
+    }
+  }
+};
+
+template <int MostRows, Format Stored>
+__device__ void add_products(Input in, const Table& weights, const ProductShape& shape, int first_output,
+                             float (&sums)[MostRows][outputs_per_warp]) {
+  // Loads are issued in batches before any is used, since only those in flight hide the memory's latency.
+  constexpr int batch = 4 / WeightGroup<Stored>::words;
+  const int groups = shape.inputs / input_group;
+  // Indices past an edge repeat the last one, so that no load needs a branch.
+  const auto within = [](int index, int limit) { return index < limit ? index : limit - 1; };
+  for (int first = lane_number(); first < groups; first += batch * warp_size) {
+    WeightGroup<Stored> loaded[batch][outputs_per_warp];
+#pragma unroll
+    for (int step = 0; step < batch; ++step) {
+#pragma unroll
+      for (int output = 0; output < outputs_per_warp; ++output) {
+        loaded[step][output].load(weights, within(first_output + output, shape.outputs),
+                                  within(first + step * warp_size, groups));
+      }
+    }
+#pragma unroll
+    for (int step = 0; step < batch; ++step) {
+      const int group = first + step * warp_size;
+#pragma unroll
+      for (int row = 0; row < MostRows; ++row) {
+        const float4* const x =
+            reinterpret_cast<const float4*>(row_of(in, within(row, shape.rows))) + 2 * within(group, groups);
+        const float4 front = __ldg(x);
+        const float4 back = __ldg(x + 1);
+#pragma unroll
+        for (int output = 0; output < outputs_per_warp; ++output) {
+          const WeightGroup<Stored>& w = loaded[step][output];
+          const float sum = add_dot(add_dot(sums[row][output], front, w.quad(0)), back, w.quad(1));
+          sums[row][output] = group < groups ? sum : sums[row][output];
+        }
+      }
+    }
+  }
+}
+
+template <int MostRows>
+__device__ void multiply_few(Input in, const Table& weights, const float* bias, Output out,
+                             const ProductShape& shape) {
+  const int first_output = (static_cast<int>(blockIdx.x) * product_warps + warp_number()) * outputs_per_warp;
+  if (first_output >= shape.outputs) return;
+  float sums[MostRows][outputs_per_warp] = {};
+  if (weights.format == Format::bfloat16) {
+    add_products<MostRows, Format::bfloat16>(in, weights, shape, first_output, sums);
+  } else if (weights.format == Format::float16) {
+    add_products<MostRows, Format::float16>(in, weights, shape, first_output, sums);
+  } else {
+    add_products<MostRows, Format::float32>(in, weights, shape, first_output, sums);
+  }
+  // Each result goes to a lane of its own, so that they are all stored at once.
+  float mine = 0;
+#pragma unroll
+  for (int result = 0; result < MostRows * outputs_per_warp; ++result) {
+    const float sum = across_warp(sums[result / outputs_per_warp][result % outputs_per_warp], Sum());
+    if (result == lane_number()) mine = sum;
+  }
+  const int row = lane_number() / outputs_per_warp;
+  const int output = first_output + lane_number() % outputs_per_warp;
+  if (row < shape.rows && output < shape.outputs)
+    finish_output(mine, bias, shape.accumulate, row_of(out, row), output);
+}
+
+COLLECTIVES_KERNEL multiply_1(Input in, Table weights, const float* bias, Output out, ProductShape shape) {
+  multiply_few<1>(in, weights, bias, out, shape);
+}
+COLLECTIVES_KERNEL multiply_2(Input in, Table weights, const float* bias, Output out, ProductShape shape) {
+  multiply_few<2>(in, weights, bias, out, shape);
+}
+COLLECTIVES_KERNEL multiply_4(Input in, Table weights, const float* bias, Output out, ProductShape shape) {
+  multiply_few<4>(in, weights, bias, out, shape);
+}
+
+}  // namespace collectives::detail::kernels
