@@ -1,0 +1,9 @@
+collectives_add_layer(collectives_tiny_model tiny_model.cc)
+# Most of its time to compile would go on optimising the JSON library.
+target_compile_options(collectives_tiny_model PRIVATE -O0)
+target_link_libraries(collectives_tiny_model PUBLIC collectives_test_reference PRIVATE nlohmann_json::nlohmann_json)
+
+collectives_add_program(tokenize_lines tokenize_lines.cc)
+set_target_properties(tokenize_lines PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
+target_compile_options(tokenize_lines PRIVATE -O0)
+target_link_libraries(tokenize_lines PRIVATE collectives_model_files)

@@ -1,0 +1,207 @@
+#include "models/files/bpe.h"
+
+#include <algorithm>
+#include <functional>
+#include <queue>
+
+#include "core/hash.h"
+#include "models/files/unicode.h"
+
+namespace collectives::detail {
+namespace {
+
+/// Printable Latin-1 stands for itself, and the other 68 bytes follow in order from U+0100.
+constexpr auto byte_of_character = [] {
+  std::array<std::int16_t, 256 + 68> bytes{};
+  std::size_t next = 256;
+  for (std::int16_t byte = 0; byte < 256; ++byte) {
+    const bool printable = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
+    bytes[byte] = printable ? byte : std::int16_t{-1};
+    if (!printable) bytes[next++] = byte;
+  }
+  return bytes;
+}();
+
+std::string_view take_line(std::string_view& lines) {
+  const std::string_view line = lines.substr(0, lines.find('\n'));
+  lines.remove_prefix(line.size() + 1);
+  return line;
+}
+
+}  // namespace
+
+bool append_spelled_bytes(std::string_view spelling, std::string& bytes) {
+  const std::size_t start = bytes.size();
+  for (std::string_view rest = spelling; !rest.empty();) {
+    const Utf8Start character = first_character(rest);
+    if (character.code >= byte_of_character.size() || byte_of_character[character.code] < 0) {
+      bytes.replace(start, std::string::npos, spelling);
+      return false;
+    }
+    bytes += static_cast<char>(byte_of_character[character.code]);
+    rest.remove_prefix(character.bytes);
+  }
+  return true;
+}
+
+void Bpe::add_token(const JsonField& field) {
+  const std::size_t id = field.integer(0, largest_token);
+  if (id >= tokens_.size()) tokens_.resize(id + 1);
+  Token& token = tokens_[id];
+  if (token.exists) field.reject("another token has that id");
+  token.exists = true;
+  token.offset = bytes_.size();
+  token.spelled = append_spelled_bytes(field.key(), bytes_);
+  token.length = bytes_.size() - token.offset;
+  ++count_;
+}
+
+void Bpe::add_merge(const JsonField& field) {
+  std::string_view left;
+  std::string_view right;
+  if (field.is(JsonKind::text)) {
+    const std::string_view line = field.text();
+    if (line.starts_with("#version")) return;
+    left = line.substr(0, line.find(' '));
+    right = line.substr(std::min(left.size() + 1, line.size()));
+  } else if (const std::vector<JsonField> pair = field.items(); pair.size() == 2) {
+    left = pair[0].text();
+    right = pair[1].text();
+  }
+  for (const std::string_view part : {left, right}) {
+    if (part.empty() || part.find('\n') != std::string_view::npos) {
+      field.reject("it must be two tokens of a byte-level vocabulary");
+    }
+    (spelled_merges_ += part) += '\n';
+  }
+}
+
+void Bpe::finish(const JsonField& model) {
+  model.allow_only({"type", "dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix",
+                    "fuse_unk", "byte_fallback", "ignore_merges", "vocab", "merges"});
+  for (const char* option : {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"}) {
+    model[option].require_off();
+  }
+  ignore_merges_ = model["ignore_merges"].boolean_or(false);
+  index_tokens(model["vocab"]);
+  if (model["unk_token"] && std::ranges::find(byte_tokens_, no_token) != byte_tokens_.end()) {
+    model["unk_token"].reject("that is supported only where every byte has a token");
+  }
+  index_merges(model["merges"]);
+}
+
+void Bpe::index_tokens(const JsonField& vocabulary) {
+  if (!vocabulary.is(JsonKind::object) || count_ == 0) vocabulary.reject("it must map tokens to ids");
+  bytes_.shrink_to_fit();
+  token_table_ = IndexTable(count_);
+  for (std::int32_t id = 0; id < std::ssize(tokens_); ++id) {
+    if (!tokens_[id].exists) continue;
+    const std::string_view bytes = bytes_of(id);
+    const auto is_same = [&](std::int32_t other) {
+      return tokens_[other].spelled == tokens_[id].spelled && bytes_of(other) == bytes;
+    };
+    const std::int32_t twin = token_table_.put(std::hash<std::string_view>()(bytes), is_same, id);
+    if (twin != no_token) vocabulary.reject("it lists one token twice, as {} and {}", twin, id);
+  }
+  for (std::size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
+    byte_tokens_[byte] = find(std::string(1, static_cast<char>(byte)));
+  }
+}
+
+void Bpe::index_merges(const JsonField& merges) {
+  if (!merges.is(JsonKind::list)) merges.reject("it must be a list");
+  const std::string spelled = std::move(spelled_merges_);
+  const std::size_t count = std::ranges::count(spelled, '\n') / 2;
+  merges_.reserve(count);
+  merge_table_ = IndexTable(count);
+  const auto id_of = [&](std::string_view spelling) {
+    const std::int32_t id = find_spelled(spelling);
+    if (id == no_token) {
+      merges.reject("merge {} needs {}, which model.vocab lacks", merges_.size(), quote_briefly(spelling));
+    }
+    return id;
+  };
+  for (std::string_view rest = spelled; !rest.empty();) {
+    const std::string_view left = take_line(rest);
+    const std::string_view right = take_line(rest);
+    const Merge merge{id_of(left), id_of(right), id_of(std::string(left).append(right))};
+    const auto is_same = [&](std::int32_t rank) {
+      return merges_[rank].left == merge.left && merges_[rank].right == merge.right;
+    };
+    // A repeated merge takes its later rank, as in `tokenizers`.
+    merge_table_.put(mix(merge.left, merge.right), is_same, static_cast<std::int32_t>(merges_.size()));
+    merges_.push_back(merge);
+  }
+}
+
+std::int32_t Bpe::find(std::string_view bytes, bool spelled) const {
+  return token_table_.find(std::hash<std::string_view>()(bytes), [&](std::int32_t id) {
+    return tokens_[id].spelled == spelled && bytes_of(id) == bytes;
+  });
+}
+
+std::int32_t Bpe::find_spelled(std::string_view spelling) const {
+  std::string bytes;
+  const bool spelled = append_spelled_bytes(spelling, bytes);
+  return find(bytes, spelled);
+}
+
+std::string_view Bpe::bytes_of(std::int32_t token) const noexcept {
+  if (token < 0 || token >= std::ssize(tokens_)) return {};
+  return {bytes_.data() + tokens_[token].offset, tokens_[token].length};
+}
+
+std::int32_t Bpe::rank_of(std::int32_t left, std::int32_t right) const {
+  return merge_table_.find(mix(left, right), [&](std::int32_t rank) {
+    return merges_[rank].left == left && merges_[rank].right == right;
+  });
+}
+
+// A linked list of the word's tokens, and a heap of the merges between neighbours, take O(n log n).
+void Bpe::encode(std::string_view word, std::vector<std::int32_t>& tokens) const {
+  if (const std::int32_t whole = ignore_merges_ ? find(word) : no_token; whole != no_token) {
+    tokens.push_back(whole);
+    return;
+  }
+  struct Link {
+    std::int32_t token;
+    std::size_t previous, next;
+  };
+  std::vector<Link> links;
+  links.reserve(word.size() + 2);
+  const auto append = [&](std::int32_t token) {
+    links.push_back({token, links.size() - 1, links.size() + 1});
+  };
+  append(no_token);  // no merge takes either end
+  for (const unsigned char byte : word) {
+    // `tokenizers` drops a byte that has no token, and models were trained on what it gives.
+    if (byte_tokens_[byte] != no_token) append(byte_tokens_[byte]);
+  }
+  append(no_token);
+
+  using Candidate = std::pair<std::int32_t, std::size_t>;  // rank, left link
+  std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates;
+  const auto consider = [&](std::size_t at) {
+    const std::int32_t rank = rank_of(links[at].token, links[links[at].next].token);
+    if (rank != no_token) candidates.emplace(rank, at);
+  };
+  for (std::size_t at = 1; at + 2 < links.size(); ++at) consider(at);
+  while (!candidates.empty()) {
+    const auto [rank, at] = candidates.top();
+    candidates.pop();
+    Link& left = links[at];
+    Link& right = links[left.next];
+    if (left.token != merges_[rank].left || right.token != merges_[rank].right) continue;  // overtaken
+    left.token = merges_[rank].result;
+    right.token = no_token;
+    left.next = right.next;
+    links[left.next].previous = at;
+    consider(left.previous);
+    consider(at);
+  }
+  for (const Link& link : links) {
+    if (link.token != no_token) tokens.push_back(link.token);
+  }
+}
+
+}  // namespace collectives::detail
