@@ -16,6 +16,8 @@ endif()
 collectives_add_program(allreduce_bench sweep/main.cc)
 target_link_libraries(allreduce_bench PRIVATE bench_sweep collectives_launch collectives_rendezvous)
 
+add_subdirectory(compute)
+
 # The programs that bench/compare runs. The default build has them only beside the tests.
 collectives_add_layer(bench_loop contenders/loop.cc)
 target_link_libraries(bench_loop PUBLIC bench_workload)
@@ -42,3 +44,4 @@ foreach(mpi openmpi mpich)
     set_target_properties(compare_${mpi} PROPERTIES EXCLUDE_FROM_ALL ON)
   endif()
 endforeach()
+add_subdirectory(generation)

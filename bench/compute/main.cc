@@ -1,0 +1,149 @@
+// compute_bench: times each operation of the compute core beside the device's copy bandwidth.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <iostream>
+#include <optional>
+
+#include "cases.h"
+#include "core/clock.h"
+#include "core/errors.h"
+#include "core/text.h"
+
+namespace collectives::bench {
+namespace {
+
+constexpr std::string_view usage = R"(Times each operation of the compute core at decode and prompt sizes.
+Usage: compute_bench [OPTION VALUE]...
+  --device NAME   auto (default), cpu, cuda or cuda:N
+  --threads T     CPU threads (default: one for each core)
+  --model NAME    the shapes of small (SmolLM2-135M), large (Llama 3 8B) or both (default)
+  --type NAME     of the weights: bfloat16 (default), float16 or float32
+  --only TEXT     time only the operations whose names contain TEXT
+  --json FILE     also write the results there
+)";
+
+struct ComputeOptions {
+  std::string device = "auto";
+  int threads = 0;
+  std::string_view model = "both";
+  DataType type = DataType::bfloat16;
+  std::string only;
+  std::optional<std::string> json;
+};
+
+ComputeOptions parse_compute_options(const std::vector<std::string>& words) {
+  constexpr auto flags =
+      std::to_array<std::string_view>({"--device", "--threads", "--model", "--type", "--only", "--json"});
+  constexpr auto models = std::to_array<std::string_view>({"small", "large", "both"});
+  constexpr auto type_names = std::to_array<std::string_view>({"bfloat16", "float16", "float32"});
+  constexpr std::array types{DataType::bfloat16, DataType::float16, DataType::float32};
+  ComputeOptions options;
+  for (std::size_t at = 0; at < words.size(); at += 2) {
+    const std::string_view flag = flags[detail::parse_choice("an option", words[at], flags)];
+    if (at + 1 == words.size()) detail::throw_invalid("{} needs a value", flag);
+    const std::string& value = words[at + 1];
+    if (flag == "--device") options.device = value;
+    if (flag == "--threads") options.threads = static_cast<int>(detail::parse_in_range(flag, value, 1, 1024));
+    if (flag == "--type") options.type = types[detail::parse_choice(flag, value, type_names)];
+    if (flag == "--only") options.only = value;
+    if (flag == "--json") options.json = value;
+    if (flag == "--model") options.model = models[detail::parse_choice(flag, value, models)];
+  }
+  return options;
+}
+
+/// The median seconds per call. Calls take turns among sets of operands that together exceed any cache,
+/// unless they are so small that only latency counts. They are recorded, so a GPU's figure has no launch
+/// cost.
+double time_case(compute::ComputeDevice& device, const ComputeCase& timed) {
+  constexpr std::size_t working_set_bytes = std::size_t{256} << 20;
+  constexpr std::size_t most_sets = 400;
+  constexpr double least_batch_seconds = 0.02;
+  std::vector<std::function<void()>> calls(std::min((working_set_bytes - 1) / timed.bytes + 1, most_sets));
+  std::ranges::generate(calls, timed.prepare);
+  const compute::Recording recording = device.record([&] {
+    for (const auto& call : calls) call();
+  });
+  const auto time_batch = [&](std::size_t replays) {
+    device.synchronize();
+    const detail::TimePoint start = detail::Clock::now();
+    for (std::size_t done = 0; done < replays; ++done) recording.replay();
+    device.synchronize();
+    return std::chrono::duration<double>(detail::Clock::now() - start).count();
+  };
+
+  time_batch(1);
+  std::size_t replays = 1;
+  std::array<double, 5> batches{};
+  while ((batches[0] = time_batch(replays)) < least_batch_seconds) replays *= 2;
+  std::generate(batches.begin() + 1, batches.end(), [&] { return time_batch(replays); });
+  std::ranges::sort(batches);
+  return batches[batches.size() / 2] / static_cast<double>(replays * calls.size());
+}
+
+void run_compute_bench(const ComputeOptions& options) {
+  compute::ComputeDevice device(options.device, {.threads = options.threads});
+  std::vector<std::pair<std::string_view, ComputeCase>> cases;
+  for (const ModelShape& model : {small_model, large_model}) {
+    if (options.model != "both" && options.model != model.name) continue;
+    for (ComputeCase& one : model_cases(device, model, options.type)) {
+      if (one.operation.find(options.only) != std::string::npos)
+        cases.emplace_back(model.name, std::move(one));
+    }
+  }
+  if (cases.empty())
+    detail::throw_invalid("--only is {}, which is in no operation's name", detail::quote(options.only));
+  std::ofstream file;
+  if (options.json) {
+    file.open(*options.json);
+    if (!file) detail::throw_errno("write " + detail::quote(*options.json));
+  }
+
+  const ComputeCase copy = copy_case(device);
+  const double copy_rate = static_cast<double>(copy.bytes) / time_case(device, copy) / 1e9;
+  std::cout << fmt::format("{}, {} weights\ncopy: {:.1f} GB/s, read plus written\n\n", device.description(),
+                           to_string(options.type), copy_rate)
+            << fmt::format("{:<6}{:<18}{:>5}{:>12}{:>9}{:>9}{:>10}\n", "model", "operation", "rows", "us",
+                           "GB/s", "of copy", "GFLOP/s");
+  std::string results;
+  for (const auto& [model, timed] : cases) {
+    const double seconds = time_case(device, timed);
+    const double rate = static_cast<double>(timed.bytes) / seconds / 1e9;
+    const double gflops = static_cast<double>(timed.flops) / seconds / 1e9;
+    std::cout << fmt::format("{:<6}{:<18}{:>5}{:>12.2f}{:>9.1f}{:>8.0f}%{:>10}\n", model, timed.operation,
+                             timed.rows, seconds * 1e6, rate, 100 * rate / copy_rate,
+                             timed.flops > 0 ? fmt::format("{:.1f}", gflops) : "-")
+              << std::flush;
+    results += results.empty() ? "\n" : ",\n";
+    results += fmt::format(
+        R"({{"model": "{}", "operation": "{}", "rows": {}, "seconds": {}, "bytes": {}, "flops": {}}})", model,
+        timed.operation, timed.rows, seconds, timed.bytes, timed.flops);
+  }
+  if (!options.json) return;
+  file << fmt::format(
+      R"({{"version": 1, "device": {}, "weights": "{}", "copy_gb_per_s": {}, "results": [{}]}})",
+      detail::quote(device.description()), to_string(options.type), copy_rate, results);
+  if (!(file << '\n' << std::flush)) detail::throw_errno("write " + detail::quote(*options.json));
+}
+
+}  // namespace
+}  // namespace collectives::bench
+
+int main(int argc, char** argv) {
+  using namespace collectives;
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0) {
+    std::cout << bench::usage;
+    return 0;
+  }
+  try {
+    bench::run_compute_bench(bench::parse_compute_options(words));
+    return 0;
+  } catch (const Error& error) {
+    std::cerr << "compute_bench: " << error.what() << '\n';
+    return error.code() == ErrorCode::invalid_argument ? 2 : 1;
+  }
+}
