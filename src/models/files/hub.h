@@ -27,12 +27,17 @@ struct HubOptions {
   std::filesystem::path cache;
   std::string token;
   bool offline = false;
-  /// How long a server may take to accept a connection, or stay silent.
-  Milliseconds timeout = std::chrono::seconds(30);
+  /// A file of certificate authorities; empty for the system's.
+  std::string certificates;
+  /// How long a server may stay silent when asked about a file, and when sending one.
+  Milliseconds lookup_timeout = std::chrono::seconds(10);
+  Milliseconds download_timeout = std::chrono::seconds(30);
+  /// Before the first new attempt at a request. It doubles for each further one.
+  Milliseconds retry_pause = std::chrono::milliseconds(500);
   ProgressCallback progress;
   Logger logger;
 
-  /// From the variables that huggingface_hub reads.
+  /// From the variables that huggingface_hub reads. The progress goes to stderr.
   static HubOptions from_environment();
 };
 

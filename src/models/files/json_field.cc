@@ -16,10 +16,7 @@ std::vector<JsonField> children_of(const JsonNode& node) {
 
 std::string step_name(const JsonNode& parent, std::string_view key, std::size_t index) {
   if (parent.kind == JsonKind::list) return fmt::format("[{}]", index);
-  const bool plain =
-      !key.empty() && key.size() < 100 &&
-      std::ranges::all_of(
-          key, [](char letter) { return is_ascii_alphanumeric(letter) || letter == '_' || letter == '.'; });
+  const bool plain = !key.empty() && key.size() < 100 && std::ranges::all_of(key, is_name_character);
   if (!plain) return fmt::format("[{}]", quote_briefly(key));
   return fmt::format("{}{}", parent.parent != nullptr ? "." : "", key);
 }

@@ -12,6 +12,16 @@ constexpr bool is_ascii_alphanumeric(char letter) {
   return (letter >= '0' && letter <= '9') || (letter >= 'a' && letter <= 'z') ||
          (letter >= 'A' && letter <= 'Z');
 }
+/// One that needs no quoting in a path or a URL.
+constexpr bool is_name_character(char letter) {
+  return is_ascii_alphanumeric(letter) || letter == '_' || letter == '-' || letter == '.';
+}
+constexpr std::string_view trim_spaces(std::string_view text) {
+  constexpr std::string_view spaces = " \t\r\n";
+  text = text.substr(0, text.find_last_not_of(spaces) + 1);
+  return text.empty() ? text : text.substr(text.find_first_not_of(spaces));
+}
+
 constexpr bool is_continuation_byte(char byte) { return (byte & 0xC0) == 0x80; }
 
 /// How some bytes begin. What is not whole is the longest run that could begin a character, or one byte:

@@ -1,0 +1,141 @@
+#include "models/files/hub_client.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "models/files/json_file.h"
+
+namespace collectives::detail {
+namespace {
+
+bool is_hexadecimal(std::string_view text, std::size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+std::string bare_etag(std::string etag) {
+  if (etag.starts_with("W/")) etag.erase(0, 2);
+  std::erase(etag, '"');
+  return etag;
+}
+
+}  // namespace
+
+bool is_commit_name(std::string_view text) { return is_hexadecimal(text, 40); }
+
+HubClient::HubClient(std::string model, const HubOptions& options)
+    : model_(std::move(model)), options_(options), http_(options.certificates) {
+  if (std::ranges::any_of(options.token,
+                          [](unsigned char letter) { return letter <= ' ' || letter > '~'; })) {
+    throw_invalid("the token in HF_TOKEN or the token file must be one word of printable ASCII");
+  }
+}
+
+std::string HubClient::url_of(const std::string& name, const std::string& revision) const {
+  return fmt::format("{}/{}/resolve/{}/{}", options_.endpoint, model_, revision, url_escape(name));
+}
+
+HttpResponse HubClient::send(HttpRequest request, const std::function<bool(const HttpResponse&)>& is_enough) {
+  request.headers.emplace_back("Accept-Encoding: identity");  // so that sizes are the file's
+  const std::size_t common_headers = request.headers.size();
+  for (int redirects = 0; redirects <= 10; ++redirects) {
+    request.headers.resize(common_headers);
+    if (!options_.token.empty() && origin_of(request.url) == origin_of(options_.endpoint)) {
+      request.headers.push_back("Authorization: Bearer " + options_.token);
+    }
+    HttpResponse response = http_.send(request);
+    if (is_enough(response) || response.redirect.empty()) return response;
+    const std::string_view next = origin_of(response.redirect);
+    if (next.empty() || (request.url.starts_with("https:") && !next.starts_with("https:"))) {
+      throw_error(ErrorCode::system, "{} redirects to {}, which is not HTTPS", origin_of(request.url),
+                  quote_briefly(response.redirect.substr(0, response.redirect.find('?'))));
+    }
+    request.url = response.redirect;
+  }
+  throw_error(ErrorCode::system, "{} redirects without end", options_.endpoint);
+}
+
+void HubClient::throw_refusal(const HttpResponse& response, const std::string& name) const {
+  const long status = response.status;
+  const char* const advice = options_.token.empty() ? "set HF_TOKEN to a token that may read it"
+                                                    : "check that the token (HF_TOKEN) may read it";
+  if (response.header("x-error-code") == "GatedRepo") {
+    throw_invalid("the model {} is gated: accept its terms at {}/{}, and {}", model_, options_.endpoint,
+                  model_, advice);
+  }
+  if (status == 401 || status == 403 || status == 404) {
+    throw_invalid(
+        "{} is not a folder here, and {} has no such model or will not give its {} (HTTP {}). Check the "
+        "spelling; if the model is private, {}",
+        quote(model_), options_.endpoint, name, status, advice);
+  }
+  const bool passing = status >= 500 || status == 429 || status == 408;
+  throw_error(passing ? ErrorCode::unavailable : ErrorCode::system, "{} answers HTTP {} for {} of {}",
+              options_.endpoint, status, name, model_);
+}
+
+std::optional<RemoteFile> HubClient::look_up(const std::string& name, const std::string& revision) {
+  RemoteFile file{.name = name, .commit = {}, .checksum = {}};
+  std::string size;
+  // A redirect describes the file in X-Linked headers; its own ETag and length are not the file's.
+  const auto learn = [&](const HttpResponse& response) {
+    const auto fill = [&](std::string& value, const char* linked, const char* own) {
+      if (value.empty()) value = response.header(linked);
+      if (value.empty() && response.succeeded()) value = response.header(own);
+    };
+    if (file.commit.empty()) file.commit = response.header("x-repo-commit");
+    fill(file.checksum, "x-linked-etag", "etag");
+    fill(size, "x-linked-size", "content-length");
+    return !file.commit.empty() && !file.checksum.empty() && !size.empty();
+  };
+  const HttpResponse response =
+      send({.url = url_of(name, revision), .headers = {}, .timeout = options_.lookup_timeout, .receive = {}},
+           learn);
+  if (!response.succeeded() && response.redirect.empty()) {
+    // A mirror may give no code, but a commit is asked for only once the model is known to exist.
+    const std::string code = response.header("x-error-code");
+    if (code == "EntryNotFound" || (response.status == 404 && code.empty() && is_commit_name(revision))) {
+      return std::nullopt;
+    }
+    throw_refusal(response, name);
+  }
+
+  const auto refuse_unless = [&](bool good, std::string_view header, std::string_view value,
+                                 std::string_view due) {
+    if (good) return;
+    throw_error(ErrorCode::system,
+                "{} gives {} of {} the {} {}, which is not {}; is it the Hub or a mirror of it?",
+                options_.endpoint, name, model_, header, quote_briefly(value), due);
+  };
+  file.checksum = bare_etag(file.checksum);
+  const std::int64_t bytes = parse_integer(size).value_or(-1);
+  refuse_unless(is_commit_name(revision) ? file.commit == revision : is_commit_name(file.commit),
+                "X-Repo-Commit", file.commit, is_commit_name(revision) ? revision : "a commit");
+  refuse_unless(is_hexadecimal(file.checksum, 40) || is_hexadecimal(file.checksum, 64), "ETag", file.checksum,
+                "a checksum");
+  refuse_unless(bytes >= 0, "length", size, "a size");
+  file.size = bytes;
+  return file;
+}
+
+void HubClient::download(const RemoteFile& file, std::uint64_t offset, const Receiver& receive) {
+  HttpRequest request{.url = url_of(file.name, file.commit),
+                      .headers = {},
+                      .timeout = options_.download_timeout,
+                      .receive = {}};
+  if (offset > 0) request.headers.push_back(fmt::format("Range: bytes={}-", offset));
+  std::uint64_t received = 0;
+  request.receive = [&](const HttpResponse& response, std::string_view bytes) {
+    const std::uint64_t at = (response.status == 206 ? offset : 0) + received;
+    if (bytes.size() > file.size - at) {
+      throw_error(ErrorCode::system, "{} sends more than the {} bytes of {}", options_.endpoint, file.size,
+                  file.name);
+    }
+    receive(at, bytes);
+    received += bytes.size();
+  };
+  const HttpResponse response = send(std::move(request), [](const HttpResponse&) { return false; });
+  if (!response.succeeded()) throw_refusal(response, file.name);
+}
+
+}  // namespace collectives::detail

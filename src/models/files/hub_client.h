@@ -1,0 +1,47 @@
+// What the Hub says about one model's files, and their bytes.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "models/files/http.h"
+#include "models/files/hub.h"
+
+namespace collectives::detail {
+
+/// Its commit and checksum are hexadecimal, so they are safe as names in the cache.
+struct RemoteFile {
+  std::string name;
+  std::string commit;
+  std::string checksum;  ///< 64 digits of SHA-256, or 40 of Git's SHA-1.
+  std::uint64_t size = 0;
+};
+
+bool is_commit_name(std::string_view text);
+
+class HubClient {
+ public:
+  using Receiver = std::function<void(std::uint64_t offset, std::string_view bytes)>;
+
+  /// `options` must outlive it.
+  HubClient(std::string model, const HubOptions& options);
+
+  /// Nothing if the model has no such file. Throws unavailable for what may pass, such as a server's
+  /// trouble, and invalid_argument for a refusal.
+  std::optional<RemoteFile> look_up(const std::string& name, const std::string& revision);
+  /// Asks for the bytes from `offset` on. The server may start at 0 instead, and may stop early.
+  void download(const RemoteFile& file, std::uint64_t offset, const Receiver& receive);
+
+ private:
+  std::string url_of(const std::string& name, const std::string& revision) const;
+  /// Follows redirects until `is_enough` accepts a response or there are no more.
+  HttpResponse send(HttpRequest request, const std::function<bool(const HttpResponse&)>& is_enough);
+  [[noreturn]] void throw_refusal(const HttpResponse& response, const std::string& name) const;
+
+  std::string model_;
+  const HubOptions& options_;
+  HttpClient http_;
+};
+
+}  // namespace collectives::detail
