@@ -113,7 +113,7 @@ void expect_refused(std::string_view text, const std::function<void()>& call) {
 // rounding an operand to 16 bits, or to TF32, would cost.
 
 Answers slow_multiply(const Floats& in, const Floats& weights, std::size_t inputs, const Floats& bias,
-                      const Floats& before) {
+                      const Floats& before, double input_error) {
   Answers answers;
   for (std::size_t row = 0; row < in.size() / inputs; ++row) {
     for (std::size_t output = 0; output < weights.size() / inputs; ++output) {
@@ -128,7 +128,7 @@ Answers slow_multiply(const Floats& in, const Floats& weights, std::size_t input
         sum += term;
         magnitude += std::abs(term);
       }
-      answers.push_back({sum, 16 * unit * magnitude});
+      answers.push_back({sum, (16 * unit + input_error) * magnitude});
     }
   }
   return answers;

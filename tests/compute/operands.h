@@ -66,9 +66,9 @@ void expect_same_bits(const Floats& got, const Floats& expected);
 /// Expects invalid_argument, with `text` in its message.
 void expect_refused(std::string_view text, const std::function<void()>& call);
 
-/// `bias` and `before` may be empty.
+/// `bias` and `before` may be empty. `input_error` is relative.
 Answers slow_multiply(const Floats& in, const Floats& weights, std::size_t inputs, const Floats& bias,
-                      const Floats& before);
+                      const Floats& before, double input_error);
 Answers slow_rms_norm(const Floats& in, const Floats& scale, float epsilon);
 Answers slow_rotate(const Floats& heads, const Indices& positions, const Floats& frequencies);
 Answers slow_gated_activation(const Floats& gate, const Floats& up);

@@ -21,6 +21,8 @@ struct DeviceCase {
   bool large = false;
   /// Off where something under the device, such as an emulator, calls operator new.
   bool counts_allocations = true;
+  /// The relative error in each activation that the device may bring to a product with bfloat16 weights.
+  double bfloat16_activation_error = 0;
 };
 
 inline void PrintTo(const DeviceCase& given, std::ostream* out) { *out << given.name; }

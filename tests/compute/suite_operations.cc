@@ -22,6 +22,10 @@ std::string sizes(std::initializer_list<std::size_t> numbers) {
 /// Half the time, none.
 std::size_t pick_gap(Random& random) { return pick(random, 0, 1) * pick(random, 1, 8); }
 
+double input_error(DataType type) {
+  return type == DataType::bfloat16 ? ComputeSuite::GetParam().bfloat16_activation_error : 0;
+}
+
 void check_product(ComputeDevice& device, Random& random, DataType type, std::size_t rows,
                    std::size_t outputs, std::size_t inputs) {
   SCOPED_TRACE(sizes({rows, outputs, inputs}) + " " + std::string(to_string(type)));
@@ -34,7 +38,7 @@ void check_product(ComputeDevice& device, Random& random, DataType type, std::si
   const Guarded in(device, rows, inputs, pick_gap(random), x);
   const Guarded out(device, rows, outputs, pick_gap(random), before);
   device.multiply(in.view, weights, out.view, {.bias = offsets.data, .accumulate = !before.empty()});
-  expect_near(out.read(), slow_multiply(x, stored.values, inputs, bias, before));
+  expect_near(out.read(), slow_multiply(x, stored.values, inputs, bias, before, input_error(type)));
   expect_same_bits(in.read(), x);
 }
 
@@ -93,7 +97,7 @@ TEST_P(ComputeSuite, WeightsStartAsZerosAndAreWrittenInAnyPieces) {
     const Guarded in(device(), 1, inputs, 0, x);
     const Guarded out(device(), 1, outputs, 0);
     device().multiply(in.view, weights, out.view);
-    expect_near(out.read(), slow_multiply(x, held, inputs, {}, {}));
+    expect_near(out.read(), slow_multiply(x, held, inputs, {}, {}, input_error(type)));
   }
 }
 
