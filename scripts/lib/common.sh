@@ -11,7 +11,7 @@ build_packages=(g++ cmake ninja-build ccache 'libboost1.81-dev|libboost-dev' lib
   libgloo-dev libhwy-dev nlohmann-json3-dev
   pkgconf libcurl4-openssl-dev libpcre2-dev libssl-dev libutf8proc-dev)
 # shellcheck disable=SC2034 # read by the scripts that source this file
-test_packages=("${build_packages[@]}" libgmock-dev libgtest-dev python3)
+test_packages=("${build_packages[@]}" 'libboost-context1.81-dev|libboost-context-dev' libgmock-dev libgtest-dev python3)
 
 say() { printf '==> %s\n' "$*" >&2; }
 
