@@ -30,6 +30,7 @@ int dispatch(std::vector<std::string> arguments) {
   app.require_subcommand(0, 1);
   add_run_command(app, take_program(arguments));
   add_doctor_command(app);
+  add_generate_command(app, arguments);
 
   try {
     std::ranges::reverse(arguments);  // the order that CLI11 takes

@@ -1,0 +1,91 @@
+// Continues prompts with a model whose layers are spread over the ranks of a group.
+#pragma once
+
+#include <collectives/compute.h>
+#include <collectives/pipeline.h>
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "models/batcher.h"
+#include "models/llama_files.h"
+#include "models/sampler.h"
+
+namespace collectives::detail {
+
+struct NewToken {
+  std::size_t sequence = 0;
+  /// Among the sequence's new tokens.
+  std::size_t index = 0;
+  std::int32_t token = 0;
+  Ending ending = Ending::none;
+  /// What it was chosen from, with GenerationRequest::returns_logits.
+  std::span<const float> logits{};
+};
+
+/// Only the first rank's is read, except for `records`.
+struct GenerationRequest {
+  std::vector<Tokens> prompts{};
+  std::size_t max_tokens = 128;
+  bool ignores_end_tokens = false;
+  Sampling sampling{};
+  bool returns_logits = false;
+
+  std::function<void(const NewToken&)> on_token{};
+  /// Asked after each micro-batch. The sequences that it cuts short have no ending.
+  std::function<bool()> should_stop{};
+
+  /// See BatchingRules. The CPU's products work in blocks of 96 rows.
+  std::size_t chunk_rows = 96;
+  std::size_t batch_sequences = 32;
+  /// Whether decode steps replay a recording. By default they do on a GPU; a CPU would gain nothing, and
+  /// lose the layers' spans in the trace.
+  std::optional<bool> records{};
+};
+
+struct PhaseReport {
+  std::size_t tokens = 0;
+  double seconds = 0;
+
+  double tokens_per_second() const noexcept {
+    return tokens == 0 ? 0 : static_cast<double>(tokens) / seconds;
+  }
+};
+
+struct StageReport {
+  std::string device;
+  int layers = 0;
+  /// Of the matrices, all of which a decode step reads.
+  std::size_t weight_bytes = 0;
+  pipeline::StageStatistics times;
+  /// The process's resident memory on the host, at its highest.
+  std::size_t peak_memory_bytes = 0;
+};
+
+struct GenerationReport {
+  // These are the first rank's alone. The time from one result to the next counts for the later one's phase,
+  // and each sequence's first new token comes with its prompt.
+  std::vector<Sequence> sequences;
+  PhaseReport prompt;
+  PhaseReport decode;
+
+  int micro_batches = 0;
+  std::vector<StageReport> stages;
+};
+
+/// Throws invalid_argument if a prompt is empty, longer than the context, or has a token beyond the model's.
+void check_prompts(const ModelConfig& config, std::span<const Tokens> prompts);
+
+/// Every rank calls this with the same model and plan, and a device that is the CPU or the group's. A bad
+/// request is invalid_argument on every rank.
+GenerationReport generate(GroupCoordinator& group, const LlamaFiles& model,
+                          const compute::ComputeDevice& device, const pipeline::Plan& plan,
+                          const GenerationRequest& request);
+
+/// The most memory that this program has had resident so far, or 0 if the kernel does not say.
+std::size_t peak_resident_bytes();
+
+}  // namespace collectives::detail

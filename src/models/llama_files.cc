@@ -1,0 +1,167 @@
+#include "models/llama_files.h"
+
+#include <bit>
+#include <set>
+
+#include "core/errors.h"
+#include "core/hash.h"
+#include "core/text.h"
+
+namespace collectives::detail {
+namespace {
+
+/// All that loading adds to a stage's memory.
+constexpr std::size_t load_chunk_bytes = 512UL * 1024;
+
+/// Looks tensors up, and remembers which.
+class TensorFinder {
+ public:
+  struct Part {
+    std::string name;
+    std::size_t outputs;
+  };
+
+  explicit TensorFinder(const std::filesystem::path& folder) : files_(folder) {}
+
+  bool contains(const std::string& name) const { return files_.contains(name); }
+
+  StoredTensor get(const std::string& name, std::initializer_list<std::size_t> shape) {
+    used_.insert(name);
+    return files_.get(name, shape);
+  }
+
+  StoredLinear linear(std::initializer_list<Part> parts, std::size_t inputs, bool has_bias) {
+    StoredLinear stored;
+    for (const Part& part : parts) {
+      stored.weights.push_back(get(part.name + ".weight", {part.outputs, inputs}));
+      if (has_bias) stored.biases.push_back(get(part.name + ".bias", {part.outputs}));
+      const StoredTensor& first = stored.weights.front();
+      if (const StoredTensor& last = stored.weights.back(); last.type != first.type) {
+        throw_invalid("{}: tensor {} is {}, but must be {} like {}", last.file->path(), quote(last.name),
+                      to_string(last.type), to_string(first.type), quote(first.name));
+      }
+    }
+    return stored;
+  }
+
+  void refuse_the_rest(const ModelConfig& config) const {
+    for (const auto& [name, entry] : files_.entries()) {
+      // Old checkpoints saved the frequencies, which follow from the configuration.
+      if (used_.contains(name) || name.ends_with(".rotary_emb.inv_freq")) continue;
+      throw_invalid("{}: tensor {} has no place in the model that {} describes (num_hidden_layers is {})",
+                    entry.file->path(), quote(name), config.path, config.layers);
+    }
+  }
+
+ private:
+  WeightFiles files_;
+  std::set<std::string> used_;
+};
+
+StoredDecoder find_decoder(TensorFinder& tensors, const ModelConfig& config, std::size_t index) {
+  const auto name = [index](const char* part) { return fmt::format("model.layers.{}.{}", index, part); };
+  const std::size_t hidden = config.hidden_size;
+  const std::size_t inner = config.intermediate_size;
+  const std::size_t queries = config.heads * config.head_size;
+  const std::size_t keys = config.kv_heads * config.head_size;
+  StoredDecoder decoder;
+  decoder.attention_norm = tensors.get(name("input_layernorm.weight"), {hidden});
+  decoder.query_key_value = tensors.linear({{name("self_attn.q_proj"), queries},
+                                            {name("self_attn.k_proj"), keys},
+                                            {name("self_attn.v_proj"), keys}},
+                                           hidden, config.qkv_bias);
+  decoder.attention_output =
+      tensors.linear({{name("self_attn.o_proj"), hidden}}, queries, config.output_bias);
+  decoder.mlp_norm = tensors.get(name("post_attention_layernorm.weight"), {hidden});
+  decoder.gate_up =
+      tensors.linear({{name("mlp.gate_proj"), inner}, {name("mlp.up_proj"), inner}}, hidden, config.mlp_bias);
+  decoder.down = tensors.linear({{name("mlp.down_proj"), hidden}}, inner, config.mlp_bias);
+  return decoder;
+}
+
+template <class Stored>
+void append_as_floats(const StoredTensor& tensor, std::vector<float>& values) {
+  std::vector<Stored> elements(tensor.rows);
+  tensor.read_rows(0, tensor.rows, std::as_writable_bytes(std::span(elements)));
+  for (const Stored element : elements) values.push_back(static_cast<float>(element));
+}
+
+}  // namespace
+
+std::size_t StoredDecoder::matrix_bytes() const {
+  std::size_t bytes = 0;
+  for (const StoredLinear* linear : {&query_key_value, &attention_output, &gate_up, &down}) {
+    for (const StoredTensor& matrix : linear->weights) bytes += matrix.size_bytes();
+  }
+  return bytes;
+}
+
+LlamaFiles::LlamaFiles(const std::filesystem::path& folder) : config(read_model_config(folder)) {
+  TensorFinder tensors(folder);
+  embedding = tensors.get("model.embed_tokens.weight", {config.vocabulary_size, config.hidden_size});
+  for (std::size_t index = 0; index < config.layers; ++index) {
+    decoders.push_back(find_decoder(tensors, config, index));
+  }
+  output_norm = tensors.get("model.norm.weight", {config.hidden_size});
+  // Some tied models store the head as well. transformers then uses what is stored.
+  if (config.tied_embeddings && !tensors.contains("lm_head.weight")) {
+    output_head.weights = {embedding};
+  } else {
+    output_head = tensors.linear({{"lm_head", config.vocabulary_size}}, config.hidden_size, false);
+  }
+  tensors.refuse_the_rest(config);
+}
+
+std::uint64_t LlamaFiles::fingerprint() const {
+  std::uint64_t hash = std::bit_cast<std::uint32_t>(config.norm_epsilon);
+  for (const std::size_t size : {config.hidden_size, config.intermediate_size, config.heads, config.kv_heads,
+                                 config.vocabulary_size, config.context_length}) {
+    hash = mix(hash, size);
+  }
+  for (const float frequency : config.rotary_frequencies) {
+    hash = mix(hash, std::bit_cast<std::uint32_t>(frequency));
+  }
+  for (const StoredDecoder& decoder : decoders) hash = mix(hash, decoder.matrix_bytes());
+  return hash;
+}
+
+Linear load_linear(compute::ComputeDevice& device, const StoredLinear& stored) {
+  const StoredTensor& first = stored.weights.front();
+  const std::size_t inputs = first.row_bytes / size_of(first.type);
+  std::size_t outputs = 0;
+  for (const StoredTensor& matrix : stored.weights) outputs += matrix.rows;
+  Linear linear{device.make_weights(outputs, inputs, first.type), {}};
+
+  const std::size_t chunk_rows = std::max<std::size_t>(load_chunk_bytes / first.row_bytes, 1);
+  std::vector<std::byte> chunk(chunk_rows * first.row_bytes);
+  std::size_t written = 0;
+  for (const StoredTensor& matrix : stored.weights) {
+    for (std::size_t row = 0; row < matrix.rows; row += chunk_rows) {
+      const std::size_t count = std::min(chunk_rows, matrix.rows - row);
+      matrix.read_rows(row, count, std::span(chunk).first(count * matrix.row_bytes));
+      device.write_rows(linear.weights, written + row,
+                        ConstBuffer(chunk.data(), count * inputs, matrix.type));
+    }
+    written += matrix.rows;
+  }
+  if (!stored.biases.empty()) linear.bias = load_vectors(device, stored.biases);
+  return linear;
+}
+
+Tensor load_vectors(compute::ComputeDevice& device, const std::vector<StoredTensor>& stored) {
+  std::vector<float> values;
+  for (const StoredTensor& tensor : stored) {
+    if (tensor.type == DataType::float16) {
+      append_as_floats<Float16>(tensor, values);
+    } else if (tensor.type == DataType::bfloat16) {
+      append_as_floats<BFloat16>(tensor, values);
+    } else {
+      append_as_floats<float>(tensor, values);
+    }
+  }
+  Tensor loaded = device.allocate({std::ssize(values)});
+  device.copy(values, loaded.data);
+  return loaded;
+}
+
+}  // namespace collectives::detail

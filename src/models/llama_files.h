@@ -1,0 +1,56 @@
+// Which tensors of a model folder make which layer.
+#pragma once
+
+#include <collectives/compute.h>
+
+#include <filesystem>
+#include <vector>
+
+#include "models/files/model_config.h"
+#include "models/files/safetensors.h"
+
+namespace collectives::detail {
+
+/// Matrices that multiply the same input, and are stacked into one so that a single product serves them all.
+struct StoredLinear {
+  std::vector<StoredTensor> weights;
+  /// One for each matrix, or none.
+  std::vector<StoredTensor> biases;
+};
+
+struct StoredDecoder {
+  StoredTensor attention_norm;
+  StoredLinear query_key_value;
+  StoredLinear attention_output;
+  StoredTensor mlp_norm;
+  StoredLinear gate_up;
+  StoredLinear down;
+
+  std::size_t matrix_bytes() const;
+};
+
+/// A model whose files have been checked against each other. It holds no weights.
+struct LlamaFiles {
+  /// Throws invalid_argument, naming the file and the field or tensor.
+  explicit LlamaFiles(const std::filesystem::path& folder);
+
+  /// Of the sizes, settings and types, but not of the weights' values.
+  std::uint64_t fingerprint() const;
+
+  ModelConfig config;
+  StoredTensor embedding;
+  std::vector<StoredDecoder> decoders;
+  StoredTensor output_norm;
+  StoredLinear output_head;
+};
+
+struct Linear {
+  compute::Weights weights;
+  Tensor bias;
+};
+
+Linear load_linear(compute::ComputeDevice& device, const StoredLinear& stored);
+/// One after another, as float32.
+Tensor load_vectors(compute::ComputeDevice& device, const std::vector<StoredTensor>& stored);
+
+}  // namespace collectives::detail

@@ -1,0 +1,23 @@
+// Which decoder layers each stage of a generation gets.
+#pragma once
+
+#include <collectives/plan.h>
+
+#include <string>
+
+#include "models/llama_files.h"
+
+namespace collectives::detail {
+
+/// Each of these is forward-only, with a micro-batch in flight for each stage. More stages than layers is
+/// invalid_argument.
+pipeline::Plan plan_even_layers(const LlamaFiles& model, int stages);
+/// Decoding takes about as long as reading the weights, so this balances their bytes. The output head counts,
+/// and the embedding, which stays on disk, does not.
+pipeline::Plan plan_even_bytes(const LlamaFiles& model, int stages);
+
+/// The split of a plan file, and its micro-batches if it has more than one. Throws invalid_argument, naming
+/// the file and the field, if it does not fit the model.
+pipeline::Plan plan_from_file(const LlamaFiles& model, const std::string& path);
+
+}  // namespace collectives::detail

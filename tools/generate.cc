@@ -1,0 +1,157 @@
+#include "generate.h"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <limits>
+#include <memory>
+
+#include "commands.h"
+#include "core/errors.h"
+#include "core/text.h"
+#include "launch/launch.h"
+
+namespace collectives::tools {
+namespace {
+
+/// CLI11 would split a text such as "[a,b]", and take one that starts with a dash for a flag.
+std::vector<std::string> take_prompts(std::vector<std::string>& arguments) {
+  constexpr std::string_view joined = "--prompt=";
+  std::vector<std::string> prompts;
+  std::vector<std::string> rest;
+  bool in_list = false;
+  for (auto word = arguments.begin(); word != arguments.end(); ++word) {
+    if (*word == "--prompt") {
+      if (++word == arguments.end()) detail::throw_invalid("--prompt needs a text");
+      prompts.push_back(*word);
+      in_list = true;
+    } else if (word->starts_with(joined)) {
+      prompts.push_back(word->substr(joined.size()));
+      in_list = true;
+    } else {
+      in_list = in_list && !word->starts_with("--") && *word != "-h";
+      (in_list ? prompts : rest).push_back(*word);
+    }
+  }
+  arguments = std::move(rest);
+  return prompts;
+}
+
+/// Anything that is not a number fails every comparison.
+double parse_real(const std::string& text) {
+  double value = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, value);
+  return error == std::errc() && stop == end ? value : std::numeric_limits<double>::quiet_NaN();
+}
+
+StageDevice parse_stage_device(const std::string& name) {
+  constexpr std::string_view numbered = "cuda:";
+  if (name == "auto" || name == "cuda") return {name};
+  if (name == "cpu") return {name, Device::cpu()};
+  if (!name.starts_with(numbered)) {
+    detail::throw_invalid("--device has {}, but must have auto, cpu, cuda or cuda:N", detail::quote(name));
+  }
+  const auto index =
+      detail::parse_in_range("the GPU's number in --device", name.substr(numbered.size()), 0, 1023);
+  return {name, Device::cuda(static_cast<int>(index))};
+}
+
+std::vector<StageDevice> parse_stage_devices(const std::string& list) {
+  std::vector<StageDevice> devices;
+  for (std::size_t start = 0; start <= list.size();) {
+    const std::size_t end = std::min(list.find(',', start), list.size());
+    devices.push_back(parse_stage_device(list.substr(start, end - start)));
+    start = end + 1;
+  }
+  return devices;
+}
+
+void add_value(CLI::App& command, const char* flag, const char* name, const char* help,
+               const std::function<void(const std::string&)>& parse) {
+  command.add_option_function<std::string>(flag, parse, help)->type_name(name);
+}
+
+template <class Number>
+void add_count(CLI::App& command, const char* flag, const char* name, std::int64_t least, std::int64_t most,
+               Number& number, const char* help) {
+  add_value(command, flag, name, help, [=, &number](const std::string& text) {
+    number = detail::parse_in_range(flag, text, least, most);
+  });
+}
+
+void add_sampling_flags(CLI::App& command, detail::Sampling& sampling) {
+  add_value(command, "--temperature", "T",
+            "Sample at this temperature (default: 0, greedy; 1 with any of the next three)",
+            [&sampling](const std::string& text) {
+              sampling.temperature = parse_real(text);
+              if (!(sampling.temperature >= 0 && sampling.temperature <= 100)) {
+                detail::throw_invalid("--temperature is {}, but must be a number from 0 to 100",
+                                      detail::quote(text));
+              }
+            });
+  add_count(command, "--top-k", "K", 1, std::numeric_limits<std::int32_t>::max(), sampling.top_k,
+            "Sample among the K likeliest tokens");
+  add_value(command, "--top-p", "P", "Sample among the likeliest tokens whose probabilities add up to P",
+            [&sampling](const std::string& text) {
+              sampling.top_p = parse_real(text);
+              if (!(sampling.top_p > 0 && sampling.top_p <= 1)) {
+                detail::throw_invalid("--top-p is {}, but must be a number above 0 and at most 1",
+                                      detail::quote(text));
+              }
+            });
+  add_count(command, "--seed", "S", 0, std::numeric_limits<std::int64_t>::max(), sampling.seed,
+            "Sample with this seed (default: 0)");
+}
+
+}  // namespace
+
+void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
+  const auto flags = std::make_shared<GenerateFlags>();
+  flags->arguments = arguments;
+  if (!arguments.empty() && arguments.front() == "generate") flags->prompts = take_prompts(arguments);
+
+  CLI::App& command =
+      *app.add_subcommand("generate", "Continue prompts with a language model split over stages");
+  command.add_option("--model", flags->model, "A Hugging Face folder, or a name on the Hub to download")
+      ->type_name("DIR_OR_HUB_NAME")
+      ->required();
+  command.add_option("--prompt", "The texts to continue, as they are, with no chat template")
+      ->type_name("TEXT...");
+  command.add_option("--prompt-file", flags->prompt_files, "Files that each hold one more prompt")
+      ->type_name("FILE");
+  add_count(command, "--max-tokens", "K", 1, std::numeric_limits<std::int32_t>::max(), flags->max_tokens,
+            "The most new tokens for each prompt (default: 128)");
+  command.add_flag("--ignore-eos", flags->ignore_eos, "Go on after the model's end token");
+  add_sampling_flags(command, flags->sampling);
+
+  add_count(command, "--stages", "N", 1, detail::most_local_ranks, flags->stages,
+            "How many processes share the layers (default: the launcher's ranks, the plan's stages, or 1)");
+  add_count(command, "--threads", "T", 1, 1024, flags->threads,
+            "For each stage (default: its share of the cores)");
+  add_count(command, "--micro-batches", "M", 1, 4096, flags->micro_batches,
+            "How many are in flight (default: one for each stage)");
+  command
+      .add_option("--plan", flags->plan,
+                  "A plan file, or equal layer counts (default: equal bytes of weights)")
+      ->type_name("FILE|even");
+  add_value(command, "--device", "D[,D...]",
+            "auto (the default), cpu, cuda or cuda:N, for all stages or for each",
+            [flags](const std::string& text) { flags->devices = parse_stage_devices(text); });
+
+  command.add_flag("--json", flags->json, "Print the tokens, the texts and the figures as JSON, at the end");
+  command.add_option("--logits", flags->logits_file, "Write every new token's logits to a NumPy file")
+      ->type_name("FILE");
+
+  command.callback([&command, flags] {
+    if (flags->prompts.empty() && flags->prompt_files.empty()) {
+      detail::throw_invalid("there is no prompt; give --prompt TEXT or --prompt-file FILE");
+    }
+    if (command.count("--temperature") == 0 &&
+        command.count("--top-k") + command.count("--top-p") + command.count("--seed") > 0) {
+      flags->sampling.temperature = 1;
+    }
+    run_generate(*flags);
+  });
+}
+
+}  // namespace collectives::tools

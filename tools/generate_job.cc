@@ -1,0 +1,259 @@
+// Starts the stages of `collectives generate`, and is each of them.
+#include <collectives/init.h>
+#include <malloc.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+
+#include "commands.h"
+#include "core/errors.h"
+#include "core/text.h"
+#include "core/thread.h"
+#include "core/wire.h"
+#include "cuda/runtime.h"
+#include "generate.h"
+#include "generate_output.h"
+#include "launch/cores.h"
+#include "launch/launch.h"
+#include "models/files/hub.h"
+#include "models/split.h"
+#include "models/together.h"
+#include "rendezvous/address.h"
+#include "rendezvous/launcher_env.h"
+
+namespace collectives::tools {
+namespace {
+
+/// A GPU needs more rows than a CPU to be kept busy. This is not tuned.
+constexpr std::size_t gpu_chunk_rows = 512;
+
+volatile std::sig_atomic_t was_interrupted = 0;
+
+/// The first Ctrl-C lets the first stage wind the job down, and a second ends the process.
+void catch_interrupt() {
+  struct sigaction action{};
+  action.sa_handler = [](int) { was_interrupted = 1; };
+  action.sa_flags = static_cast<int>(SA_RESETHAND);
+  ::sigaction(SIGINT, &action, nullptr);
+}
+
+/// `ranks` is the size of the job, if it has been started.
+pipeline::Plan choose_plan(const GenerateFlags& flags, const detail::LlamaFiles& model,
+                           std::optional<int> ranks) {
+  if (ranks && flags.stages && ranks != flags.stages) {
+    detail::throw_invalid("--stages is {}, but the launcher started {} ranks", *flags.stages, *ranks);
+  }
+  const std::optional<int> wanted = ranks ? ranks : flags.stages;
+  const int stages = wanted.value_or(static_cast<int>(flags.devices.size()));
+  pipeline::Plan plan = flags.plan.empty()     ? detail::plan_even_bytes(model, stages)
+                        : flags.plan == "even" ? detail::plan_even_layers(model, stages)
+                                               : detail::plan_from_file(model, flags.plan);
+  if (wanted && std::ssize(plan.layers) != stages) {
+    detail::throw_invalid("{}: \"stages\" has {} entries, but the job has {} stages", flags.plan,
+                          plan.layers.size(), stages);
+  }
+  if (flags.devices.size() > 1 && flags.devices.size() != plan.layers.size()) {
+    detail::throw_invalid("--device has {} entries, but must have 1 or one for each of the {} stages",
+                          flags.devices.size(), plan.layers.size());
+  }
+  plan.micro_batches = flags.micro_batches.value_or(plan.micro_batches);
+  return plan;
+}
+
+std::vector<detail::Tokens> encode_prompts(const GenerateFlags& flags, const detail::Tokenizer& tokenizer) {
+  std::vector<detail::Tokens> prompts;
+  const auto add = [&](const std::string& text, const std::string& source) {
+    const std::string name = fmt::format("prompt {} ({})", prompts.size() + 1, source);
+    if (text.empty()) detail::throw_invalid("{} is empty", name);
+    try {
+      prompts.push_back(tokenizer.encode(text));
+    } catch (const Error& error) {
+      detail::throw_error(error.code(), "{}: {}", name, error.what());
+    }
+  };
+  for (const std::string& text : flags.prompts) add(text, "--prompt");
+  for (const std::string& path : flags.prompt_files) {
+    const detail::InputFile file(path);
+    add(file.read_text(0, file.size()), path);
+  }
+  return prompts;
+}
+
+std::filesystem::path fetch_model(const std::string& name) {
+  detail::HubOptions hub = detail::HubOptions::from_environment();
+  hub.progress = detail::progress_bar();
+  return detail::locate_model(name, hub);
+}
+
+/// All that can be checked without loading a weight. Only the first stage needs the prompts.
+struct GenerateInputs {
+  GenerateInputs(const GenerateFlags& flags, std::optional<int> ranks, bool reads_prompts)
+      : folder(fetch_model(flags.model)), model(folder), plan(choose_plan(flags, model, ranks)) {
+    if (!reads_prompts) return;
+    tokenizer.emplace(folder);
+    if (tokenizer->size() > model.config.vocabulary_size) {
+      detail::throw_invalid("{} has ids up to {}, but vocab_size is {} in {}",
+                            (folder / "tokenizer.json").string(), tokenizer->size() - 1,
+                            model.config.vocabulary_size, model.config.path);
+    }
+    prompts = encode_prompts(flags, *tokenizer);
+    detail::check_prompts(model.config, prompts);
+    // What parsing the tokenizer left free would otherwise stay resident beside the weights.
+    ::malloc_trim(0);
+  }
+
+  std::filesystem::path folder;
+  detail::LlamaFiles model;
+  pipeline::Plan plan;
+  std::optional<detail::Tokenizer> tokenizer;
+  std::vector<detail::Tokens> prompts;
+};
+
+/// A thread for each physical core, shared among the ranks that a launcher has left on the same cores.
+int share_of_cores(GroupCoordinator& world) {
+  const std::vector<detail::CpuList> cores = detail::allowed_cores();
+  const std::string own = detail::encode(std::string_view(detail::host_name()), cores);
+  const auto sharers = std::ranges::count(world.all_gather_bytes(own), own);
+  return std::max(static_cast<int>(std::ssize(cores) / sharers), 1);
+}
+
+/// A rank whose GPU is missing joins without one, so that it can tell the others why it fails.
+GroupCoordinator join_with(const StageDevice& wanted) {
+  std::optional<Device> device = wanted.device;
+  if (device && device->is_cuda() && device->index() >= detail::load_cuda().device_count)
+    device = Device::cpu();
+  return init({.device = device});
+}
+
+compute::ComputeDevice open_stage_device(const StageDevice& wanted, Device of_group, int threads) {
+  const compute::DeviceOptions options{.threads = threads};
+  if (wanted.name == "auto") {
+    try {
+      return compute::ComputeDevice(of_group, options);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::unavailable) throw;
+      say(fmt::format("using the CPU: {}", error.what()));
+      return compute::ComputeDevice(Device::cpu(), options);
+    }
+  }
+  if (of_group.is_cuda()) return compute::ComputeDevice(of_group, options);
+  return compute::ComputeDevice(wanted.name, options);
+}
+
+/// The first stage's dealings with the user.
+class GenerateSession {
+ public:
+  GenerateSession(const GenerateFlags& flags, const GenerateInputs& inputs) : inputs_(inputs) {
+    const detail::ModelConfig& config = inputs.model.config;
+    for (const std::string& setting : config.decoding_settings) {
+      say(fmt::format("generation_config.json has {}, which is not applied", setting));
+    }
+    if (!flags.json) printer_.emplace(*inputs.tokenizer, inputs.prompts.size(), output_);
+    if (!flags.logits_file.empty()) {
+      logits_.emplace(flags.logits_file, inputs.prompts.size(),
+                      std::min(flags.max_tokens, config.context_length), config.vocabulary_size);
+    }
+  }
+
+  void attach(detail::GenerationRequest& request) {
+    request.prompts = inputs_.prompts;
+    request.returns_logits = logits_.has_value();
+    request.should_stop = [this] { return was_interrupted != 0 || output_.has_failed(); };
+    request.on_token = [this](const detail::NewToken& token) {
+      if (printer_) printer_->add(token);
+      if (logits_) logits_->add(token);
+    };
+  }
+
+  void finish(const GenerateOutcome& outcome) {
+    if (printer_) {
+      printer_->finish();
+    } else {
+      output_.write(format_generation_json(outcome, inputs_.prompts, *inputs_.tokenizer));
+    }
+    for (std::size_t number = 1; const detail::Sequence& sequence : outcome.report.sequences) {
+      if (sequence.ending == detail::Ending::context_length) {
+        say(fmt::format("prompt {} filled the context after {} new tokens (max_position_embeddings is {})",
+                        number, sequence.tokens.size(), inputs_.model.config.context_length));
+      }
+      ++number;
+    }
+    {
+      const detail::SigpipeGuard guard;
+      (void)std::fputs(format_generation_table(outcome.report).c_str(), stderr);
+    }
+    if (was_interrupted != 0) throw std::runtime_error("interrupted");
+    output_.check();
+  }
+
+ private:
+  const GenerateInputs& inputs_;
+  StandardOutput output_;
+  std::optional<TextPrinter> printer_;
+  std::optional<LogitsFile> logits_;
+};
+
+void run_stage(const GenerateFlags& flags, int rank) {
+  // A list of the wrong length is refused below, on every rank.
+  const StageDevice& wanted = flags.devices[static_cast<std::size_t>(rank) % flags.devices.size()];
+  GroupCoordinator world = join_with(wanted);
+  const int cores = share_of_cores(world);
+  std::vector<std::uint64_t> idle_memory(static_cast<std::size_t>(world.size()));
+  world.all_gather(std::array<std::uint64_t, 1>{detail::peak_resident_bytes()}, idle_memory);
+
+  std::optional<compute::ComputeDevice> device;
+  std::optional<GenerateInputs> inputs;
+  std::optional<GenerateSession> session;
+  detail::GenerationRequest request{
+      .max_tokens = flags.max_tokens, .ignores_end_tokens = flags.ignore_eos, .sampling = flags.sampling};
+  detail::fail_together(world, [&] {
+    device = open_stage_device(wanted, world.device(), flags.threads.value_or(cores));
+    inputs.emplace(flags, world.size(), world.is_first_rank());
+    if (world.is_first_rank()) session.emplace(flags, *inputs).attach(request);
+    catch_interrupt();
+  });
+  if (device->device().is_cuda()) request.chunk_rows = gpu_chunk_rows;
+
+  const detail::GenerationReport report =
+      detail::generate(world, inputs->model, *device, inputs->plan, request);
+  if (session) session->finish({report, idle_memory});
+}
+
+void start_stages(const GenerateFlags& flags, int stages) {
+  detail::JobSpec spec{.command = flags.arguments, .ranks = stages, .forward_signals = true, .notify = say};
+  spec.command.insert(spec.command.begin(), detail::this_program());
+  // The model is in the cache by now.
+  spec.environment = [](int) { return detail::EnvironmentChanges{{"HF_HUB_OFFLINE", "1"}}; };
+  const auto shares = detail::share_cores(detail::allowed_cores(), stages);
+  spec.bind =
+      std::ranges::all_of(shares, [&](const auto& cpus) { return std::ssize(cpus) >= flags.threads; });
+
+  const detail::JobResult job = detail::run_job(spec);
+  if (job.succeeded()) return;
+  if (job.first_failed && job.ranks[*job.first_failed].exit_status == 2)
+    detail::throw_invalid("{}", job.failure);
+  throw std::runtime_error(job.failure);
+}
+
+}  // namespace
+
+void run_generate(const GenerateFlags& flags) {
+  const detail::Launch launch = detail::read_launch();
+  if (launch.size == 1) {
+    const bool is_alone = flags.stages ? flags.stages == 1 : flags.devices.size() == 1 && flags.plan.empty();
+    // Checking here gives one progress bar, and one message for a bad input.
+    const auto stages = is_alone ? 1 : std::ssize(GenerateInputs(flags, std::nullopt, true).plan.layers);
+    if (stages > 1) return start_stages(flags, static_cast<int>(stages));
+  }
+  try {
+    run_stage(flags, launch.rank);
+  } catch (const Error& error) {
+    const std::vector<int>& culprits = error.culprits();
+    if (error.code() != ErrorCode::peer_lost || culprits.empty()) throw;
+    detail::throw_error(error.code(), "stage {} has lost stage {}: {}", launch.rank,
+                        detail::format_list(culprits), error.what());
+  }
+}
+
+}  // namespace collectives::tools

@@ -1,0 +1,175 @@
+#include "generate_output.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "core/thread.h"
+
+namespace collectives::tools {
+namespace {
+
+constexpr std::size_t npy_header_bytes = 128;
+
+double in_seconds(std::chrono::nanoseconds time) { return std::chrono::duration<double>(time).count(); }
+double in_megabytes(std::size_t bytes) { return static_cast<double>(bytes) / 1e6; }
+
+const char* name_of(detail::Ending ending) {
+  switch (ending) {
+    case detail::Ending::end_token:
+      return "end_token";
+    case detail::Ending::max_tokens:
+      return "max_tokens";
+    case detail::Ending::context_length:
+      return "context_length";
+    case detail::Ending::none:
+      break;
+  }
+  return "interrupted";
+}
+
+}  // namespace
+
+void StandardOutput::write(std::string_view text) {
+  if (text.empty()) return;
+  const detail::SigpipeGuard guard;
+  while (!text.empty() && error_ == 0) {
+    const ssize_t written = ::write(STDOUT_FILENO, std::to_address(text.begin()), text.size());
+    if (written >= 0) {
+      text.remove_prefix(static_cast<std::size_t>(written));
+    } else if (errno == EAGAIN) {
+      detail::wait_ready(STDOUT_FILENO, POLLOUT, detail::deadline_after(std::chrono::seconds(1)));
+    } else {
+      error_ = errno;
+    }
+  }
+}
+
+void StandardOutput::check() const {
+  if (error_ != 0 && error_ != EPIPE) detail::throw_errno("write to standard output", error_);
+}
+
+TextPrinter::TextPrinter(const detail::Tokenizer& tokenizer, std::size_t sequences, StandardOutput& output)
+    : output_(output), texts_(sequences, Text{detail::TextStream(tokenizer, detail::SpecialTokens::skip)}) {}
+
+void TextPrinter::add(const detail::NewToken& token) {
+  Text& text = texts_[token.sequence];
+  if (!std::exchange(text.has_begun, true) && texts_.size() > 1) {
+    text.unprinted =
+        fmt::format("{}==> prompt {} <==\n", token.sequence == 0 ? "" : "\n", token.sequence + 1);
+  }
+  text.stream.push(token.token, text.unprinted);
+  if (token.ending != detail::Ending::none) end(text);
+  print();
+}
+
+void TextPrinter::finish() {
+  for (Text& text : texts_) {
+    if (text.has_begun && !text.has_ended) end(text);
+  }
+  print();
+}
+
+void TextPrinter::end(Text& text) {
+  text.stream.finish(text.unprinted);
+  text.unprinted += '\n';
+  text.has_ended = true;
+}
+
+void TextPrinter::print() {
+  for (; current_ < texts_.size(); ++current_) {
+    output_.write(texts_[current_].unprinted);
+    texts_[current_].unprinted.clear();
+    if (!texts_[current_].has_ended) return;
+  }
+}
+
+LogitsFile::LogitsFile(std::string path, std::size_t sequences, std::size_t tokens, std::size_t vocabulary)
+    : path_(std::move(path)),
+      file_(::open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)),
+      tokens_(tokens) {
+  const std::size_t size = npy_header_bytes + sequences * tokens * vocabulary * sizeof(float);
+  if (!file_ || ::ftruncate(file_.get(), static_cast<off_t>(size)) != 0) {
+    detail::throw_errno("create " + detail::quote(path_));
+  }
+  // The magic string, format version 1.0, and the 16-bit length of the rest.
+  std::string header = {'\x93', 'N', 'U', 'M', 'P', 'Y', 1, 0, npy_header_bytes - 10, 0};
+  header += fmt::format("{{'descr': '<f4', 'fortran_order': False, 'shape': ({}, {}, {})}}", sequences,
+                        tokens, vocabulary);
+  header.resize(npy_header_bytes, ' ');
+  header.back() = '\n';
+  write_at(0, header);
+}
+
+void LogitsFile::add(const detail::NewToken& token) {
+  const std::size_t row_bytes = token.logits.size_bytes();
+  write_at(npy_header_bytes + (token.sequence * tokens_ + token.index) * row_bytes,
+           {reinterpret_cast<const char*>(token.logits.data()), row_bytes});
+}
+
+void LogitsFile::write_at(std::size_t offset, std::string_view bytes) {
+  for (std::size_t done = 0; done < bytes.size();) {
+    const ssize_t written =
+        ::pwrite(file_.get(), &bytes[done], bytes.size() - done, static_cast<off_t>(offset + done));
+    if (written < 0) detail::throw_errno("write to " + detail::quote(path_));
+    done += static_cast<std::size_t>(written);
+  }
+}
+
+std::string format_generation_table(const detail::GenerationReport& report) {
+  const auto phase = [](const char* name, const detail::PhaseReport& figures) {
+    return fmt::format("{}: {} tokens in {:.3f} s, {:.1f} tokens/s\n", name, figures.tokens, figures.seconds,
+                       figures.tokens_per_second());
+  };
+  std::string table = phase("prompt", report.prompt) + phase("decode", report.decode) +
+                      "stage  layers    busy s  waiting s  transfer s  peak MB  device\n";
+  for (std::size_t index = 0; const detail::StageReport& stage : report.stages) {
+    table +=
+        fmt::format("{:5}  {:6}  {:8.3f}  {:9.3f}  {:10.3f}  {:7.1f}  {}\n", index++, stage.layers,
+                    in_seconds(stage.times.busy), in_seconds(stage.times.waiting),
+                    in_seconds(stage.times.transfer), in_megabytes(stage.peak_memory_bytes), stage.device);
+  }
+  return table;
+}
+
+std::string format_generation_json(const GenerateOutcome& outcome, const std::vector<detail::Tokens>& prompts,
+                                   const detail::Tokenizer& tokenizer) {
+  using Json = nlohmann::ordered_json;
+  const detail::GenerationReport& report = outcome.report;
+  const auto phase = [](const detail::PhaseReport& figures) {
+    return Json{{"tokens", figures.tokens},
+                {"seconds", figures.seconds},
+                {"tokens_per_second", figures.tokens_per_second()}};
+  };
+  Json sequences = Json::array();
+  for (const detail::Sequence& sequence : report.sequences) {
+    sequences.push_back({{"tokens", sequence.tokens},
+                         {"text", tokenizer.decode(sequence.tokens, detail::SpecialTokens::skip)},
+                         {"end", name_of(sequence.ending)},
+                         {"prompt_tokens", prompts[sequences.size()]}});
+  }
+  Json stages = Json::array();
+  for (const detail::StageReport& stage : report.stages) {
+    stages.push_back({{"layers", stage.layers},
+                      {"device", stage.device},
+                      {"busy_seconds", in_seconds(stage.times.busy)},
+                      {"waiting_seconds", in_seconds(stage.times.waiting)},
+                      {"transfer_seconds", in_seconds(stage.times.transfer)},
+                      {"weight_bytes", stage.weight_bytes},
+                      {"idle_memory_bytes", outcome.idle_memory_bytes[stages.size()]},
+                      {"peak_memory_bytes", stage.peak_memory_bytes}});
+  }
+  const Json all{{"version", 1},
+                 {"sequences", sequences},
+                 {"prompt", phase(report.prompt)},
+                 {"decode", phase(report.decode)},
+                 {"micro_batches", report.micro_batches},
+                 {"stages", stages}};
+  return all.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+}  // namespace collectives::tools
