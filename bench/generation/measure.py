@@ -1,0 +1,102 @@
+"""What one round measures, and the ratios that the medians give."""
+
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from generation.programs import Json, LlamaCpp, Ours
+
+BATCH_SIZES = (1, 4)
+
+
+@dataclass(frozen=True)
+class Pipelining:
+    split: tuple[int, int]
+    micro_batches: int
+    batch_size: int
+
+    def speed(self, ours: Ours, cores: list[int]) -> float:
+        flags = ["--plan", ours.plan_file(self.split), "--micro-batches", str(self.micro_batches)]
+        return decode_speed(ours.decode(cores, *flags, sequences=self.micro_batches * self.batch_size))
+
+
+def decode_speed(report: Json) -> float:
+    return float(report["decode"]["tokens_per_second"])
+
+
+def memory_in_use(report: Json) -> float:
+    """In MB, of the stage that needs most."""
+    return float(max(stage["peak_memory_bytes"] - stage["idle_memory_bytes"] for stage in report["stages"]) / 1e6)
+
+
+def best_pipelining(ours: Ours, cores: list[int], batch_size: int) -> Pipelining:
+    """These trials are not among the samples, so luck in them cannot raise a result."""
+    first, second = (stage["layers"] for stage in ours.decode(cores, "--stages", "2")["stages"])
+    splits = [(first + shift, second - shift) for shift in (-1, 0, 1) if -first < shift < second]
+    # A third micro-batch covers the time that a result takes to come back.
+    trials = [Pipelining(split, 3, batch_size) for split in splits]
+    return max(trials, key=lambda trial: trial.speed(ours, cores))
+
+
+def independent_speed(ours: Ours, cores: list[int], batch_size: int) -> float:
+    """Both run at once, so they share the memory bus as two stages do."""
+    with ThreadPoolExecutor(len(cores)) as pool:
+        return sum(pool.map(lambda core: decode_speed(ours.decode([core], sequences=batch_size)), cores))
+
+
+def measure_round(ours: Ours, peer: LlamaCpp | None, cores: list[int], pipelines: list[Pipelining]) -> dict[str, float]:
+    decode = ours.decode(cores, threads=2)
+    figures = {
+        "prompt: 1 stage, 2 threads": ours.prompt(cores)["prompt"]["tokens_per_second"],
+        "decode: 1 stage, 2 threads": decode_speed(decode),
+    }
+    if peer:
+        for kind in peer.files:
+            figures |= peer.speeds(cores, kind)
+    figures["GB/s: weights read by decode"] = decode_speed(decode) * decode["stages"][0]["weight_bytes"] / 1e9
+    figures["GB/s: memory read by 2 threads"] = ours.read_bandwidth(cores) / 1e9
+    for pipeline in pipelines:
+        size = pipeline.batch_size
+        figures[f"decode: 2 stages, micro-batches of {size}"] = pipeline.speed(ours, cores)
+        figures[f"decode: 2 independent runs, batches of {size}"] = independent_speed(ours, cores, size)
+    for name, report in (
+        ("1 stage", ours.decode(cores[:1])),
+        ("2 stages", ours.decode(cores, "--stages", "2")),
+    ):
+        figures[f"decode: one stream, {name} of 1 thread"] = decode_speed(report)
+        figures[f"MB: peak less idle, {name}"] = memory_in_use(report)
+    return figures
+
+
+def ratios(samples: dict[str, list[float]]) -> list[Json]:
+    """Each compares a median of ours with the best median among the figures whose names start as given."""
+    medians = {name: statistics.median(values) for name, values in samples.items()}
+    comparisons = [
+        ("decode: 1 stage, 2 threads", "decode: llama.cpp", 1.0, None),
+        ("prompt: 1 stage, 2 threads", "prompt: llama.cpp", 0.8, None),
+        ("GB/s: weights read by decode", "GB/s: memory read", None, None),
+        *(
+            (f"decode: 2 stages, micro-batches of {size}", f"decode: 2 independent runs, batches of {size}", 0.9, None)
+            for size in BATCH_SIZES
+        ),
+        ("decode: one stream, 2 stages of 1 thread", "decode: one stream, 1 stage", 0.97, None),
+        ("MB: peak less idle, 2 stages", "MB: peak less idle, 1 stage", None, 0.6),
+    ]
+    rows = []
+    for name, start, least, most in comparisons:
+        if baselines := [other for other in medians if other.startswith(start)]:
+            baseline = max(baselines, key=medians.__getitem__)
+            ratio = medians[name] / medians[baseline]
+            rows.append(
+                {
+                    "name": name,
+                    "value": medians[name],
+                    "baseline": baseline,
+                    "baseline_value": medians[baseline],
+                    "ratio": ratio,
+                    "at_least": least,
+                    "at_most": most,
+                    "met": (least or 0) <= ratio <= (most or ratio),
+                }
+            )
+    return rows

@@ -1,0 +1,103 @@
+"""Runs the two contenders, and reads what they print."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from comparison.tools import ROOT, ComparisonError, say
+
+Json = dict[str, Any]
+PROMPT_TOKENS = 512
+DECODE_TOKENS = 128
+# One token in the tokenizers of the Llama family.
+WORD = " hello"
+PROGRAM_SECONDS = 600
+
+
+def output_of(command: list[str], cores: list[int] | None = None, **variables: str) -> str:
+    pinned = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
+    result = subprocess.run(
+        [*pinned, *command],
+        env=os.environ | variables,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=PROGRAM_SECONDS,
+        check=False,
+    )
+    if result.returncode != 0:
+        raise ComparisonError(f"{command[0]} failed:\n{result.stderr[-2000:]}")
+    return result.stdout
+
+
+def installed(function: str) -> Path:
+    """Calls a function of scripts/lib/models.sh, which prints a folder."""
+    command = ["bash", "-c", 'source "$0" && "$1"', str(ROOT / "scripts/lib/models.sh"), function]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if result.returncode != 0:
+        raise ComparisonError(f"{function} of scripts/lib/models.sh failed")
+    return Path(result.stdout.strip())
+
+
+@dataclass(frozen=True)
+class Ours:
+    build: Path
+    model: Path
+    scratch: Path
+
+    def run(self, cores: list[int], *flags: str) -> Json:
+        command = [str(self.build / "bin/collectives"), "generate", "--model", str(self.model)]
+        report: Json = json.loads(output_of([*command, "--device", "cpu", "--ignore-eos", "--json", *flags], cores))
+        return report
+
+    def prompt(self, cores: list[int]) -> Json:
+        return self.run(cores, "--threads", str(len(cores)), "--max-tokens", "1", "--prompt", WORD * PROMPT_TOKENS)
+
+    def decode(self, cores: list[int], *flags: str, threads: int = 1, sequences: int = 1) -> Json:
+        # The first new token comes with the prompt.
+        sizes = ["--threads", str(threads), "--max-tokens", str(DECODE_TOKENS + 1)]
+        return self.run(cores, *sizes, *flags, "--prompt", *[WORD] * sequences)
+
+    def plan_file(self, split: tuple[int, int]) -> str:
+        path = self.scratch / "plan.json"
+        path.write_text(json.dumps({"version": 1, "stages": [{"layers": layers} for layers in split]}))
+        return str(path)
+
+    def read_bandwidth(self, cores: list[int]) -> float:
+        return float(output_of([str(self.build / "bench/read_bandwidth")], cores))
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    tree: Path
+    files: dict[str, Path]
+
+    @staticmethod
+    def install(model: Path, python: Path) -> "LlamaCpp":
+        tree = installed("llama_cpp")
+        # A snapshot's folder is named after its revision; any other folder is told apart by its files' ages.
+        newest = max(file.stat().st_mtime_ns for file in model.iterdir())
+        files = {kind: tree / "models" / f"{model.name}-{newest}-{kind}.gguf" for kind in ("f16", "bf16")}
+        for kind, file in files.items():
+            if not file.exists():
+                say(f"Converting the model to GGUF, as {kind}")
+                partial = file.with_suffix(".partial")
+                converter = [str(python), str(tree / "convert_hf_to_gguf.py"), str(model)]
+                output_of([*converter, "--outtype", kind, "--outfile", str(partial)], HF_HUB_OFFLINE="1")
+                partial.rename(file)
+        return LlamaCpp(tree, files)
+
+    def speeds(self, cores: list[int], kind: str) -> dict[str, float]:
+        """Tokens per second, by phase and setting."""
+        command = [str(self.tree / "build/bin/llama-bench"), "--model", str(self.files[kind]), "--output", "json"]
+        command += ["--n-prompt", str(PROMPT_TOKENS), "--n-gen", str(DECODE_TOKENS), "--threads", str(len(cores))]
+        command += ["--repetitions", "1", "--flash-attn", "on,off"]
+        speeds = {}
+        for test in json.loads(output_of(command, cores)):
+            phase = "prompt" if test["n_prompt"] else "decode"
+            attention = "flash attention" if test["flash_attn"] else "plain attention"
+            speeds[f"{phase}: llama.cpp, {kind}, {attention}"] = test["avg_ts"]
+        return speeds
