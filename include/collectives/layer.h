@@ -69,7 +69,7 @@ class Layer {
  public:
   virtual ~Layer() = default;
 
-  /// Tensors that come from another stage are on this stage's device.
+  /// Tensors from another stage are on this stage's device, except those that a GPU stage had on the CPU.
   virtual void forward(const Context& context, const Tensors& inputs, Tensors& outputs) = 0;
   /// Gets what the next layer's backward() gave. The last layer, which computes the loss, gets nothing.
   /// The default throws.

@@ -16,7 +16,7 @@
 #include <vector>
 
 namespace collectives::detail {
-class Runner;
+class StageRunner;
 }
 
 namespace collectives::pipeline {
@@ -107,7 +107,7 @@ class Pipeline {
   Stream stream() const noexcept;
 
  private:
-  std::unique_ptr<detail::Runner> runner_;
+  std::unique_ptr<detail::StageRunner> runner_;
 };
 
 }  // namespace collectives::pipeline

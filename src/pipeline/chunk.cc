@@ -1,0 +1,128 @@
+#include "pipeline/chunk.h"
+
+#include "core/errors.h"
+#include "core/names.h"
+#include "core/text.h"
+
+namespace collectives::detail {
+namespace {
+
+using pipeline::Context;
+using pipeline::Tensors;
+
+constexpr auto pass_names = std::to_array<std::string_view>({"factory", "forward", "recompute", "backward"});
+
+}  // namespace
+
+LayerChunk::LayerChunk(StageStreams& streams, StageMeter& meter, const Position& position)
+    : streams_(streams), meter_(meter), position_(position), held_(position.slots, Packet(streams, false)) {}
+
+void LayerChunk::add(const pipeline::LayerSpec& spec, const PlacedLayer& place) {
+  Member& member = members_.emplace_back(Member{spec.name, spec.kind, place});
+  calling_ = &member;
+  const bool recomputed = place.recompute == pipeline::Recompute::full;
+  if (!spec.make) throw_invalid("LayerSpec::make is empty");
+  member.layer = spec.make({place.index, streams_.device(), streams_.home(), place.recompute,
+                            recomputed ? std::min(position_.slots, 1) : position_.slots});
+  if (!member.layer) throw_invalid("it returned null");
+  member.stream = member.layer->stream().value_or(streams_.home());
+  if (recomputed) member.checkpoints = std::vector(position_.slots, Packet(streams_, false));
+  calling_ = nullptr;
+}
+
+const Tensors& LayerChunk::forward(const PacketLabel& label, const Tensors& inputs, const Tensors& parameters,
+                                   bool trains, const pipeline::PipelineOptions& options) {
+  Context context{parameters, label.step, label.micro_batch, std::nullopt, streams_.home()};
+  if (trains) {
+    context.slot = label.micro_batch % position_.slots;
+    held_[*context.slot].pack(label, nothing_, parameters);
+  }
+  const Tensors* outputs = &hook_outputs_;
+  const auto work = [&] {
+    if (trains || !options.around_forward) {
+      outputs = &run_forward(context, inputs);
+      return;
+    }
+    hook_outputs_.clear();
+    options.around_forward(context, inputs, hook_outputs_, [this, &context](const Tensors& in, Tensors& out) {
+      const Tensors& made = run_forward(context, in);
+      out.clear();
+      for (const Tensor& tensor : made) out.add(tensor);
+    });
+  };
+  meter_.measure(
+      StageMeter::Track::computing, &meter_.totals.busy,
+      [&] { return StageMeter::Span{"forward", "stage", arguments(context)}; }, work);
+  return *outputs;
+}
+
+const Tensors& LayerChunk::run_forward(const Context& context, const Tensors& inputs) {
+  const Tensors* flowing = &inputs;
+  for (Member& member : members_) {
+    streams_.switch_to(member.stream);
+    const bool recomputed = context.slot && !member.checkpoints.empty();
+    if (recomputed) member.checkpoints[*context.slot].pack({}, *flowing, nothing_);
+    call(member, Pass::forward, context, recomputed ? std::nullopt : context.slot, *flowing);
+    flowing = &member.outputs;
+  }
+  streams_.switch_to(streams_.home());
+  return *flowing;
+}
+
+const Tensors& LayerChunk::backward(int micro_batch, const Tensors& gradients) {
+  const int slot = micro_batch % position_.slots;
+  Packet& held = held_[slot];
+  held.unpack();
+  const Context context{held.parameters(), held.label().step, micro_batch};
+  const Tensors* flowing = &gradients;
+  const auto work = [&] {
+    for (auto member = members_.rbegin(); member != members_.rend(); ++member) {
+      streams_.switch_to(member->stream);
+      const bool recomputed = !member->checkpoints.empty();
+      if (recomputed) {
+        member->checkpoints[slot].unpack();
+        call(*member, Pass::recompute, context, 0, member->checkpoints[slot].tensors());
+      }
+      call(*member, Pass::backward, context, recomputed ? 0 : slot, *flowing);
+      if (recomputed) member->checkpoints[slot].release(member->stream);
+      flowing = &member->gradients;
+    }
+    streams_.switch_to(streams_.home());
+  };
+  meter_.measure(
+      StageMeter::Track::computing, &meter_.totals.busy,
+      [&] { return StageMeter::Span{"backward", "stage", arguments(context)}; }, work);
+  return *flowing;
+}
+
+void LayerChunk::call(Member& member, Pass pass, const Context& context, std::optional<int> slot,
+                      const Tensors& in) {
+  const Context own{context.parameters, context.step, context.micro_batch, slot, member.stream};
+  const auto describe = [&] {
+    return StageMeter::Span{
+        member.name, name_in(pass_names, pass),
+        fmt::format(R"({},"layer":{},"kind":"{}","recompute":"{}")", arguments(context), member.place.index,
+                    name_in(layer_kind_names, member.kind), to_string(member.place.recompute))};
+  };
+  calling_ = &member;
+  pass_ = pass;
+  meter_.measure(StageMeter::Track::computing, nullptr, describe, [&] {
+    Tensors& out = pass == Pass::backward ? member.gradients : member.outputs;
+    out.clear();
+    pass == Pass::backward ? member.layer->backward(own, in, out) : member.layer->forward(own, in, out);
+  });
+  calling_ = nullptr;
+}
+
+std::string LayerChunk::arguments(const Context& context) const {
+  return fmt::format(R"("stage":{},"step":{},"micro_batch":{},"chunk":{})", position_.stage, context.step,
+                     context.micro_batch, position_.chunk);
+}
+
+std::string LayerChunk::interrupted() const {
+  if (calling_ == nullptr) return {};
+  return fmt::format(" in the {}{} of layer {} ({})", name_in(pass_names, pass_),
+                     pass_ == Pass::factory ? "" : " pass", calling_->place.index, quote(calling_->name));
+}
+
+}  // namespace collectives::detail

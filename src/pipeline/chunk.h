@@ -1,0 +1,70 @@
+#pragma once
+
+#include <collectives/pipeline.h>
+
+#include <string>
+#include <vector>
+
+#include "pipeline/layout.h"
+#include "pipeline/meter.h"
+#include "pipeline/packet.h"
+
+namespace collectives::detail {
+
+/// A run of layers on one stage, and what it keeps between a forward pass and its backward pass.
+class LayerChunk {
+ public:
+  struct Position {
+    int stage;
+    int chunk;
+    /// The most micro-batches between their forward and backward passes.
+    int slots;
+  };
+
+  LayerChunk(StageStreams& streams, StageMeter& meter, const Position& position);
+
+  void add(const pipeline::LayerSpec& spec, const PlacedLayer& place);
+
+  /// The outputs last until the next pass. Micro-batches that train come in order, in both passes.
+  const pipeline::Tensors& forward(const PacketLabel& label, const pipeline::Tensors& inputs,
+                                   const pipeline::Tensors& parameters, bool trains,
+                                   const pipeline::PipelineOptions& options);
+  const pipeline::Tensors& backward(int micro_batch, const pipeline::Tensors& gradients);
+
+  /// What was going on when an exception came out, such as ` in the backward pass of layer 3 ("mlp")`. Empty
+  /// if it came from no layer.
+  std::string interrupted() const;
+
+ private:
+  struct Member {
+    std::string name{};
+    pipeline::LayerKind kind{};
+    PlacedLayer place{};
+    std::unique_ptr<pipeline::Layer> layer{};
+    Stream stream{};
+    pipeline::Tensors outputs{};
+    pipeline::Tensors gradients{};
+    /// With full recompute, its inputs, by slot.
+    std::vector<Packet> checkpoints{};
+  };
+  enum class Pass { factory, forward, recompute, backward };
+
+  const pipeline::Tensors& run_forward(const pipeline::Context& context, const pipeline::Tensors& inputs);
+  void call(Member& member, Pass pass, const pipeline::Context& context, std::optional<int> slot,
+            const pipeline::Tensors& in);
+  std::string arguments(const pipeline::Context& context) const;
+
+  StageStreams& streams_;
+  StageMeter& meter_;
+  Position position_;
+  std::vector<Member> members_;
+  /// Each slot's label and parameters.
+  std::vector<Packet> held_;
+  pipeline::Tensors hook_outputs_;
+  const pipeline::Tensors nothing_;
+
+  const Member* calling_ = nullptr;
+  Pass pass_ = Pass::factory;
+};
+
+}  // namespace collectives::detail

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <collectives/pipeline.h>
+
+#include <deque>
+#include <string>
+
+#include "core/tracer.h"
+#include "pipeline/streams.h"
+
+namespace collectives::detail {
+
+/// Times a stage's work, for its statistics and its trace. Work on a GPU is timed by events, which are read
+/// once they have happened, so the host never waits for them.
+class StageMeter {
+ public:
+  using Total = std::chrono::nanoseconds;
+
+  /// What the trace calls a stretch of work. See docs/tracing.md.
+  struct Span {
+    std::string name{};
+    std::string_view category{};
+    std::string arguments{};
+  };
+
+  /// Where the work runs.
+  enum class Track { host, computing, previous_lane, next_lane };
+
+  /// `tracer` may be null.
+  StageMeter(const StageStreams& streams, std::shared_ptr<Tracer> tracer)
+      : streams_(streams), tracer_(std::move(tracer)) {}
+
+  /// Runs `work` and adds its time to `total`, if there is one. `describe` returns its Span, and is called
+  /// after it, only for a trace.
+  template <class Describe, class Work>
+  void measure(Track track, Total* total, const Describe& describe, const Work& work) {
+    if ((total == nullptr && !tracer_) || is_captured(track)) return work();
+    const TimePoint start = Clock::now();
+    Interval* const interval = begin(track, total);
+    work();
+    const TimePoint finish = Clock::now();
+    end(interval, total, start, finish, tracer_ ? describe() : Span());
+  }
+
+  /// Counts the GPU's work that has finished.
+  void collect();
+
+  pipeline::StageStatistics totals;
+
+ private:
+  struct Interval {
+    enum class State { spare, open, pending };
+
+    Event start{};
+    Event end{};
+    State state = State::spare;
+    Track track = Track::computing;
+    Total* total = nullptr;
+    Span span{};
+  };
+
+  Stream stream_of(Track track) const;
+  bool is_captured(Track track) const;
+  /// Null for work on the host.
+  Interval* begin(Track track, Total* total);
+  void end(Interval* interval, Total* total, TimePoint start, TimePoint finish, Span span);
+
+  const StageStreams& streams_;
+  std::shared_ptr<Tracer> tracer_;
+  std::deque<Interval> intervals_;
+  // An event and when it happened, which sets the GPU's clock by the host's.
+  OwnedStream idle_stream_;
+  Event anchor_;
+  TimePoint anchor_time_{};
+};
+
+}  // namespace collectives::detail

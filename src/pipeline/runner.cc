@@ -1,0 +1,361 @@
+#include "pipeline/runner.h"
+
+#include "core/errors.h"
+#include "core/validate.h"
+#include "groups/group.h"
+
+namespace collectives::detail {
+namespace {
+
+using pipeline::MicroBatch;
+using pipeline::Step;
+using pipeline::Tensors;
+
+int count_slots(const std::vector<Step>& steps, int chunk) {
+  int held = 0;
+  int most = 0;
+  for (const Step& step : steps) {
+    if (step.kind == Step::Kind::exchange || step.chunk != chunk) continue;
+    held += step.kind == Step::Kind::forward ? 1 : -1;
+    most = std::max(most, held);
+  }
+  return most;
+}
+
+void check_parameters(const MicroBatch& work) {
+  for (std::size_t index = 0; index < work.parameters.size(); ++index) {
+    if (work.parameters[index].data.device().is_cuda()) {
+      throw_invalid("parameter {} of a micro-batch is on a GPU, but parameters must be on the CPU", index);
+    }
+  }
+}
+
+}  // namespace
+
+StageRunner::StageRunner(const GroupCoordinator& group, pipeline::PipelineOptions options)
+    : group_(group),
+      options_(std::move(options)),
+      meter_(streams_, Access::cpu_group_of(group).settings().tracer),
+      links_(group, streams_, meter_) {}
+
+StageRunner::~StageRunner() {
+  if (mark_.in_child()) return;
+  try {
+    if (streaming_) {
+      fail_groups(Access::cpu_group_of(group_).team().own_failure(
+          ErrorCode::aborted, "destroyed its pipeline without calling stop()"));
+    }
+    if (streams_.cuda() == nullptr) return;
+    closing_.emplace(*streams_.cuda(), streams_.device().index());
+    streams_.join();
+    links_.synchronize(streams_.home());
+    meter_.collect();
+  } catch (const std::exception& error) {
+    Access::cpu_group_of(group_).team().plane()->logger().write(LogLevel::info, error.what());
+  }
+}
+
+template <class Body>
+void StageRunner::guarded(const Body& body) {
+  Group& group = Access::cpu_group_of(group_);
+  group.refuse_if_forked();
+  try {
+    if (group.team().failed()) throw group.team().error({.kind = OpKind::exchange});
+    const auto scope = streams_.enter();
+    body();
+  } catch (...) {
+    fail_with_current_exception();
+  }
+}
+
+void StageRunner::fail_with_current_exception() {
+  streaming_ = false;
+  for (const Communicator& own : links_.groups()) {
+    const GroupPair pair = Access::groups_of(own);
+    for (Group* group : {pair.cpu.get(), pair.device.get()}) {
+      if (const auto failure = group->team().failure()) {
+        fail_groups(*failure);
+        throw group->team().error({.kind = OpKind::exchange});
+      }
+    }
+  }
+
+  Team& team = Access::cpu_group_of(group_).team();
+  std::string doing = "failed";
+  for (const LayerChunk& chunk : chunks_) doing += chunk.interrupted();
+  Failure failure = team.own_failure(ErrorCode::aborted, doing + ": ");
+  try {
+    throw;
+  } catch (const Error& error) {
+    failure.cause += error.what();
+    // A layer's call on another group knows better who is at fault.
+    if (!error.culprits().empty()) failure.culprits = error.culprits();
+    if (error.code() != ErrorCode::invalid_argument) failure.code = error.code();
+  } catch (const std::exception& error) {
+    failure.cause += error.what();
+  } catch (...) {
+    failure.cause += "it threw something that is no std::exception";
+  }
+  fail_groups(failure);
+  (void)team.error(
+      {.kind = OpKind::exchange});  // tells those who wait in other groups why this rank is missing
+  throw Error(failure.code, fmt::format("the pipeline on {} has stopped: {}", team.label(), failure.cause),
+              failure.culprits);
+}
+
+void StageRunner::fail_groups(const Failure& failure) noexcept {
+  for (const auto& groups : {links_.groups(), options_.layer_groups}) {
+    for (const Communicator& group : groups) {
+      const GroupPair pair = Access::groups_of(group);
+      pair.cpu->team().fail(failure);
+      pair.device->team().fail(failure);
+    }
+  }
+}
+
+void StageRunner::build(const std::vector<pipeline::LayerSpec>& layers, const pipeline::Plan& plan) {
+  check_same_model(group_, layers, plan);
+  const int stages = group_.size();
+  const auto parts = place_layers(layers, plan, stages);
+  const auto chunks = static_cast<int>(plan.layers[0].size());
+  guarded([&] {
+    steps_ = std::move(make_schedule(plan.schedule, stages, plan.micro_batches, chunks)[group_.rank()]);
+    micro_batches_ = plan.micro_batches;
+    trains_ = plan.schedule != pipeline::Schedule::forward_only;
+    const Device device = options_.device.value_or(group_.device());
+    if (device.is_cuda() && device != group_.device()) {
+      throw_invalid("PipelineOptions::device is CUDA device {}, but must be the group's device or the CPU",
+                    device.index());
+    }
+    streams_.open(device, options_.stream);
+    links_.connect();
+    const auto scope = streams_.enter();
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      chunks_.emplace_back(
+          streams_, meter_,
+          LayerChunk::Position{group_.rank(), chunk, trains_ ? count_slots(steps_, chunk) : 0});
+      for (const PlacedLayer& place : parts[chunk * stages + group_.rank()]) {
+        chunks_.back().add(layers[place.index], place);
+      }
+    }
+    group_.barrier();
+  });
+}
+
+void StageRunner::check_stopped(std::string_view call) const {
+  if (streaming_) throw_invalid("{}() needs the other ranks, which are serving; call stop() first", call);
+}
+
+void StageRunner::check_stream_call(std::string_view call, bool for_first_rank) const {
+  if (group_.is_first_rank() != for_first_rank) {
+    throw_invalid("{}() was called on rank {}, but the first rank submits and the others serve", call,
+                  group_.rank());
+  }
+  if (chunks_.size() > 1) {
+    throw_invalid("{}() needs a plan with one chunk on each stage, not {}", call, chunks_.size());
+  }
+}
+
+void StageRunner::check_kind(const Packet& packet, PacketKind wanted) const {
+  if (packet.label().kind == wanted) return;
+  throw_error(ErrorCode::contract_violation,
+              "it is in {}(), but the rank before it is not; all ranks call run(), or else the first submits "
+              "and the others serve",
+              wanted == PacketKind::request ? "serve" : "run");
+}
+
+std::span<const Tensors> StageRunner::run(std::span<const MicroBatch> batch) {
+  check_stopped("run");
+  if (group_.is_first_rank()) {
+    if (std::ssize(batch) != micro_batches_) {
+      throw_invalid("run() got {} micro-batches, but the plan has {}", batch.size(), micro_batches_);
+    }
+    std::ranges::for_each(batch, check_parameters);
+  }
+  guarded([&] {
+    if (batch_results_.empty() && (group_.is_first_rank() || group_.is_last_rank())) {
+      batch_results_ = std::vector(micro_batches_, Packet(streams_, true));
+      if (group_.is_first_rank()) batch_outputs_.resize(micro_batches_);
+    }
+    for (const Step& step : steps_) step.kind == Step::Kind::exchange ? exchange(step) : compute(step, batch);
+    for (std::size_t index = 0; index < batch_outputs_.size(); ++index) {
+      if (group_.is_last_rank()) links_.await(batch_results_[index]);
+      batch_results_[index].unpack();
+      batch_outputs_[index].clear();
+      for (const Tensor& tensor : batch_results_[index].tensors()) batch_outputs_[index].add(tensor);
+    }
+    // Otherwise a stage could finish, and update its weights, from a batch that fails further on.
+    const TimePoint start = Clock::now();
+    group_.barrier();
+    meter_.totals.waiting += Clock::now() - start;
+    meter_.collect();
+    ++step_;
+  });
+  return batch_outputs_;
+}
+
+void StageRunner::compute(const Step& step, std::span<const MicroBatch> batch) {
+  const bool forward = step.kind == Step::Kind::forward;
+  const bool first_part = group_.is_first_rank() && step.chunk == 0;
+  const bool last_part = group_.is_last_rank() && step.chunk + 1 == std::ssize(chunks_);
+  const PacketLabel label{step_, step.micro_batch, forward ? PacketKind::activations : PacketKind::gradients};
+  const Key key{label.kind, step.micro_batch, step.chunk};
+
+  // The chunks of a lone stage hand their packets straight to each other.
+  const bool alone = group_.size() == 1;
+  PacketPool& pool = alone ? outbox_ : inbox_;
+  const Key source_key{key.kind, key.number, key.chunk + (!alone ? 0 : forward ? -1 : 1)};
+  Packet* source = (forward ? first_part : last_part) ? nullptr : &pool.find(source_key);
+  if (source != nullptr) {
+    source->unpack();
+    source->acquire(streams_.home());
+  }
+
+  if (forward) {
+    const Tensors& inputs = first_part ? batch[step.micro_batch].inputs : source->tensors();
+    const Tensors& parameters = first_part ? batch[step.micro_batch].parameters : source->parameters();
+    const Tensors& outputs = chunks_[step.chunk].forward(label, inputs, parameters, trains_, options_);
+    if (last_part) {
+      pack(batch_results_[step.micro_batch], {step_, step.micro_batch, PacketKind::result}, outputs,
+           nothing_);
+    } else {
+      pack(outbox_.take(key), label, outputs, parameters);
+    }
+  } else {
+    const Tensors& gradients =
+        chunks_[step.chunk].backward(step.micro_batch, source != nullptr ? source->tensors() : nothing_);
+    if (!first_part) pack(outbox_.take(key), label, gradients, nothing_);
+  }
+  if (source != nullptr) {
+    source->release(streams_.home());
+    pool.give_back(source_key);
+  }
+}
+
+void StageRunner::pack(Packet& packet, const PacketLabel& label, const Tensors& tensors,
+                       const Tensors& parameters) {
+  const TimePoint start = Clock::now();
+  packet.pack(label, tensors, parameters);
+  if (streams_.cuda() == nullptr) meter_.totals.transfer += Clock::now() - start;
+}
+
+void StageRunner::exchange(const Step& step) {
+  const pipeline::Message& first = step.messages.front();
+  if (first.kind == pipeline::Message::Kind::result) {
+    Packet& result = batch_results_[first.micro_batch];
+    return first.is_send ? links_.send_result(result) : links_.receive_result(result);
+  }
+  Packet* out = nullptr;
+  Packet* in = nullptr;
+  Key sent;
+  Key received;
+  for (const pipeline::Message& message : step.messages) {
+    (message.is_send ? sent : received) = {message.kind == pipeline::Message::Kind::activations
+                                               ? PacketKind::activations
+                                               : PacketKind::gradients,
+                                           message.micro_batch, message.chunk};
+    (message.is_send ? out : in) = message.is_send ? &outbox_.find(sent) : &inbox_.take(received);
+  }
+  links_.exchange(first.is_send == (first.kind == pipeline::Message::Kind::activations), out, in);
+  if (out != nullptr) outbox_.give_back(sent);
+  if (in != nullptr) check_kind(*in, received.kind);
+}
+
+void StageRunner::submit(const MicroBatch& work, std::int64_t step, int micro_batch) {
+  check_stream_call("submit", true);
+  check_parameters(work);
+  guarded([&] {
+    streaming_ = !group_.is_last_rank();
+    pass_on({step, micro_batch, PacketKind::request}, work.inputs, work.parameters);
+  });
+}
+
+void StageRunner::pass_on(const PacketLabel& label, const Tensors& inputs, const Tensors& parameters) {
+  const Tensors& outputs = chunks_[0].forward(label, inputs, parameters, false, options_);
+  if (group_.is_last_rank()) {
+    reap_results(false);
+    Packet& result = results_.take({PacketKind::result, started_});
+    pack(result, {label.step, label.micro_batch, PacketKind::result}, outputs, nothing_);
+    if (!group_.is_first_rank()) posted_.push_back(links_.post_result(result));
+  } else {
+    send_request(label, outputs, parameters);
+  }
+  if (group_.is_first_rank() || group_.is_last_rank()) ++started_;
+}
+
+void StageRunner::send_request(const PacketLabel& label, const Tensors& tensors, const Tensors& parameters) {
+  Packet& packet = outbox_.take({label.kind});
+  pack(packet, label, tensors, parameters);
+  links_.exchange(true, &packet, nullptr);
+  outbox_.give_back({label.kind});
+}
+
+void StageRunner::reap_results(bool all) {
+  while (!posted_.empty() && (all || std::ranges::all_of(posted_.front(), &Work::test))) {
+    for (Work& work : posted_.front()) work.wait();
+    posted_.erase(posted_.begin());
+    results_.give_back({PacketKind::result, finished_++});
+  }
+}
+
+pipeline::Result StageRunner::next_result() {
+  check_stream_call("next_result", true);
+  if (in_flight() == 0) throw_invalid("next_result() would wait for ever, since nothing is in flight");
+  Packet* result = nullptr;
+  guarded([&] {
+    // The caller has had the one before until now.
+    if (finished_ > 0) results_.give_back({PacketKind::result, finished_ - 1});
+    const Key key{PacketKind::result, finished_};
+    result = group_.is_last_rank() ? &results_.find(key) : &results_.take(key);
+    group_.is_last_rank() ? links_.await(*result) : links_.receive_result(*result);
+    result->unpack();
+    ++finished_;
+  });
+  return {result->label().step, result->label().micro_batch, result->tensors()};
+}
+
+void StageRunner::stop() {
+  check_stream_call("stop", true);
+  while (in_flight() > 0) next_result();
+  guarded([&] {
+    if (!group_.is_last_rank()) send_request({.kind = PacketKind::stop}, nothing_, nothing_);
+    streaming_ = false;
+    meter_.collect();
+  });
+}
+
+void StageRunner::serve(std::optional<Milliseconds> idle_timeout) {
+  check_stream_call("serve", false);
+  if (idle_timeout) validate_timeout(*idle_timeout);
+  guarded([&] {
+    for (bool stopped = false; !stopped; inbox_.give_back({})) {
+      Packet& request = inbox_.take({});
+      links_.exchange(false, nullptr, &request, idle_timeout);
+      stopped = request.label().kind == PacketKind::stop;
+      if (stopped) continue;
+      check_kind(request, PacketKind::request);
+      request.unpack();
+      request.acquire(streams_.home());
+      pass_on(request.label(), request.tensors(), request.parameters());
+      request.release(streams_.home());
+    }
+    if (!group_.is_last_rank()) send_request({.kind = PacketKind::stop}, nothing_, nothing_);
+    reap_results(true);
+    meter_.collect();
+  });
+}
+
+std::vector<pipeline::StageStatistics> StageRunner::gather_statistics() {
+  check_stopped("gather_statistics");
+  std::vector<pipeline::StageStatistics> stages(group_.size());
+  guarded([&] {
+    streams_.join();
+    links_.synchronize(streams_.home());
+    meter_.collect();
+    const pipeline::StageStatistics own = std::exchange(meter_.totals, {});
+    group_.all_gather(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(stages)));
+  });
+  return stages;
+}
+
+}  // namespace collectives::detail
