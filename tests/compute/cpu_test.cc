@@ -128,8 +128,8 @@ TEST(CpuCompute, ACacheTakesMemoryOnlyForThePositionsWritten) {
   const std::int32_t position = 0;
   engine->attend(in, in, in, &sequence, &position, *store, Matrix(out, 1, 128));
   EXPECT_EQ(out, ones);
-  // For each head, a panel of keys lies in up to three pages, and a value in one.
-  EXPECT_LE(resident_pages(cache.memory.get(), 8 * cache.head_floats() * sizeof(float)), 8U);
+  // For each head, a panel of keys lies in up to three pages, and a value in two.
+  EXPECT_LE(resident_pages(cache.memory.get(), 8 * cache.head_floats() * sizeof(float)), 10U);
 }
 
 TEST(CpuCompute, DroppedWeightsGiveBackTheirMemoryAndSpareTheirNeighbours) {

@@ -22,7 +22,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace collectives::detail::HWY_NAMESPACE {
 
-/// The positions that are scored at a time. A tile's scores then take 12 KiB of the L1 cache.
+/// The positions that are scored at a time. A tile's scores then take 8 KiB of the L1 cache.
 inline constexpr std::size_t span_positions = 256;
 
 /// One head of one row.
@@ -64,7 +64,7 @@ inline void weigh_scores(QueryHead& head, float* scores, std::size_t count, floa
 inline void attend_tile(const AttentionBlock& block, const float* const* queries, QueryHead* heads,
                         std::size_t count) {
   const std::size_t head_size = block.cache.shape.head_size;
-  const std::size_t width = block.cache.value_stride();
+  const std::size_t width = panels_for(head_size) * panel_width;
   const float* const keys = block.cache.keys(block.sequence, block.head);
   const float* const values = block.cache.values(block.sequence, block.head);
   const float scale = 1 / std::sqrt(static_cast<float>(head_size));
@@ -82,28 +82,25 @@ inline void attend_tile(const AttentionBlock& block, const float* const* queries
       return std::clamp(positions, start, start + span_positions) - start;
     };
     // Adds the values of the span's positions `from` to `to` for `rows` heads from `first` on.
-    const auto add_values = [&](std::size_t first, std::size_t rows, std::size_t from, std::size_t to)
-                                HWY_ATTR {
-                                  if (from == to) return;
-                                  std::array<const float*, tile_rows> weights{};
-                                  for (std::size_t r = 0; r < rows; ++r)
-                                    weights[r] = scores + (first + r) * span_positions + from;
-                                  multiply_panels<Native<float>>({.left = weights.data(),
-                                                                  .rows = rows,
-                                                                  .right = values + (start + from) * width,
-                                                                  .step_stride = width,
-                                                                  .panel_stride = panel_width,
-                                                                  .panels = width / panel_width,
-                                                                  .depth = to - from,
-                                                                  .sums = sums + first * width,
-                                                                  .sums_stride = width,
-                                                                  .from_zero = start + from == 0});
-                                };
+    const auto add_values = [&](std::size_t first, std::size_t rows, std::size_t from,
+                                std::size_t to) HWY_ATTR {
+      if (from == to) return;
+      std::array<const float*, tile_rows> weights{};
+      for (std::size_t r = 0; r < rows; ++r) weights[r] = scores + (first + r) * span_positions + from;
+      multiply_panels<Native<float>>({.left = weights.data(),
+                                      .rows = rows,
+                                      .right = values + (start + from) * panel_width,
+                                      .panel_stride = block.cache.value_panel_floats(),
+                                      .panels = width / panel_width,
+                                      .depth = to - from,
+                                      .sums = sums + first * width,
+                                      .sums_stride = width,
+                                      .from_zero = start + from == 0});
+    };
 
     multiply_panels<Native<float>>({.left = queries,
                                     .rows = count,
                                     .right = keys + start * head_size,
-                                    .step_stride = panel_width,
                                     .panel_stride = panel_width * head_size,
                                     .panels = panels_for(in_span(longest)),
                                     .depth = head_size,
@@ -134,6 +131,13 @@ inline void attend_tile(const AttentionBlock& block, const float* const* queries
 inline void attend_block(const AttentionBlock& block) {
   std::array<const float*, tile_rows> queries{};
   std::array<QueryHead, tile_rows> heads;
+  if (block.queries.rows() == 1) {  // nothing has brought this head near, and a product fetches only ahead
+    const std::size_t floats =
+        std::min(prefetch_bytes / sizeof(float),
+                 block.positions[0] * std::min(panel_width, block.cache.shape.head_size));
+    prefetch_floats(block.cache.keys(block.sequence, block.head), floats);
+    prefetch_floats(block.cache.values(block.sequence, block.head), floats);
+  }
   std::size_t count = 0;
   for (std::size_t row = 0; row < block.queries.rows(); ++row) {
     for (std::size_t column = 0; column < block.queries.columns(); column += block.cache.shape.head_size) {

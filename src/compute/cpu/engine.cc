@@ -171,9 +171,9 @@ class CpuEngine final : public Engine {
     check_indices("attend: positions", positions, rows, cache.shape.capacity);
     remember(keys, values, sequences, positions, cache);
 
-    // The rows of a prompt share a pass over the cache. Twelve fill whole tiles, however the heads are
+    // The rows of a prompt share a pass over the cache. Eight fill whole tiles, however the heads are
     // grouped.
-    const std::size_t grain = rows >= 24 ? 12 : 1;
+    const std::size_t grain = rows >= 16 ? 8 : 1;
     const std::size_t width = queries.columns() / cache.shape.kv_heads;
     pool_.for_each(cache.shape.kv_heads * rows, grain, [&](std::size_t first, std::size_t last) {
       while (first < last) {
@@ -216,21 +216,24 @@ class CpuEngine final : public Engine {
   void remember(const ConstMatrix& keys, const ConstMatrix& values, const std::int32_t* sequences,
                 const std::int32_t* positions, const PanelCache& cache) {
     const std::size_t size = cache.shape.head_size;
-    pool_.for_each(cache.shape.kv_heads, grain_for(keys.rows() * size),
-                   [&](std::size_t first, std::size_t last) {
-                     for (std::size_t head = first; head < last; ++head) {
-                       for (std::size_t row = 0; row < keys.rows(); ++row) {
-                         const auto sequence = static_cast<std::size_t>(sequences[row]);
-                         const auto position = static_cast<std::size_t>(positions[row]);
-                         const std::size_t lane = position % panel_width;
-                         const float* const key = row_of(keys, row) + head * size;
-                         float* const column = cache.keys(sequence, head) + (position - lane) * size + lane;
-                         for (std::size_t at = 0; at < size; ++at) column[at * panel_width] = key[at];
-                         std::copy_n(row_of(values, row) + head * size, size,
-                                     cache.values(sequence, head) + position * cache.value_stride());
-                       }
-                     }
-                   });
+    pool_.for_each(
+        cache.shape.kv_heads, grain_for(keys.rows() * size), [&](std::size_t first, std::size_t last) {
+          for (std::size_t head = first; head < last; ++head) {
+            for (std::size_t row = 0; row < keys.rows(); ++row) {
+              const auto sequence = static_cast<std::size_t>(sequences[row]);
+              const auto position = static_cast<std::size_t>(positions[row]);
+              const std::size_t lane = position % panel_width;
+              const float* const key = row_of(keys, row) + head * size;
+              float* const column = cache.keys(sequence, head) + (position - lane) * size + lane;
+              for (std::size_t at = 0; at < size; ++at) column[at * panel_width] = key[at];
+              float* const slot = cache.values(sequence, head) + position * panel_width;
+              for (std::size_t at = 0; at < size; at += panel_width) {
+                std::copy_n(row_of(values, row) + head * size + at, std::min(panel_width, size - at),
+                            slot + at / panel_width * cache.value_panel_floats());
+              }
+            }
+          }
+        });
   }
 
   ThreadPool pool_;

@@ -28,11 +28,14 @@ struct PackedWeights : WeightStore {
 };
 
 /// For each sequence and head, keys as [panel of positions][dimension][position], then values as
-/// [position][dimension]. Both fill from the front, and both are the right side of a product as they lie.
+/// [panel of dimensions][position][dimension]. Both fill from the front, and both are the right side of a
+/// product as they lie.
 struct PanelCache : CacheStore {
-  std::size_t value_stride() const { return panels_for(shape.head_size) * panel_width; }
+  std::size_t value_panel_floats() const { return shape.capacity * panel_width; }
   std::size_t key_floats() const { return panels_for(shape.capacity) * panel_width * shape.head_size; }
-  std::size_t head_floats() const { return key_floats() + shape.capacity * value_stride(); }
+  std::size_t head_floats() const {
+    return key_floats() + panels_for(shape.head_size) * value_panel_floats();
+  }
   float* keys(std::size_t sequence, std::size_t head) const {
     return static_cast<float*>(memory.get()) + (sequence * shape.kv_heads + head) * head_floats();
   }
