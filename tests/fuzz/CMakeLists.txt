@@ -15,3 +15,12 @@ target_include_directories(store_fuzz PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 target_compile_options(store_fuzz PRIVATE -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 target_link_options(store_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)
 target_link_libraries(store_fuzz PRIVATE collectives_core)
+
+set(files "${PROJECT_SOURCE_DIR}/src/models/files")
+collectives_add_program(weights_fuzz
+  weights_fuzz.cc weights_script.cc "${files}/input_file.cc" "${files}/json_field.cc" "${files}/json_file.cc"
+  "${files}/safetensors.cc" "${files}/unicode.cc")
+target_compile_options(weights_fuzz PRIVATE -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+target_link_options(weights_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)
+target_link_libraries(weights_fuzz PRIVATE
+  collectives_tiny_model nlohmann_json::nlohmann_json PkgConfig::COLLECTIVES_UNICODE)

@@ -54,9 +54,9 @@ class ModelDownload {
 
   /// Learns the commit that all files then come from, even if the branch moves meanwhile.
   RemoteFile look_up_config(bool patiently) {
-    const auto file = patiently ? look_up("config.json", "main") : client_.look_up("config.json", "main");
-    if (!file) throw_lacks("config.json");
-    return *file;
+    const Lookup found = patiently ? look_up("config.json", "main") : client_.look_up("config.json", "main");
+    if (!found.file) throw_lacks("config.json");
+    return *found.file;
   }
 
   std::filesystem::path complete(const RemoteFile& config) {
@@ -91,21 +91,14 @@ class ModelDownload {
   /// Returns false if the model has no such file.
   bool fetch(const std::string& name) {
     if (cache_.holds(commit_, name)) return true;
-    // A mirror may have lacked a file only for a while, so the mark counts just for files that we can do
-    // without.
-    const bool optional = name == generation_config_name ||
-                          (name == single_weights_name && cache_.holds(commit_, weights_index_name));
-    if (optional && cache_.known_absent(commit_, name)) return false;
-    const std::optional<RemoteFile> file = look_up(name, commit_);
-    if (file) {
-      store(*file);
-    } else {
-      cache_.mark_absent(commit_, name);
-    }
-    return file.has_value();
+    if (cache_.known_absent(commit_, name)) return false;
+    const Lookup found = look_up(name, commit_);
+    if (found.file) store(*found.file);
+    if (found.absent_for_good) cache_.mark_absent(commit_, name);
+    return found.file.has_value();
   }
 
-  std::optional<RemoteFile> look_up(const std::string& name, const std::string& revision) {
+  Lookup look_up(const std::string& name, const std::string& revision) {
     for (int failures = 0;;) {
       try {
         return client_.look_up(name, revision);

@@ -74,7 +74,7 @@ void HubClient::throw_refusal(const HttpResponse& response, const std::string& n
               options_.endpoint, status, name, model_);
 }
 
-std::optional<RemoteFile> HubClient::look_up(const std::string& name, const std::string& revision) {
+Lookup HubClient::look_up(const std::string& name, const std::string& revision) {
   RemoteFile file{.name = name, .commit = {}, .checksum = {}};
   std::string size;
   // A redirect describes the file in X-Linked headers; its own ETag and length are not the file's.
@@ -95,7 +95,7 @@ std::optional<RemoteFile> HubClient::look_up(const std::string& name, const std:
     // A mirror may give no code, but a commit is asked for only once the model is known to exist.
     const std::string code = response.header("x-error-code");
     if (code == "EntryNotFound" || (response.status == 404 && code.empty() && is_commit_name(revision))) {
-      return std::nullopt;
+      return {.file = std::nullopt, .absent_for_good = !code.empty()};
     }
     throw_refusal(response, name);
   }
@@ -115,7 +115,7 @@ std::optional<RemoteFile> HubClient::look_up(const std::string& name, const std:
                 "a checksum");
   refuse_unless(bytes >= 0, "length", size, "a size");
   file.size = bytes;
-  return file;
+  return {.file = file};
 }
 
 void HubClient::download(const RemoteFile& file, std::uint64_t offset, const Receiver& receive) {

@@ -18,6 +18,12 @@ struct RemoteFile {
   std::uint64_t size = 0;
 };
 
+struct Lookup {
+  std::optional<RemoteFile> file;
+  /// The Hub said that the commit lacks it. A mirror's bare 404 may hold only for now.
+  bool absent_for_good = false;
+};
+
 bool is_commit_name(std::string_view text);
 
 class HubClient {
@@ -27,9 +33,8 @@ class HubClient {
   /// `options` must outlive it.
   HubClient(std::string model, const HubOptions& options);
 
-  /// Nothing if the model has no such file. Throws unavailable for what may pass, such as a server's
-  /// trouble, and invalid_argument for a refusal.
-  std::optional<RemoteFile> look_up(const std::string& name, const std::string& revision);
+  /// Throws unavailable for what may pass, such as a server's trouble, and invalid_argument for a refusal.
+  Lookup look_up(const std::string& name, const std::string& revision);
   /// Asks for the bytes from `offset` on. The server may start at 0 instead, and may stop early.
   void download(const RemoteFile& file, std::uint64_t offset, const Receiver& receive);
 

@@ -1,0 +1,133 @@
+#include <gtest/gtest.h>
+
+#include "models/files/model_config.h"
+#include "models/files/safetensors.h"
+#include "models/files/tokenizer.h"
+#include "models/refusal.h"
+#include "models/tiny_model.h"
+
+namespace collectives::detail {
+namespace {
+
+using test::TinyModel;
+
+class ModelConfigFile : public ::testing::Test {
+ public:
+  ModelConfig patched(std::string_view patch, TinyModel::Style style = TinyModel::Style::llama) {
+    test::write_tiny_model(folder.path(), {.style = style, .layers = 2, .intermediate_size = 8});
+    test::patch_json(folder / "config.json", patch);
+    return read_model_config(folder.path());
+  }
+
+  test::ScratchFolder folder;
+};
+
+TEST_F(ModelConfigFile, GivesSizesAndBiases) {
+  const ModelConfig llama = patched("{}");
+  const std::vector sizes = {llama.layers,          llama.hidden_size,   llama.intermediate_size,
+                             llama.heads,           llama.kv_heads,      llama.head_size,
+                             llama.vocabulary_size, llama.context_length};
+  EXPECT_EQ(sizes, (std::vector<std::size_t>{2, 48, 8, 4, 2, 16, 280, 128}));
+  EXPECT_EQ(llama.norm_epsilon, 1e-5F);
+  EXPECT_TRUE(llama.tied_embeddings && !llama.qkv_bias && !llama.output_bias && !llama.mlp_bias);
+  const ModelConfig biased = patched(R"({"attention_bias": true, "mlp_bias": true})");
+  EXPECT_TRUE(biased.qkv_bias && biased.output_bias && biased.mlp_bias);
+  const ModelConfig qwen = patched("{}", TinyModel::Style::qwen2);
+  EXPECT_TRUE(qwen.qkv_bias && !qwen.output_bias && !qwen.mlp_bias);
+}
+
+TEST_F(ModelConfigFile, FillsInDefaults) {
+  const ModelConfig config = patched(R"({"head_dim": null, "num_key_value_heads": null, "rms_norm_eps": null,
+                                         "tie_word_embeddings": null, "rope_theta": null, "rope_scaling": null})");
+  EXPECT_TRUE(config.head_size == 12 && config.kv_heads == 4 && !config.tied_embeddings);
+  EXPECT_EQ(config.norm_epsilon, 1e-6F);
+  EXPECT_EQ(config.rotary_frequencies.at(3), 0.01F);
+}
+
+TEST_F(ModelConfigFile, GivesTheFrequenciesOfTransformersInBothSpellings) {
+  // From transformers 5.27. The fifth is blended, and those after it are divided by the factor.
+  const std::vector llama3 = {1.0F,
+                              0.193922758F,
+                              0.0376060307F,
+                              0.00729266508F,
+                              0.000524846022F,
+                              3.42810235e-05F,
+                              6.64786967e-06F,
+                              1.28917316e-06F};
+  const char* const old_way =
+      R"({"rope_theta": 5e5, "rope_scaling": {"original_max_position_embeddings": 8192}})";
+  const char* const new_way = R"({"rope_scaling": null, "rope_parameters": {"rope_type": "llama3",
+    "rope_theta": 500000, "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+    "original_max_position_embeddings": 8192}})";
+  EXPECT_EQ(patched(old_way).rotary_frequencies, llama3);
+  EXPECT_EQ(patched(new_way).rotary_frequencies, llama3);
+  const ModelConfig linear =
+      patched(R"({"head_dim": 4, "rope_scaling": {"type": "linear", "factor": 4}})", TinyModel::Style::qwen2);
+  EXPECT_EQ(linear.rotary_frequencies, (std::vector{0.25F, 0.0025F}));
+}
+
+TEST_F(ModelConfigFile, PrefersTheEndTokensOfTheGenerationConfig) {
+  EXPECT_EQ(patched("{}").end_tokens, std::vector{test::tiny_end_token});
+  const auto path = folder / "generation_config.json";
+  test::write_file(path, R"({"eos_token_id": [7, 9], "repetition_penalty": 1.1, "temperature": 0.7})");
+  const ModelConfig config = patched("{}");
+  EXPECT_EQ(config.end_tokens, (std::vector{7, 9}));
+  EXPECT_EQ(config.decoding_settings, std::vector<std::string>{"repetition_penalty = 1.1"});
+  test::write_file(path, R"({"eos_token_id": [7, 280]})");
+  expect_refusal([&] { patched("{}"); }, {"generation_config.json: eos_token_id[1] is 280", "0 to 279"});
+}
+
+TEST_F(ModelConfigFile, RefusesWhatItCannotCompute) {
+  for (const BadInput& bad : std::initializer_list<BadInput>{
+           {R"({"model_type": "gpt2"})", R"(model_type is "gpt2", but only "llama", "qwen2" are)"},
+           {R"({"architectures": ["LlamaForSequenceClassification"]})", "architectures[0]"},
+           {R"({"hidden_act": "gelu"})", "hidden_act"},
+           {R"({"is_causal": false})", "is_causal"},
+           {R"({"quantization_config": {"bits": 4}})", "quantization_config"},
+           {R"({"rope_interleaved": true})", "rope_interleaved"},
+           {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor is 0.5"},
+           {R"({"rope_scaling": {"rope_type": "yarn"}})", R"(rope_scaling.rope_type is "yarn")"},
+           {R"({"rope_scaling": {"beta_fast": 32}})", "rope_scaling.beta_fast"},
+           {R"({"rope_scaling": {"factor": null}})", "rope_scaling.factor is missing"},
+           {R"({"rope_scaling": {"high_freq_factor": 1}})", "rope_scaling.high_freq_factor"},
+           {R"({"rope_theta": null, "rope_parameters": {"rope_theta": 5}})", "rope_scaling is an object"},
+           {R"({"rope_theta": 0})", "rope_theta is 0"},
+           {R"({"sliding_window": 64})", "sliding_window is 64"},
+           {R"({"layer_types": ["full_attention", "sliding_attention"]})", "layer_types[1]"},
+           {R"({"num_key_value_heads": 3})", "num_key_value_heads is 3"},
+           {R"({"head_dim": 15})", "head_dim is 15"},
+           {R"({"head_dim": null, "hidden_size": 50})", "hidden_size is 50"},
+           {R"({"hidden_size": "48"})", R"(hidden_size is "48")"},
+           {R"({"vocab_size": 18446744073709551615})", "vocab_size"},
+           {R"({"num_hidden_layers": null})", "num_hidden_layers is missing"},
+       }) {
+    expect_refusal([&] { patched(bad.input); }, {"config.json: ", bad.complaint});
+  }
+  expect_refusal(
+      [&] { patched(R"({"use_sliding_window": true, "max_window_layers": 1})", TinyModel::Style::qwen2); },
+      {"config.json: use_sliding_window is true"});
+}
+
+TEST(ModelJson, EveryReaderRefusesWhatIsNoPlainObject) {
+  const std::string deep = R"({"a":)" + std::string(1'000'000, '[');
+  for (const BadInput& bad : std::initializer_list<BadInput>{
+           {deep, "nests over 64 deep"},
+           {"", "not valid JSON"},
+           {"{\"a\": 1,\n}", "line 2"},
+           {"{\"a\": \"\xFF\"}", "not valid JSON"},
+           {std::string_view("{}\0x", 4), "byte 2 is zero"},
+           {"[]", "must be an object"},
+           {R"({"a": 1, "a": 2})", "a is 2, but that field appears twice"},
+       }) {
+    const test::ScratchFolder folder;
+    for (const char* name : {"config.json", "tokenizer.json", weights_index_name}) {
+      test::write_file(folder / name, bad.input);
+    }
+    expect_refusal([&] { read_model_config(folder.path()); }, {"config.json: ", bad.complaint});
+    expect_refusal([&] { Tokenizer{folder.path()}; }, {"tokenizer.json: ", bad.complaint});
+    expect_refusal([&] { WeightFiles{folder.path()}; }, {"index.json: ", bad.complaint});
+  }
+}
+
+}  // namespace
+}  // namespace collectives::detail
