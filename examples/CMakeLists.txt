@@ -8,3 +8,7 @@ endfunction()
 
 collectives_add_example(all_reduce "^the mean over 4 ranks is 1.5, by shm\n$" -n 4)
 collectives_add_example(elastic_training "3 ranks go on from step 40\n.*right, and identical on 3 ranks\n" -n 4 --keep-going)
+collectives_add_example(pipeline_training "every schedule learns, with one process's gradients\n$" -n 3)
+collectives_add_example(pipeline_tensor_parallel "^3 of 3 streams match one process\n$" -n 4)
+target_link_libraries(example_pipeline_training PRIVATE collectives::pipeline)
+target_link_libraries(example_pipeline_tensor_parallel PRIVATE collectives::pipeline)
