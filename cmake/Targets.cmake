@@ -34,10 +34,9 @@ function(collectives_add_program target)
   collectives_configure(${target})
 endfunction()
 
-# collectives_add_test(name SOURCES ... LIBRARIES ... [LABELS ...] [ALONE]): one ctest entry per GoogleTest
-# test. ALONE keeps other tests from running beside them.
+# collectives_add_test(name SOURCES ... LIBRARIES ... [LABELS ...]): one ctest entry per GoogleTest test.
 function(collectives_add_test target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "ALONE" "" "SOURCES;LIBRARIES;LABELS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LABELS")
   collectives_add_program(${target} ${arg_SOURCES})
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/tests")
@@ -45,5 +44,5 @@ function(collectives_add_test target)
   target_compile_options(${target} PRIVATE -O1)
   target_link_libraries(${target} PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-                       PROPERTIES TIMEOUT 300 RUN_SERIAL ${arg_ALONE} LABELS "${arg_LABELS}")
+                       PROPERTIES TIMEOUT 300 LABELS "${arg_LABELS}")
 endfunction()

@@ -3,7 +3,7 @@ add_subdirectory(reduce)
 collectives_add_layer(collectives_backends
   backend.cc
   cpu/agreement.cc cpu/collectives.cc cpu/cpu_backend.cc cpu/matcher.cc cpu/messenger.cc
-  gloo/gloo_context.cc gloo/gloo_courier.cc gloo/mesh.cc gloo/network_transport.cc gloo/socket_pipe.cc
+  gloo/gloo_connect.cc gloo/gloo_context.cc gloo/gloo_courier.cc gloo/mesh.cc gloo/network_transport.cc gloo/socket_pipe.cc
   hierarchical/two_level_transport.cc
   shm/segment.cc shm/shared_regions.cc shm/shm_pipe.cc shm/shm_transport.cc
   staging/staging_backend.cc)

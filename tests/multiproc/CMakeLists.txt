@@ -3,7 +3,4 @@ collectives_add_test(cpu_conformance_test SOURCES cpu_conformance_test.cc
                      LIBRARIES collectives_conformance LABELS multiproc)
 collectives_add_test(network_conformance_test SOURCES network_conformance_test.cc
                      LIBRARIES collectives_conformance collectives_test_network LABELS multiproc)
-
-# Gloo listens on a port for each pair of ranks and takes whoever connects first. With 64 ranks that is thousands of
-# ports, and other tests dial the former ports of ranks that they have killed.
-collectives_add_test(traffic_test SOURCES traffic_test.cc LIBRARIES collectives::testing ALONE)
+collectives_add_test(traffic_test SOURCES traffic_test.cc LIBRARIES collectives::testing)

@@ -2,10 +2,6 @@
 #include <collectives/testing.h>
 #include <fmt/core.h>
 #include <gmock/gmock.h>
-#include <net/if.h>
-#include <sched.h>
-#include <sys/ioctl.h>
-#include <sys/socket.h>
 
 #include <bit>
 #include <csignal>
@@ -52,19 +48,7 @@ Traffic traffic_of(Communicator& group, const std::function<void()>& call) {
   return std::bit_cast<Traffic>(most);
 }
 
-/// A large job leaves thousands of ports in TIME_WAIT. Where that is allowed, it gets a loopback of its own,
-/// so that later tests do not meet them.
-void use_private_ports() {
-  if (testing::rank() >= 0 || ::unshare(CLONE_NEWNET) != 0) return;
-  const detail::Fd socket(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  ifreq loopback{};
-  std::string_view("lo").copy(loopback.ifr_name, IFNAMSIZ - 1);
-  loopback.ifr_flags = IFF_UP;
-  ASSERT_EQ(::ioctl(socket.get(), SIOCSIFFLAGS, &loopback), 0);
-}
-
 void check_scaling(const Layout& layout, int ranks) {
-  use_private_ports();
   const auto body = [&] {
     GroupCoordinator world = init({.device = Device::cpu()});
     ASSERT_EQ(world.cpu_group().backend_name(), layout.name);

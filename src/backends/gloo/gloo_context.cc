@@ -8,8 +8,7 @@
 #include <future>
 
 #include "backends/cpu/tuning.h"
-#include "core/completion.h"
-#include "core/hash.h"
+#include "backends/gloo/gloo_connect.h"
 #include "core/thread.h"
 
 namespace collectives::detail {
@@ -44,47 +43,10 @@ GlooContext::GlooContext(std::span<const int> peers, Watch& watch) : peers_(peer
   device_ = make_device(address);
   context_ = device_->createContext(team.rank(), team.size());
   context_->setTimeout(never);
-  connect(watch);
+  connect_pairs(*context_, peers_, watch);
 }
 
 GlooContext::~GlooContext() = default;
-
-void GlooContext::connect(Watch& watch) {
-  constexpr std::uint64_t topic = hash_text("gloo");
-  Team& team = watch.team();
-  for (const int peer : peers_) {
-    const std::vector<char> address = context_->createPair(peer)->address().bytes();
-    team.send(peer, topic, {address.data(), address.size()});
-  }
-  for (const int peer : peers_) {
-    const std::string address = team.receive(peer, topic, watch).body;
-    // Only closing a pair ends its wait for a connection. That cannot happen in a hook, so a helper
-    // thread waits while this one watches.
-    Completion connected;
-    std::thread helper = start_thread("coll-connect", [&] {
-      try {
-        context_->getPair(peer)->connect({address.begin(), address.end()});
-        connected.finish();
-      } catch (...) {
-        connected.finish(std::current_exception());
-      }
-    });
-    const std::shared_ptr<void> join(nullptr, [&](void*) {
-      if (!connected.finished()) close();
-      helper.join();
-    });
-    while (!connected.wait_until(deadline_after(watch.poll(peer)))) {
-    }
-    try {
-      if (connected.error()) std::rethrow_exception(connected.error());
-    } catch (const std::exception& error) {
-      watch.link_broke(peer, error.what());
-    }
-  }
-  // A peer that left before this rank had finished connecting would look like a failure.
-  for (const int peer : peers_) team.send(peer, topic);
-  for (const int peer : peers_) team.receive(peer, topic, watch);
-}
 
 void GlooContext::close() noexcept {
   for (const int peer : peers_) context_->getPair(peer)->close();

@@ -44,8 +44,6 @@ class GlooContext {
  private:
   friend class GlooQueue;
 
-  void connect(Watch& watch);
-
   std::vector<int> peers_;
   std::shared_ptr<gloo::transport::Device> device_;
   std::shared_ptr<gloo::transport::Context> context_;
