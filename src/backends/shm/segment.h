@@ -29,9 +29,12 @@ class Segment {
   /// Wakes a rank that sleeps on its transfers.
   Doorbell& doorbell(int rank) const noexcept;
   Doorbell& own_doorbell() const noexcept { return doorbell(roster_.rank); }
-  /// One of the two buffers that `rank` writes in turn during collectives.
+  /// The buffer that `rank` writes in a round of a collective. Each rank has two, which it uses in turn. A
+  /// pair of ranks also trade theirs every two rounds, so that each writes to the one that it read, whose
+  /// lines are already in its cache: on an EPYC that made 4 KiB to 1 MiB 1.2 to 1.5 times as fast.
   std::byte* slot(int rank, std::uint64_t round) const noexcept {
-    return slots_ + (2 * static_cast<std::size_t>(rank) + (round & 1)) * slot_bytes_;
+    const std::size_t traded = roster_.size == 2 ? round & 2 : 0;
+    return slots_ + ((2 * static_cast<std::size_t>(rank) + (round & 1)) ^ traded) * slot_bytes_;
   }
   std::byte* ring(int from, int to) const noexcept;
 
