@@ -19,7 +19,7 @@ target_link_libraries(allreduce_bench PRIVATE bench_sweep collectives_launch col
 add_subdirectory(compute)
 
 # The programs that bench/compare runs. The default build has them only beside the tests.
-collectives_add_layer(bench_loop contenders/loop.cc)
+collectives_add_layer(bench_loop contenders/distance.cc contenders/loop.cc)
 target_link_libraries(bench_loop PUBLIC bench_workload)
 set_target_properties(bench_loop PROPERTIES EXCLUDE_FROM_ALL ON)
 

@@ -117,8 +117,13 @@ def run_timings(suite: str, tables: list[Table], runner: Runner, rounds: int) ->
         # Nobody always runs first, or always after the same contender's clean-up.
         order = [*order[1:], order[0]]
 
+    every = (samples for cases in jobs.values() for samples in cases.values())
+    levels = results.find_levels([trip for samples in every for _, trip, _ in samples.placed_batches])
+
     def finish(table: Table) -> Json:
-        return results.timing_table(table, lambda who, case: jobs[who, table.ranks, table.hosts][case])
+        return results.timing_table(
+            table, lambda who, case: jobs[who, table.ranks, table.hosts][case], levels
+        )
 
     return [finish(table) for table in tables]
 

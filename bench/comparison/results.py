@@ -17,6 +17,49 @@ def percentile(values: Sequence[float], percent: int) -> float:
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
 
 
+def find_levels(distances: Sequence[float]) -> dict[str, float]:
+    """The typical trip between the cores when near and when far; empty if it is steady."""
+    if not distances:
+        return {}
+    low, high = percentile(distances, 2), percentile(distances, 98)
+    if high < 2 * low:
+        return {}
+    middle = math.sqrt(low * high)
+    return {
+        "near": statistics.median(trip for trip in distances if trip < middle),
+        "far": statistics.median(trip for trip in distances if trip >= middle),
+    }
+
+
+def ratios_by_level(subject: Samples, baselines: list[Samples], levels: dict[str, float]) -> dict[str, float]:
+    """Compares only batches that ran wholly at one level, where every contender has three."""
+
+    def level_of(trip: float) -> str:
+        return min(levels, key=lambda level: abs(math.log(trip / levels[level])))
+
+    ratios = {}
+    for level in levels:
+        means = [
+            [mean for mean, *trips in samples.placed_batches if set(map(level_of, trips)) == {level}]
+            for samples in [subject, *baselines]
+        ]
+        if min(map(len, means)) >= 3:
+            ratios[level] = min(map(statistics.median, means[1:])) / statistics.median(means[0])
+    return ratios
+
+
+def level_summary(level: str, trip: float, rows: list[Json]) -> Json | None:
+    ratios = [row["ratios_by_level"][level] for row in rows if level in row["ratios_by_level"]]
+    if not ratios:
+        return None
+    return {
+        "trip_ns": 1e9 * trip,
+        "geometric_mean": statistics.geometric_mean(ratios),
+        "lowest": min(ratios),
+        "sizes": len(ratios),
+    }
+
+
 def summarise(samples: Samples) -> Json:
     return {
         "median_us": 1e6 * statistics.median(samples.batch_means),
@@ -29,15 +72,23 @@ def summarise(samples: Samples) -> Json:
     }
 
 
-def timing_table(table: Table, samples_of: Callable[[Contender, Case], Samples]) -> Json:
+def timing_table(
+    table: Table, samples_of: Callable[[Contender, Case], Samples], levels: dict[str, float]
+) -> Json:
     rows: list[Json] = []
     for size in table.sizes:
-        cells = {
-            column.label: summarise(samples_of(column.contender, replace(column.case, size=size)))
+        samples = {
+            column.label: samples_of(column.contender, replace(column.case, size=size))
             for column in table.columns
         }
-        best = min(cells[column.label]["median_us"] for column in table.baselines)
-        rows.append({"size": size, "cells": cells, "ratio": best / cells[table.subject.label]["median_us"]})
+        cells = {label: summarise(timings) for label, timings in samples.items()}
+        baselines = [column.label for column in table.baselines]
+        best = min(cells[label]["median_us"] for label in baselines)
+        by_level = ratios_by_level(
+            samples[table.subject.label], [samples[name] for name in baselines], levels
+        )
+        ratio = best / cells[table.subject.label]["median_us"]
+        rows.append({"size": size, "cells": cells, "ratio": ratio, "ratios_by_level": by_level})
     worst = min(rows, key=lambda row: row["ratio"])
     return {
         "kind": "timing",
@@ -50,6 +101,7 @@ def timing_table(table: Table, samples_of: Callable[[Contender, Case], Samples])
         "geometric_mean": statistics.geometric_mean(row["ratio"] for row in rows),
         "lowest_ratio": worst["ratio"],
         "lowest_ratio_size": worst["size"],
+        "by_level": {level: level_summary(level, trip, rows) for level, trip in levels.items()},
     }
 
 
@@ -102,6 +154,12 @@ def table_markdown(table: Json) -> str:
     return grid(headings, body)
 
 
+def level_cell(summary: Json | None) -> str:
+    if summary is None:
+        return ""
+    return "{geometric_mean:.2f}, lowest {lowest:.2f} ({sizes} sizes, {trip_ns:.0f} ns)".format(**summary)
+
+
 def markdown(results: Json) -> str:
     parts = [
         "# Comparison",
@@ -117,8 +175,10 @@ def markdown(results: Json) -> str:
             against = ", ".join(table["baselines"])
             summary.append(
                 [table["title"], table["subject"], against, f"{table['geometric_mean']:.2f}", lowest]
+                + [level_cell(table["by_level"].get(level)) for level in ("near", "far")]
             )
     if summary:
-        parts += ["## Ratios", grid(["case", "subject", "baselines", "geometric mean", "lowest"], summary)]
+        headings = ["case", "subject", "baselines", "geometric mean", "lowest", "cores near", "cores far"]
+        parts += ["## Ratios", grid(headings, summary)]
     parts += [f"Skipped {suite}: {reason}" for suite, reason in results["skipped"].items()]
     return "\n\n".join(parts) + "\n"

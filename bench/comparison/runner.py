@@ -23,11 +23,15 @@ class Samples:
     """One case's timings, in seconds, over all rounds."""
 
     batch_means: list[float] = field(default_factory=list)
+    # Each batch again, with a cache line's trip between the cores just before it and just after.
+    placed_batches: list[tuple[float, float, float]] = field(default_factory=list)
     single_calls: list[float] = field(default_factory=list)
     interface_bytes: list[float] = field(default_factory=list)
 
     def add(self, line: dict[str, Any]) -> None:
         self.batch_means += line["batch_means"]
+        distances = line["distances"]
+        self.placed_batches += zip(line["batch_means"], distances, distances[1:], strict=False)
         self.single_calls += line["single_calls"]
         if line["interface_bytes"] is not None:
             self.interface_bytes.append(line["interface_bytes"])

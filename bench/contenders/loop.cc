@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "core/clock.h"
+#include "core/config.h"
 #include "core/errors.h"
 #include "core/names.h"
 #include "core/text.h"
@@ -67,7 +68,10 @@ class Loop {
 
     Timings timings;
     const int count = calls == 1 && seconds > 2 * trial_.batch_seconds ? long_call_batches : batches;
-    for (int i = 0; i < count; ++i) timings.batch_means.push_back(batch_mean(calls));
+    for (int i = 0; i <= count; ++i) {
+      if (trial_.meter != nullptr) timings.distances.push_back(trial_.meter->measure());
+      if (i < count) timings.batch_means.push_back(batch_mean(calls));
+    }
     timings.single_calls =
         calls == 1 ? timings.batch_means : single_calls(std::min(3 * calls, most_single_calls));
     if (!trial_.interface.empty())
@@ -191,16 +195,23 @@ int contender_main(int argc, char** argv, const std::function<std::unique_ptr<Co
   try {
     const std::unique_ptr<Contender> contender = connect();
     if (arguments[1] != "-") pin_to(split_at_commas(arguments[1]).at(contender->rank()));
+    std::optional<DistanceMeter> meter;
+    const auto folder = detail::environment_variable("COMPARE_STORE");
+    if (folder && contender->size() == 2 && arguments[1] != "-")
+      meter.emplace(*folder + "/distance", contender->rank());
     // Printed at the end, so that nothing wakes the launcher while calls are being timed.
     std::string lines;
     for (const std::string& text : std::span(arguments).subspan(3)) {
       Trial trial = parse_trial(text, contender->size());
       trial.batch_seconds = std::stod(arguments[0]);
       if (arguments[2] != "-") trial.interface = arguments[2];
+      if (meter) trial.meter = &*meter;
       const Timings timings = measure(*contender, trial);
-      lines += fmt::format(R"({{"batch_means": [{:.5g}], "single_calls": [{:.5g}], "interface_bytes": {}}})"
+      lines += fmt::format(R"({{"batch_means": [{:.5g}], "distances": [{:.3g}], )"
+                           R"("single_calls": [{:.5g}], "interface_bytes": {}}})"
                            "\n",
-                           fmt::join(timings.batch_means, ","), fmt::join(timings.single_calls, ","),
+                           fmt::join(timings.batch_means, ","), fmt::join(timings.distances, ","),
+                           fmt::join(timings.single_calls, ","),
                            timings.interface_bytes ? fmt::to_string(*timings.interface_bytes) : "null");
     }
     if (contender->rank() == 0) fmt::print("{}", lines);

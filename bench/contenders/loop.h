@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "contenders/distance.h"
 #include "workload/case.h"
 
 namespace collectives::bench {
@@ -33,11 +34,15 @@ struct Trial {
   double batch_seconds = 0.002;
   /// The network interface whose traffic is counted, if any.
   std::string interface{};
+  /// For two ranks that have a core each.
+  DistanceMeter* meter = nullptr;
 };
 
 /// Times are in seconds, and are those of the slowest rank.
 struct Timings {
   std::vector<double> batch_means;
+  /// What the meter read before the first batch and after each.
+  std::vector<double> distances;
   std::vector<double> single_calls;
   /// Sent and received through the interface, for each call.
   std::optional<double> interface_bytes;

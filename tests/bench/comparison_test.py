@@ -16,15 +16,27 @@ class Arithmetic(unittest.TestCase):
 
         def samples(contender: Contender, case: Case) -> Samples:
             seconds = micros[contender][case.size] / 1e6
-            return Samples([seconds, 50 * seconds, seconds], [seconds])
+            return Samples([seconds, 50 * seconds, seconds], single_calls=[seconds])
 
-        table = results.timing_table(versus("t", Case(), [SHM, OPEN_MPI, MPICH], (8, 16), 2), samples)
+        table = results.timing_table(versus("t", Case(), [SHM, OPEN_MPI, MPICH], (8, 16), 2), samples, {})
         self.assertAlmostEqual(table["geometric_mean"], 2)
         self.assertAlmostEqual(table["lowest_ratio"], 0.5)
         self.assertEqual(table["lowest_ratio_size"], 16)
         self.assertIn(
             "| 16 B | 2.00 (2.00) | 5.00 (5.00) | 1.00 (1.00) | 0.50 |", results.table_markdown(table)
         )
+
+    def test_batches_are_compared_at_one_distance_between_the_cores(self) -> None:
+        near, far = 1.0, 6.0
+        levels = results.find_levels([near] * 10 + [far] * 5)
+        self.assertEqual(levels, {"near": near, "far": far})
+        self.assertEqual(results.find_levels([1.0, 1.2, 1.5]), {})
+
+        ours = Samples(placed_batches=[(1, near, near)] * 3 + [(4, far, far)] * 9 + [(99, near, far)] * 20)
+        peer = Samples(placed_batches=[(2, near, near)] * 9 + [(12, far, far)] * 3)
+        self.assertEqual(results.ratios_by_level(ours, [peer], levels), {"near": 2, "far": 3})
+        peer.placed_batches.pop()
+        self.assertEqual(results.ratios_by_level(ours, [peer], levels), {"near": 2})
 
     def test_percentile(self) -> None:
         self.assertEqual(results.percentile(range(1000, 0, -1), 99), 990)
