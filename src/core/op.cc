@@ -17,11 +17,11 @@ std::string_view to_string(OpKind kind) noexcept {
 }
 
 Signature signature_of(const Transfer& transfer) noexcept {
-  return {.sequence = static_cast<std::uint64_t>(transfer.tag()),
-          .count = transfer.buffer().count(),
-          .detail = transfer.peer(),
-          .kind = transfer.is_send() ? OpKind::send : OpKind::recv,
-          .type = static_cast<std::uint8_t>(transfer.buffer().type())};
+  return packed({.sequence = static_cast<std::uint64_t>(transfer.tag()),
+                 .count = transfer.buffer().count(),
+                 .detail = transfer.peer(),
+                 .kind = transfer.is_send() ? OpKind::send : OpKind::recv,
+                 .type = static_cast<std::uint8_t>(transfer.buffer().type())});
 }
 
 std::string describe(const Signature& call) {

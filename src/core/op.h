@@ -3,7 +3,9 @@
 
 #include <collectives/buffer.h>
 
+#include <bit>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <string>
 #include <string_view>
@@ -80,6 +82,18 @@ struct Signature {
 
   friend bool operator==(const Signature&, const Signature&) = default;
 };
+
+/// A copy whose small fields are written as one word, so that reading that word does not stall (see words.h).
+inline Signature packed(const Signature& call) noexcept {
+  static_assert(std::endian::native == std::endian::little && offsetof(Signature, detail) == 16);
+  const std::uint64_t last = std::uint64_t{static_cast<std::uint32_t>(call.detail)} |
+                             std::uint64_t{static_cast<std::uint8_t>(call.kind)} << 32 |
+                             std::uint64_t{call.type} << 40 | std::uint64_t{call.reduction} << 48 |
+                             std::uint64_t{call.disputed} << 56;
+  Signature copy{.sequence = call.sequence, .count = call.count};
+  std::memcpy(reinterpret_cast<std::byte*>(&copy) + offsetof(Signature, detail), &last, sizeof last);
+  return copy;
+}
 
 Signature signature_of(const Transfer& transfer) noexcept;
 

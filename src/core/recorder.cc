@@ -12,7 +12,7 @@ std::vector<CallRecord> Recorder::read() const {
     const std::uint64_t end = written_.load(std::memory_order_acquire);
     for (std::uint64_t number = end - std::min(end, capacity); number < end; ++number) {
       const Entry& entry = entries_[number % entries_.size()];
-      Words words;
+      Words<Signature> words;
       for (std::size_t word = 0; word < words.size(); ++word) {
         words[word] = entry.call[word].load(std::memory_order_acquire);
       }

@@ -4,10 +4,10 @@
 
 #include <array>
 #include <atomic>
-#include <bit>
 #include <vector>
 
 #include "core/op.h"
+#include "core/words.h"
 
 namespace collectives::detail {
 
@@ -21,11 +21,10 @@ class Recorder {
   std::uint64_t begin(const Signature& call) noexcept {
     const std::uint64_t number = written_.load(std::memory_order_relaxed);
     Entry& entry = entries_[number % entries_.size()];
-    const auto words = std::bit_cast<Words>(call);
     // Release order lets a reader that sees a new word also see the count that makes the old entry stale.
-    for (std::size_t word = 0; word < words.size(); ++word) {
-      entry.call[word].store(words[word], std::memory_order_release);
-    }
+    for_each_word(call, [&](std::size_t index, std::uint64_t word) {
+      entry.call[index].store(word, std::memory_order_release);
+    });
     entry.state.store(CallRecord::State::running, std::memory_order_release);
     written_.store(number + 1, std::memory_order_release);
     return number;
@@ -41,9 +40,8 @@ class Recorder {
   std::vector<CallRecord> read() const;
 
  private:
-  using Words = std::array<std::uint64_t, sizeof(Signature) / sizeof(std::uint64_t)>;
   struct Entry {
-    std::array<std::atomic<std::uint64_t>, std::tuple_size_v<Words>> call{};
+    std::array<std::atomic<std::uint64_t>, std::tuple_size_v<Words<Signature>>> call{};
     std::atomic<CallRecord::State> state{};
   };
 

@@ -156,7 +156,7 @@ void drop_unused(Op& op, bool at_root) {
 
 Signature validate(Op& op, int rank, int size) {
   Signature call{.kind = op.kind};
-  if (op.kind == OpKind::barrier) return call;
+  if (op.kind == OpKind::barrier) return {.kind = OpKind::barrier};
   bool has_both = true;
   if (has_root(op.kind)) {
     validate_rank("the root", op.root, size);
@@ -212,7 +212,7 @@ Signature validate(Op& op, int rank, int size) {
     default:  // all_gather, gather, and split_group, which gathers its arguments
       if (has_both) check_blocks(out, in, rank, size);
   }
-  return call;
+  return packed(call);
 }
 
 void validate(const Transfer& transfer, int size) {

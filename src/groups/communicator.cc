@@ -18,6 +18,15 @@ Work work_of(const std::shared_ptr<Group>& group, std::shared_ptr<detail::Comple
   return Work({owner, pointer});
 }
 
+[[gnu::always_inline]] inline void run_on(Group& group, OpKind kind, const ConstBuffer& in, const Buffer& out,
+                                          const CallOptions& options, ReduceOp reduction = ReduceOp::sum,
+                                          int root = 0) {
+  detail::Op op{.kind = kind, .reduction = reduction, .root = root};
+  detail::copy_words(op.in, in);
+  detail::copy_words<ConstBuffer>(op.out, out);
+  group.run(std::move(op), options);
+}
+
 }  // namespace
 
 Communicator::Communicator(std::shared_ptr<Group> cpu, std::shared_ptr<Group> cuda) noexcept
@@ -29,19 +38,19 @@ const std::vector<int>& Communicator::ranks() const noexcept { return cpu_->team
 const std::string& Communicator::name() const noexcept { return cpu_->settings().name; }
 
 void Communicator::all_reduce(Buffer data, ReduceOp op, const CallOptions& options) {
-  all_reduce(data, data, op, options);
+  run_on(*group_for(data), OpKind::all_reduce, data, data, options, op);
 }
 
 void Communicator::all_reduce(ConstBuffer in, Buffer out, ReduceOp op, const CallOptions& options) {
-  group_for(in)->run({OpKind::all_reduce, in, out, op}, options);
+  run_on(*group_for(in), OpKind::all_reduce, in, out, options, op);
 }
 
 void Communicator::reduce(ConstBuffer in, Buffer out, int root, ReduceOp op, const CallOptions& options) {
-  group_for(in)->run({OpKind::reduce, in, out, op, root}, options);
+  run_on(*group_for(in), OpKind::reduce, in, out, options, op, root);
 }
 
 void Communicator::reduce_scatter(ConstBuffer in, Buffer out, ReduceOp op, const CallOptions& options) {
-  group_for(in)->run({OpKind::reduce_scatter, in, out, op}, options);
+  run_on(*group_for(in), OpKind::reduce_scatter, in, out, options, op);
 }
 
 void Communicator::reduce_scatter_v(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
@@ -52,11 +61,11 @@ void Communicator::reduce_scatter_v(ConstBuffer in, std::span<const std::size_t>
 }
 
 void Communicator::broadcast(Buffer data, int root, const CallOptions& options) {
-  group_for(data)->run({.kind = OpKind::broadcast, .in = data, .out = data, .root = root}, options);
+  run_on(*group_for(data), OpKind::broadcast, data, data, options, ReduceOp::sum, root);
 }
 
 void Communicator::all_gather(ConstBuffer in, Buffer out, const CallOptions& options) {
-  group_for(in)->run({OpKind::all_gather, in, out}, options);
+  run_on(*group_for(in), OpKind::all_gather, in, out, options);
 }
 
 void Communicator::all_gather_v(ConstBuffer in, Buffer out, std::span<const std::size_t> out_counts,
@@ -65,15 +74,15 @@ void Communicator::all_gather_v(ConstBuffer in, Buffer out, std::span<const std:
 }
 
 void Communicator::gather(ConstBuffer in, Buffer out, int root, const CallOptions& options) {
-  group_for(in)->run({.kind = OpKind::gather, .in = in, .out = out, .root = root}, options);
+  run_on(*group_for(in), OpKind::gather, in, out, options, ReduceOp::sum, root);
 }
 
 void Communicator::scatter(ConstBuffer in, Buffer out, int root, const CallOptions& options) {
-  group_for(out)->run({.kind = OpKind::scatter, .in = in, .out = out, .root = root}, options);
+  run_on(*group_for(out), OpKind::scatter, in, out, options, ReduceOp::sum, root);
 }
 
 void Communicator::all_to_all(ConstBuffer in, Buffer out, const CallOptions& options) {
-  group_for(in)->run({OpKind::all_to_all, in, out}, options);
+  run_on(*group_for(in), OpKind::all_to_all, in, out, options);
 }
 
 void Communicator::all_to_all_v(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,

@@ -29,13 +29,13 @@ Group::Group(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::vector<
       team_(std::move(plane), id, (is_device_group ? "device group " : "group ") + quote(settings_.name),
             std::move(world_ranks)) {}
 
-void Group::run(Op op, const CallOptions& options) {
+void Group::run(Op&& op, const CallOptions& options) {
   catch_up(options);
   const std::uint64_t sequence = ++sequence_;
   Signature call;
   Milliseconds timeout;
   try {
-    call = validate(op, team_.rank(), team_.size());
+    copy_words(call, validate(op, team_.rank(), team_.size()));
     if (op.in.device().is_cuda()) check_placement(op.in.count() != 0 ? op.in : op.out);
     timeout = timeout_of(options);
   } catch (const Error& error) {

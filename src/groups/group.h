@@ -29,7 +29,7 @@ class Group {
   bool in_forked_child() const noexcept { return mark_.in_child(); }
   void refuse_if_forked() const;
 
-  void run(Op op, const CallOptions& options);
+  void run(Op&& op, const CallOptions& options);
   void exchange(std::span<const Transfer> transfers, const CallOptions& options);
   std::shared_ptr<Completion> post(const Transfer& transfer, const CallOptions& options);
   std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, const CallOptions& options);

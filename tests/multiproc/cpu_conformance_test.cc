@@ -1,7 +1,8 @@
 // The conformance suite on CPU buffers.
 #include <set>
 
-#include "multiproc/conformance/suite.h"
+#include "backends/cpu/tuning.h"
+#include "multiproc/conformance/model.h"
 
 namespace collectives::test {
 namespace {
@@ -52,10 +53,30 @@ std::vector<Layout> with_five_ranks_too() {
   return all;
 }
 
+class OutputsPastTheCache : public LayoutTest {};
+
+TEST_P(OutputsPastTheCache, AreRightWhateverTheirAlignment) {
+  on_every_rank([](Rank& self) {
+    Dice dice(self.size);
+    for (const Kind kind : {Kind::all_reduce, Kind::reduce, Kind::reduce_scatter, Kind::broadcast,
+                            Kind::all_gather, Kind::scatter, Kind::all_to_all}) {
+      const DataType type = dice.pick(std::array{DataType::uint8, DataType::bfloat16, DataType::float32});
+      const std::size_t blocks = kind == Kind::all_gather || kind == Kind::all_to_all ? self.size : 1;
+      const std::size_t count = detail::past_cache_bytes / size_of(type) / blocks + 1 + dice.below(100);
+      Call call = random_call(self, dice, kind, type, ReduceOp::sum, count);
+      for (const bool in_place : {false, true}) {
+        call.in_place = in_place;
+        check_call(self, call);
+      }
+    }
+  });
+}
+
 const ::testing::PrintToStringParamName name;
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Conformance, ::testing::ValuesIn(layouts()), name);
 INSTANTIATE_TEST_SUITE_P(Cpu, Numerics, ::testing::ValuesIn(with_five_ranks_too()), name);
+INSTANTIATE_TEST_SUITE_P(Cpu, OutputsPastTheCache, ::testing::Values(shm(2), shm(3)), name);
 INSTANTIATE_TEST_SUITE_P(Cpu, LargeCounts, ::testing::Values(shm(2), gloo(2), blocks({0, 0, 1})), name);
 
 }  // namespace

@@ -57,7 +57,11 @@ std::size_t own_offset(const Op& op, int rank, std::size_t ranks) {
 bool FlatTransport::begin(const Op& op, Watch& watch) {
   const bool small = largest_input(watch.call(), size()) <= inline_limit_;
   Records& records = gather_records(watch.call(), small ? bytes_of(op.in) : Bytes(), watch);
-  if (!is_agreed(merge(records))) fail_on_disagreement(*this, op, watch);
+  // Merging is the general test, but slower.
+  const auto is_mine = [&](const Signature* call) { return same_words(*call, watch.call()); };
+  const bool all_same =
+      op.kind != OpKind::all_to_all_v && std::all_of(records.calls.begin(), records.calls.end(), is_mine);
+  if (!all_same && !is_agreed(merge(records))) fail_on_disagreement(*this, op, watch);
   if (small) finish_from(records.payloads, op, rank());
   return small;
 }

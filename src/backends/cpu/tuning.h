@@ -34,6 +34,10 @@ constexpr std::size_t shm_share_bytes(int ranks) {
   return round_down(shm_chunk_bytes(ranks) / static_cast<std::size_t>(ranks), cache_line);
 }
 
+/// An output of this size or more is written past the cache, unless it is also the input. On an EPYC
+/// with 32 MiB of cache that made an allreduce of 8 to 32 MiB 1.3 times as fast.
+inline constexpr std::size_t past_cache_bytes = 8 * mib;
+
 /// The ring that carries one rank's point-to-point messages to another.
 constexpr std::size_t shm_ring_bytes(int ranks) {
   return round_down(std::clamp(4 * mib / static_cast<std::size_t>(ranks), 1 * kib, 256 * kib), 256);

@@ -1,5 +1,9 @@
 #pragma once
 
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
 #include "backends/cpu/tuning.h"
 #include "core/memory.h"
 
@@ -10,7 +14,7 @@ namespace collectives::detail {
 /// C library picks it only for longer copies than those that gain here.
 inline void copy_to_shared(std::byte* to, Bytes from) {
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-  if (from.size() >= 1 * kib) {
+  if (from.size() >= 3 * cache_line) {
     const std::byte* source = from.data();
     std::size_t count = from.size();
     asm volatile("rep movsb" : "+D"(to), "+S"(source), "+c"(count) : : "memory");
@@ -18,6 +22,33 @@ inline void copy_to_shared(std::byte* to, Bytes from) {
   }
 #endif
   copy_bytes(to, from);
+}
+
+/// Copies to memory that would not stay in the cache anyway, which spares reading its old contents first.
+/// Meanwhile it asks for as much of `upcoming`, so that memory is read and written at once. Other threads see
+/// the result only after finish_copies_past_cache().
+inline void copy_past_cache(std::byte* to, Bytes from, [[maybe_unused]] Bytes upcoming) {
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  std::size_t at = std::min(from.size(), -reinterpret_cast<std::uintptr_t>(to) % cache_line);
+  copy_bytes(to, from.first(at));
+  for (; at + cache_line <= from.size(); at += cache_line) {
+    if (at < upcoming.size()) __builtin_prefetch(&upcoming[at], 0, 2);
+    const auto* source = reinterpret_cast<const __m128i*>(&from[at]);
+    auto* target = reinterpret_cast<__m128i*>(to + at);
+#pragma GCC unroll 4
+    for (std::size_t part = 0; part < 4; ++part)
+      _mm_stream_si128(target + part, _mm_loadu_si128(source + part));
+  }
+  copy_bytes(to + at, from.subspan(at));
+#else
+  copy_bytes(to, from);
+#endif
+}
+
+inline void finish_copies_past_cache() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
 }
 
 }  // namespace collectives::detail

@@ -14,6 +14,12 @@ void prefetch(const std::byte* start, std::size_t bytes) {
   }
 }
 
+std::size_t total_size(std::span<const MutableBytes> blocks) {
+  std::size_t total = 0;
+  for (const MutableBytes& block : blocks) total += block.size();
+  return total;
+}
+
 }  // namespace
 
 /// A slot's first cache line. A call of up to 32 bytes needs no other.
@@ -93,7 +99,7 @@ Records& ShmTransport::gather_records(const Signature& call, Bytes payload, Watc
   // The first line is written last and all at once, since readers that spin on it keep taking it away.
   copy_to_shared(next_data(), slice(payload, header.payload.size(), SIZE_MAX));
   copy_bytes(header.payload.data(), slice(payload, 0, header.payload.size()));
-  header.call = call;
+  copy_words(header.call, call);
   publish();
   for (int other = 0; other < size(); ++other) {
     records_.calls[other] = &last_header(other).call;
@@ -115,7 +121,13 @@ inline void ShmTransport::stage(std::byte* to, Bytes from) noexcept {
 
 inline void ShmTransport::fetch(MutableBytes to, const std::byte* from) noexcept {
   traffic_.shared_bytes_read += to.size();
-  copy_bytes(to.data(), {from, to.size()});
+  deliver(to.data(), {from, to.size()});
+}
+
+inline void ShmTransport::deliver(std::byte* to, Bytes from, Bytes upcoming) const noexcept {
+  if (!past_cache_ || to == from.data()) return copy_bytes(to, from);
+  copy_past_cache(to, from, upcoming);
+  finish_copies_past_cache();
 }
 
 template <class InputFor>
@@ -171,7 +183,22 @@ void ShmTransport::reduce_with(const Reduction& reduction, Bytes own, From from,
   detail::reduce(reduction, records_.payloads, own.size() / size_of(reduction.type), out);
 }
 
+template <class From>
+void ShmTransport::reduce_and_deliver(const Reduction& reduction, Bytes own, From from, std::byte* out,
+                                      Bytes upcoming) {
+  if (!past_cache_) return reduce_with(reduction, own, from, out);
+  constexpr std::size_t step = 8 * kib;  // stays in the first-level cache
+  alignas(cache_line) std::array<std::byte, step> result;
+  for (std::size_t at = 0; at < own.size(); at += step) {
+    const Bytes piece = slice(own, at, step);
+    reduce_with(reduction, piece, [&](int other) { return from(other) + at; }, result.data());
+    copy_past_cache(out + at, {result.data(), piece.size()}, slice(upcoming, at, step));
+  }
+  finish_copies_past_cache();
+}
+
 void ShmTransport::reduce(const Reduction& reduction, Bytes in, MutableBytes out, int root, Watch& watch) {
+  past_cache_ = out.size() >= past_cache_bytes && out.data() != in.data();
   if (!open_views([&](int) { return in; }, watch) && size() <= 2) {
     return reduce_pair(reduction, in, out, root, watch);
   }
@@ -185,7 +212,10 @@ void ShmTransport::reduce_pair(const Reduction& reduction, Bytes in, MutableByte
     const Bytes own = slice(in, offset, share_bytes_);
     if (size() == 2 && root != rank()) stage(next_data(), own);
     run_round(watch);
-    if (!out.empty()) reduce_with(reduction, own, [&](int other) { return last_data(other); }, &out[offset]);
+    if (out.empty()) continue;
+    reduce_and_deliver(
+        reduction, own, [&](int other) { return last_data(other); }, &out[offset],
+        slice(in, offset + share_bytes_, share_bytes_));
   }
 }
 
@@ -206,9 +236,14 @@ void ShmTransport::reduce_shares(const Reduction& reduction, Bytes in, MutableBy
       const auto from = [&](int other) {
         return direct ? views_[other].get() + (own.data() - in.data()) : last_data(other, rank());
       };
-      std::byte* result = out.empty() ? next_data(rank()) : share(out, offset - step, rank()).data();
-      reduce_with(reduction, own, from, result);
-      if (!out.empty()) stage(next_data(rank()), {result, own.size()});
+      const MutableBytes own_out = share(out, offset - step, rank());
+      if (out.empty() || past_cache_) {
+        reduce_with(reduction, own, from, next_data(rank()));
+        deliver(own_out.data(), {next_data(rank()), own_out.size()}, share(in, offset, rank()));
+      } else {
+        reduce_with(reduction, own, from, own_out.data());
+        stage(next_data(rank()), own_out);
+      }
     }
     run_round(watch);
     for (int other = 0; other < size() && offset > 0; ++other) {
@@ -221,8 +256,10 @@ void ShmTransport::reduce_shares(const Reduction& reduction, Bytes in, MutableBy
 
 void ShmTransport::reduce_scatter(const Reduction& reduction, std::span<const Bytes> blocks, MutableBytes out,
                                   Watch& watch) {
+  past_cache_ = out.size() >= past_cache_bytes && out.data() != blocks[rank()].data();
   if (open_views([&](int other) { return blocks[other]; }, watch)) {
-    reduce_with(reduction, blocks[rank()], [&](int other) { return views_[other].get(); }, out.data());
+    reduce_and_deliver(reduction, blocks[rank()], [&](int other) { return views_[other].get(); }, out.data(),
+                       {});
     run_round(watch);
     return close_views(watch);
   }
@@ -231,13 +268,15 @@ void ShmTransport::reduce_scatter(const Reduction& reduction, std::span<const By
       if (other != rank()) stage(next_data(other), slice(blocks[other], offset, share_bytes_));
     }
     run_round(watch);
-    reduce_with(
+    reduce_and_deliver(
         reduction, slice(blocks[rank()], offset, share_bytes_),
-        [&](int other) { return last_data(other, rank()); }, slice(out, offset, 0).data());
+        [&](int other) { return last_data(other, rank()); }, slice(out, offset, 0).data(),
+        slice(blocks[rank()], offset + share_bytes_, share_bytes_));
   }
 }
 
 void ShmTransport::broadcast(Bytes in, MutableBytes out, int root, Watch& watch) {
+  past_cache_ = out.size() >= past_cache_bytes;
   if (open_views([&](int) { return in; }, watch)) {
     fetch(out, views_[root].get());
     run_round(watch);
@@ -252,13 +291,15 @@ void ShmTransport::broadcast(Bytes in, MutableBytes out, int root, Watch& watch)
 }
 
 void ShmTransport::spread(Bytes mine, std::span<const MutableBytes> into, Watch& watch) {
+  past_cache_ = total_size(into) >= past_cache_bytes;
   if (open_views([&](int) { return mine; }, watch)) return copy_from_views(mine, into, watch);
   for (std::size_t offset = 0, end = std::max(mine.size(), longest(into)); offset < end;
        offset += share_bytes_) {
     const Bytes own = slice(mine, offset, share_bytes_);
     stage(next_data(), own);
     publish();
-    if (!into[rank()].empty()) copy_bytes(slice(into[rank()], offset, 0).data(), own);
+    if (!into[rank()].empty())
+      deliver(slice(into[rank()], offset, 0).data(), own, slice(mine, offset + share_bytes_, share_bytes_));
     await_all(watch);
     for (int other = 0; other < size(); ++other) {
       const MutableBytes piece = slice(into[other], offset, share_bytes_);
@@ -269,6 +310,7 @@ void ShmTransport::spread(Bytes mine, std::span<const MutableBytes> into, Watch&
 
 // A rank knows only its own sizes, so each says in its header how far its blocks reach.
 void ShmTransport::deal(std::span<const Bytes> to, std::span<const MutableBytes> from, Watch& watch) {
+  past_cache_ = total_size(from) >= past_cache_bytes;
   if (open_views([&](int other) { return to[other]; }, watch))
     return copy_from_views(to[rank()], from, watch);
   std::size_t end = std::max<std::size_t>(longest(to), 1);
@@ -278,7 +320,7 @@ void ShmTransport::deal(std::span<const Bytes> to, std::span<const MutableBytes>
       if (other != rank()) stage(next_data(other), slice(to[other], offset, share_bytes_));
     }
     publish();
-    copy_bytes(slice(from[rank()], offset, 0).data(), slice(to[rank()], offset, share_bytes_));
+    deliver(slice(from[rank()], offset, 0).data(), slice(to[rank()], offset, share_bytes_));
     await_all(watch);
     for (int other = 0; other < size(); ++other) {
       if (other == rank()) continue;

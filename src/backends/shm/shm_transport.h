@@ -36,6 +36,8 @@ class ShmTransport final : public FlatTransport {
   /// Bulk copies to this rank's slot, and from another rank's memory.
   void stage(std::byte* to, Bytes from) noexcept;
   void fetch(MutableBytes to, const std::byte* from) noexcept;
+  /// Copies a piece of the output. `upcoming` is input that is needed next.
+  void deliver(std::byte* to, Bytes from, Bytes upcoming = {}) const noexcept;
 
   /// A round is these two. What a rank can do alone goes between them.
   void publish() noexcept;
@@ -47,6 +49,9 @@ class ShmTransport final : public FlatTransport {
   /// Reduces `own` with what `from(rank)` points to for every other rank.
   template <class From>
   void reduce_with(const Reduction& reduction, Bytes own, From from, std::byte* out);
+  /// The same for a piece of the output.
+  template <class From>
+  void reduce_and_deliver(const Reduction& reduction, Bytes own, From from, std::byte* out, Bytes upcoming);
   void reduce_pair(const Reduction& reduction, Bytes in, MutableBytes out, int root, Watch& watch);
   void reduce_shares(const Reduction& reduction, Bytes in, MutableBytes out, Watch& watch);
 
@@ -62,6 +67,7 @@ class ShmTransport final : public FlatTransport {
   bool crowded_;
   Traffic& traffic_;
   std::uint64_t round_ = 0;
+  bool past_cache_ = false;  // for the output of the current call
   Records records_;
   std::vector<std::shared_ptr<const std::byte>> views_;
   Team::Subscription subscription_;

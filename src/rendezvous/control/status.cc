@@ -5,7 +5,7 @@
 namespace collectives::detail {
 namespace {
 
-using Words = std::array<std::uint64_t, sizeof(GroupStatus) / sizeof(std::uint64_t)>;
+using StatusWords = Words<GroupStatus>;
 
 std::uint64_t load(std::uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
 
@@ -46,7 +46,7 @@ StatusSlot StatusPage::claim(int row, std::uint64_t id, std::string_view label) 
   }
   GroupStatus fresh{.id = id};
   label.copy(fresh.label.data(), fresh.label.size() - 1);
-  const auto words = std::bit_cast<Words>(fresh);
+  const auto words = std::bit_cast<StatusWords>(fresh);
   auto* entry = reinterpret_cast<std::uint64_t*>(&mine.entries[index]);
   // Backwards, so that the id, which makes the entry count, is written last.
   for (std::size_t word = words.size(); word-- > 0;) {
@@ -62,7 +62,7 @@ RankStatus StatusPage::read(int row) const {
   const std::int64_t now = in_milliseconds(Clock::now());
   RankStatus status;
   for (std::uint64_t index = 0, used = load(theirs.used); index < used; ++index) {
-    Words words;
+    StatusWords words;
     auto* entry = reinterpret_cast<std::uint64_t*>(&theirs.entries[index]);
     for (std::size_t word = 0; word < words.size(); ++word) words[word] = load(entry[word]);
     auto group = std::bit_cast<GroupStatus>(words);

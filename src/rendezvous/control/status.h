@@ -3,7 +3,6 @@
 
 #include <array>
 #include <atomic>
-#include <bit>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -11,6 +10,7 @@
 #include "core/clock.h"
 #include "core/memory.h"
 #include "core/op.h"
+#include "core/words.h"
 
 namespace collectives::detail {
 
@@ -44,9 +44,8 @@ class StatusSlot {
       : entry_(entry), latest_(latest), index_(index) {}
 
   void begin(const Signature& call) noexcept {
-    const auto words = std::bit_cast<std::array<std::uint64_t, 3>>(call);
     auto* last_call = reinterpret_cast<std::uint64_t*>(&entry_->last_call);
-    for (std::size_t word = 0; word < words.size(); ++word) store(last_call[word], words[word]);
+    for_each_word(call, [&](std::size_t index, std::uint64_t word) { store(last_call[index], word); });
     if (is_collective(call.kind) && !deferred_) reach(call.sequence);
     store(*latest_, index_);
   }
