@@ -13,6 +13,13 @@ namespace {
 /// In a stream, results are not in step with the other messages between the last rank and the first.
 constexpr int result_tag = 1;
 
+/// This many results of an envelope and a small payload can lie unread without holding up a send: a ring in
+/// shared memory takes 16 messages, and a socket's buffers take more.
+constexpr std::int64_t most_small_results = 7;
+constexpr std::size_t small_result_bytes = 1 * kib;
+constexpr std::size_t small_results_room =
+    4 * most_small_results * (Packet::envelope_bytes + small_result_bytes);
+
 /// The transfers of one exchange with one peer.
 class TransferList {
  public:
@@ -40,6 +47,7 @@ void StageLinks::connect() {
   const std::array<std::uint8_t, 1> mine = {streams_.device().is_cuda()};
   on_gpu_.resize(group_.size());
   group_.all_gather(mine, on_gpu_);
+  arrivals_.connect(group_);
   if (group_.size() > 2 && group_.device_group().backend_name() == "nccl" &&
       std::ranges::count(on_gpu_, 1) != 0) {
     std::vector<int> everyone(group_.size());
@@ -53,34 +61,41 @@ void StageLinks::exchange(bool with_next, Packet* out, Packet* in, std::optional
   const int link = with_next ? group_.rank() : peer;
   GroupCoordinator& carrier = odd_links_ && link % 2 == 1 ? *odd_links_ : group_;
   const bool touches_gpu = on_gpu_[peer] != 0 || on_gpu_[group_.rank()] != 0;
-  move({peer, 0, touches_gpu ? carrier.device_group() : group_.cpu_group(),
-        with_next ? StageMeter::Track::next_lane : StageMeter::Track::previous_lane},
+  move({peer, with_next ? Arrivals::Channel::next : Arrivals::Channel::previous,
+        touches_gpu ? carrier.device_group() : group_.cpu_group()},
        out, in, patience);
 }
 
 void StageLinks::move(const Route& route, Packet* out, Packet* in, std::optional<Milliseconds> patience) {
-  const bool in_lane = route.track != StageMeter::Track::host;
-  const Stream lane = streams_.lane(route.track == StageMeter::Track::next_lane);
-  TransferList transfers(route.peer, route.tag);
+  const bool in_lane = route.channel != Arrivals::Channel::results;
+  const bool with_next = route.channel == Arrivals::Channel::next;
+  const Stream lane = streams_.lane(with_next);
+  const auto track = !in_lane    ? StageMeter::Track::host
+                     : with_next ? StageMeter::Track::next_lane
+                                 : StageMeter::Track::previous_lane;
+  // A large send waits for its receiver anyway. Asking for its word first keeps that out of the transfer
+  // time.
+  const auto needs_word = [&](const Packet& packet) {
+    return in_lane && packet.payload().count() > eager_bytes && route.payloads.backend_name() != "nccl";
+  };
+  TransferList transfers(route.peer, in_lane ? 0 : result_tag);
   const auto for_both = [&](const auto& visit) {
     if (out != nullptr) visit(*out, true);
     if (in != nullptr) visit(*in, false);
   };
 
   const TimePoint start = Clock::now();
+  arrivals_.arrive(route.channel);
+  if (in != nullptr || needs_word(*out)) arrivals_.await(route.channel);
   for_both([&](Packet& packet, bool is_send) { transfers.add(is_send, packet.envelope()); });
   transfers.run(group_.cpu_group(), {.timeout = patience});
   if (in != nullptr) in->make_room(lane);
   for_both([&](Packet& packet, bool is_send) {
     if (const Buffer rest = packet.rest_of_manifest(); rest.count() != 0) transfers.add(is_send, rest);
   });
-  // A large send waits for its receiver anyway. Its word that it is there keeps that out of the transfer
-  // time.
-  if (in_lane && route.payloads.backend_name() != "nccl") {
-    for_both([&](Packet& packet, bool is_send) {
-      if (packet.payload().count() > eager_bytes) transfers.add(!is_send, Buffer());
-    });
-  }
+  for_both([&](Packet& packet, bool is_send) {
+    if (needs_word(packet)) transfers.add(!is_send, Buffer());
+  });
   transfers.run(group_.cpu_group());
   meter_.totals.waiting += Clock::now() - start;
 
@@ -91,7 +106,7 @@ void StageLinks::move(const Route& route, Packet* out, Packet* in, std::optional
   });
   const auto carry = [&] { transfers.run(route.payloads, {.stream = lane}); };
   const auto carry_as = [&](Packet& packet, StageMeter::Total* total, const auto& work) {
-    meter_.measure(route.track, total, [&] { return describe(packet, &packet == out, route.peer); }, work);
+    meter_.measure(track, total, [&] { return describe(packet, &packet == out, route.peer); }, work);
   };
   carry_as(out != nullptr ? *out : *in, &meter_.totals.transfer,
            [&] { out != nullptr&& in != nullptr ? carry_as(*in, nullptr, carry) : carry(); });
@@ -110,11 +125,21 @@ void StageLinks::await(const Packet& result) {
 
 void StageLinks::send_result(Packet& result) {
   await(result);
-  move({0, result_tag, group_.cpu_group(), StageMeter::Track::host}, &result, nullptr, {});
+  move({0, Arrivals::Channel::results, group_.cpu_group()}, &result, nullptr, {});
 }
 
-StageLinks::Posted StageLinks::post_result(Packet& result) {
+StageLinks::Posted StageLinks::post_result(Packet& result, std::int64_t unread) {
+  // A send that is sure to fit in the pipe cannot wait either, and unlike isend it allocates nothing.
+  const bool is_small =
+      result.rest_of_manifest().count() == 0 && result.payload().count() <= small_result_bytes;
+  small_results_ = is_small ? small_results_ + 1 : 0;
+  if (unread <= std::min(small_results_, most_small_results) &&
+      shm_ring_bytes(group_.size()) >= small_results_room) {
+    send_result(result);
+    return {};
+  }
   await(result);
+  arrivals_.arrive(Arrivals::Channel::results);
   Posted posted;
   const std::array pieces = {result.envelope(), result.rest_of_manifest(), result.payload()};
   meter_.measure(
@@ -129,7 +154,7 @@ StageLinks::Posted StageLinks::post_result(Packet& result) {
 }
 
 void StageLinks::receive_result(Packet& result) {
-  move({group_.size() - 1, result_tag, group_.cpu_group(), StageMeter::Track::host}, nullptr, &result, {});
+  move({group_.size() - 1, Arrivals::Channel::results, group_.cpu_group()}, nullptr, &result, {});
 }
 
 void StageLinks::synchronize(Stream stream) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "pipeline/arrivals.h"
 #include "pipeline/meter.h"
 #include "pipeline/packet.h"
 
@@ -33,7 +34,8 @@ class StageLinks {
   void await(const Packet& result);
   void send_result(Packet& result);
   /// Does not wait for the first rank, which may be sending, so it opens the ring that the stages would form.
-  Posted post_result(Packet& result);
+  /// The first rank has taken all but the last `unread` results, this one included.
+  Posted post_result(Packet& result, std::int64_t unread);
   void receive_result(Packet& result);
 
   /// Waits, with the deadline, for a stream and for all transfers on the GPU.
@@ -44,9 +46,8 @@ class StageLinks {
  private:
   struct Route {
     int peer;
-    int tag;
+    Arrivals::Channel channel;
     ProcessGroup& payloads;
-    StageMeter::Track track;
   };
 
   void move(const Route& route, Packet* out, Packet* in, std::optional<Milliseconds> patience);
@@ -59,6 +60,9 @@ class StageLinks {
   const StageStreams& streams_;
   StageMeter& meter_;
   std::vector<std::uint8_t> on_gpu_;
+  Arrivals arrivals_;
+  /// How many of the latest results of streams were small.
+  std::int64_t small_results_ = 0;
 };
 
 }  // namespace collectives::detail

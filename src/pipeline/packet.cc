@@ -11,8 +11,6 @@
 namespace collectives::detail {
 namespace {
 
-/// Enough for the shapes and parameters of most micro-batches, which then need no second message.
-constexpr std::size_t envelope_bytes = 1024;
 /// What CUDA's allocator gives, and so what kernels may count on.
 constexpr std::size_t tensor_alignment = 256;
 constexpr std::size_t manifest_alignment = alignof(std::max_align_t);

@@ -21,6 +21,8 @@ struct PacketLabel {
   std::int64_t step = 0;
   std::int32_t micro_batch = 0;
   PacketKind kind = PacketKind::activations;
+  /// In a stream, how many were in flight once this one was submitted.
+  std::int64_t in_flight = 0;
 };
 
 /// A copy of some tensors, in two pieces. The manifest is on the CPU, and holds the shapes, the parameters,
@@ -28,6 +30,9 @@ struct PacketLabel {
 /// for a result, on the CPU. Both keep their memory, and their addresses, until a packet needs more.
 class Packet {
  public:
+  /// Enough for the shapes and parameters of most micro-batches, which then need no second message.
+  static constexpr std::size_t envelope_bytes = 1024;
+
   Packet(const StageStreams& streams, bool is_result);
 
   /// Copies in the order of the current stream.

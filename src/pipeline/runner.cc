@@ -266,7 +266,7 @@ void StageRunner::submit(const MicroBatch& work, std::int64_t step, int micro_ba
   check_parameters(work);
   guarded([&] {
     streaming_ = !group_.is_last_rank();
-    pass_on({step, micro_batch, PacketKind::request}, work.inputs, work.parameters);
+    pass_on({step, micro_batch, PacketKind::request, in_flight() + 1}, work.inputs, work.parameters);
   });
 }
 
@@ -276,7 +276,7 @@ void StageRunner::pass_on(const PacketLabel& label, const Tensors& inputs, const
     reap_results(false);
     Packet& result = results_.take({PacketKind::result, started_});
     pack(result, {label.step, label.micro_batch, PacketKind::result}, outputs, nothing_);
-    if (!group_.is_first_rank()) posted_.push_back(links_.post_result(result));
+    if (!group_.is_first_rank()) posted_.push_back(links_.post_result(result, label.in_flight));
   } else {
     send_request(label, outputs, parameters);
   }

@@ -111,6 +111,38 @@ TEST(Streams, TakeAnyNumberInFlightAndDiscardThemAtTheStop) {
   });
 }
 
+TEST(Streams, DoNotJamOnSmallResultsThatNobodyReadsYet) {
+  struct Sized final : Layer {
+    void forward(const Context& context, const Tensors& /*inputs*/, Tensors& outputs) override {
+      // Now and then a result is large.
+      values.assign(is_last && context.step % 97 > 4 ? 250 : is_last ? 16'000 : 17'000, context.micro_batch);
+      outputs.add(values);
+    }
+    bool is_last = false;
+    Numbers values;
+  };
+  const auto body = [](GroupCoordinator& world) {
+    const auto make = [&](const LayerSetup&) {
+      auto layer = std::make_unique<Sized>();
+      layer->is_last = world.is_last_rank();
+      return layer;
+    };
+    Pipeline pipeline(world, std::vector<LayerSpec>(world.size(), {"sized", make}),
+                      {split_evenly(world.size(), world.size())});
+    if (!world.is_first_rank()) return pipeline.serve();
+    int step = 0;
+    for (const int window : {7, 7, 300, 7, 8, 1, 20, 7}) {
+      for (int number = 0; number < window; ++number) pipeline.submit({}, step++, number);
+      for (int number = 0; number < window; ++number) {
+        EXPECT_EQ(pipeline.next_result().outputs.values<std::int32_t>(0).back(), number);
+      }
+    }
+    pipeline.stop();
+  };
+  on_stages(2, body);
+  for (const char* backend : {"shm", "gloo"}) on_stages(3, body, {{"COLLECTIVES_CPU_BACKEND", backend}});
+}
+
 TEST(Streams, IdleForAsLongAsTheServerAllows) {
   on_stages(2, [](GroupCoordinator& world) {
     StampModel model(2);
