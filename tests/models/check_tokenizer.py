@@ -44,7 +44,23 @@ RANGES = [
     (0xF900, 0xFB4F),
     (0x1F300, 0x1F64F),
 ]
-FRAGMENTS = [" ", " ", "  ", "\n", "\r\n", "\t", "'s", "'LL", "the", " of", "_", "0", "2024", "\u0301", "\u00a0"]
+FRAGMENTS = [
+    " ",
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "'s",
+    "'LL",
+    "the",
+    " of",
+    "_",
+    "0",
+    "2024",
+    "\u0301",
+    "\u00a0",
+]
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -122,7 +138,9 @@ def variants(base: Json) -> Iterator[tuple[str, Json]]:
     other = {
         "added_tokens": with_added(base, flagged),
         "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}]},
-        "pre_tokenizer": before_byte_level({"type": "Digits", "individual_digits": False}, prefix=True, regex=True),
+        "pre_tokenizer": before_byte_level(
+            {"type": "Digits", "individual_digits": False}, prefix=True, regex=True
+        ),
     }
     yield "every other option", base | other
 
@@ -133,7 +151,13 @@ def random_text(rng: random.Random, added: list[str]) -> str:
         start = rng.randrange(len(sample) + 1)
         characters = "".join(chr(rng.randint(*block)) for block in [rng.choice(RANGES)] * rng.randint(1, 4))
         return rng.choice(
-            [sample[start : start + 12], characters, rng.choice(FRAGMENTS), rng.choice(FRAGMENTS), rng.choice(added)]
+            [
+                sample[start : start + 12],
+                characters,
+                rng.choice(FRAGMENTS),
+                rng.choice(FRAGMENTS),
+                rng.choice(added),
+            ]
         )
 
     return "".join(piece() for _ in range(rng.randint(1, 16)))
@@ -157,7 +181,9 @@ def differences(program: Path, definition: Json, seed: int, count: int) -> Itera
         output = subprocess.check_output([program, folder], input="\n".join(lines).encode())
     # We give each decoded text twice: made at once, and streamed.
     expected = encoded + [[kept, kept, skipped, skipped] for kept, skipped in decoded]
-    for given, ours, wanted in zip([*texts, *lists], map(json.loads, output.splitlines()), expected, strict=True):
+    for given, ours, wanted in zip(
+        [*texts, *lists], map(json.loads, output.splitlines()), expected, strict=True
+    ):
         if ours != wanted:
             yield f"  for {given!a:.300}\n    ours:   {ours!a:.300}\n    theirs: {wanted!a:.300}"
 

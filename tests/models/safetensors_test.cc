@@ -61,7 +61,7 @@ TEST(Safetensors, RefusesAnInconsistentHeader) {
            {R"("b": {"dtype": "U8", "shape": [5], "data_offsets": [4, 9]})", "truncated"},
            {R"("b": {"dtype": "F32", "shape": [2], "data_offsets": [4, 8]})", "b.data_offsets[1] is 8"},
            {R"("b": {"dtype": "F32", "shape": [1], "data_offsets": [8, 4]})", "b.data_offsets[1] is 4"},
-           {R"("b": {"dtype": "F32", "shape": [1], "data_offsets": [4]})", "b.data_offsets is a list of 1"},
+           {R"("b": {"dtype": "F32", "shape": [1], "data_offsets": [4]})", "b.data_offsets is a list, but"},
            {R"("b": {"dtype": "F32", "shape": [4611686018427387905], "data_offsets": [4, 8]})", "overflows"},
            {R"("b": {"dtype": "F32", "shape": [-1], "data_offsets": [4, 8]})", "b.shape[0] is -1"},
            {R"("b": {"dtype": "Q4", "shape": [1], "data_offsets": [4, 8]})", R"(b.dtype is "Q4")"},

@@ -97,7 +97,7 @@ std::string JsonField::shown() const {
     case JsonKind::text:
       return quote_briefly(node_->text);
     case JsonKind::list:
-      return fmt::format("a list of {}", node_->children.size());
+      return "a list";
     case JsonKind::object:
       break;
   }

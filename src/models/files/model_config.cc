@@ -62,7 +62,9 @@ void read_sizes(const JsonField& root, bool qwen, ModelConfig& config) {
 
 void check_full_attention(const JsonField& root, bool qwen, const ModelConfig& config) {
   if (const JsonField types = root["layer_types"]) {
-    if (types.items().size() != config.layers) types.reject("num_hidden_layers is {}", config.layers);
+    if (types.items().size() != config.layers) {
+      types.reject("it must have one entry for each of the {} layers", config.layers);
+    }
     for (const JsonField& type : types.items()) type.choice({"full_attention"});
     return;
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <vector>
 
 namespace collectives::detail {
@@ -18,8 +19,10 @@ void order_marks(CodePoints& codes) {
   const auto is_mark = [](utf8proc_int32_t code) { return combining_class(code) != 0; };
   for (auto run = codes.begin(); (run = std::find_if(run, codes.end(), is_mark)) != codes.end();) {
     const auto end = std::find_if_not(run, codes.end(), is_mark);
-    std::stable_sort(run, end, [](auto a, auto b) { return combining_class(a) < combining_class(b); });
-    run = end;
+    // Marks of one class keep their order. Clang 19 warns inside libstdc++ 12's std::stable_sort.
+    std::multimap<int, utf8proc_int32_t> marks;
+    for (auto mark = run; mark != end; ++mark) marks.emplace(combining_class(*mark), *mark);
+    for (const auto& mark : marks) *run++ = mark.second;
   }
 }
 
