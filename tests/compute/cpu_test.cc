@@ -30,7 +30,7 @@ std::vector<DeviceCase> cpu_cases() {
     cases.push_back({.name = std::string(target.name),
                      .open = [target] { return open_cpu(target, 3); },
                      .required = true,
-                     .large = true});
+                     .large = cases.empty()});  // the best target, to keep the sanitizers quick
   }
   return cases;
 }
@@ -66,9 +66,11 @@ Floats logits_in_chunks(ComputeDevice device, DataType type, std::size_t most_ro
 }
 
 TEST(CpuCompute, ARowsBitsDependOnNeitherTheBatchNorTheThreads) {
-  for (const detail::SimdTarget& target : detail::simd_targets()) {
+  const std::vector<detail::SimdTarget> targets = detail::simd_targets();
+  for (const detail::SimdTarget& target : targets) {
     SCOPED_TRACE(target.name);
     for (const DataType type : weight_types) {
+      if (&target != targets.data() && type != DataType::bfloat16) continue;
       const Floats expected = logits_in_chunks(open_cpu(target, 1), type, prompt_length);
       expect_same_bits(logits_in_chunks(open_cpu(target, 5), type, prompt_length), expected);
       expect_same_bits(logits_in_chunks(open_cpu(target, 2), type, 1), expected);

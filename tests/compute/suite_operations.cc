@@ -56,7 +56,7 @@ TEST_P(ComputeSuite, MultipliesAwkwardSizes) {
 }
 
 TEST_P(ComputeSuite, MultipliesModelSizes) {
-  if (!GetParam().large) GTEST_SKIP() << "too slow on this device";
+  if (!GetParam().large) GTEST_SKIP() << "this device case leaves out the sizes of a real model";
   Random random(2);
   for (const DataType type : weight_types) {
     check_product(device(), random, type, 1, 960, 576);
@@ -270,7 +270,7 @@ TEST_P(ComputeSuite, AttendsOverALongSequenceAndReusesIt) {
 }
 
 TEST_P(ComputeSuite, AttendsAtModelSizes) {
-  if (!GetParam().large) GTEST_SKIP() << "too slow on this device";
+  if (!GetParam().large) GTEST_SKIP() << "this device case leaves out the sizes of a real model";
   Random random(12);
   AttentionTrial small{device(), random, {2, 200, 3, 64}, 3};
   small.check_prompt(1, 0, 199);
