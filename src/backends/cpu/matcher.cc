@@ -16,7 +16,7 @@ std::size_t cost_of(const Frame& frame) { return frame.length + cache_line; }
 
 /// Removes and returns the first request for which `field` is `value`; null if there is none.
 template <class Value, class Field>
-Request* extract(std::deque<Request*>& queue, Value value, Field field) {
+Request* extract(std::pmr::deque<Request*>& queue, Value value, Field field) {
   const auto found = std::ranges::find(queue, value, field);
   if (found == queue.end()) return nullptr;
   Request* request = *found;
@@ -31,8 +31,18 @@ Frame announcement(const Request& send, Frame::Kind kind) {
 }  // namespace
 
 Matcher::Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier,
-                 std::vector<Request*>& finished)
-    : team_(team), peer_(peer), pipe_(std::move(pipe)), courier_(std::move(courier)), finished_(finished) {}
+                 std::vector<Request*>& finished, std::pmr::memory_resource& pool)
+    : team_(team),
+      peer_(peer),
+      pipe_(std::move(pipe)),
+      courier_(std::move(courier)),
+      finished_(finished),
+      posted_(&pool),
+      to_write_(&pool),
+      offered_(&pool),
+      streaming_(&pool),
+      receiving_(&pool),
+      couriered_(&pool) {}
 
 bool Matcher::try_directly(const Transfer& transfer) {
   const Bytes bytes = bytes_of(transfer.buffer());

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <deque>
 #include <memory>
+#include <memory_resource>
 #include <string>
 #include <vector>
 
@@ -41,9 +42,9 @@ struct Request {
 class Matcher {
  public:
   /// There is no pipe to oneself. With a courier, large messages go by that. Requests that end are
-  /// appended to `finished`.
+  /// appended to `finished`. The queues take their memory from `pool`.
   Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier,
-          std::vector<Request*>& finished);
+          std::vector<Request*>& finished, std::pmr::memory_resource& pool);
 
   /// A short cut for one small blocking transfer while nothing else is in flight. It may spin for a moment,
   /// and changes nothing if it returns false.
@@ -66,7 +67,7 @@ class Matcher {
   std::ptrdiff_t surplus_of_sends(int tag) const;
 
  private:
-  using Queue = std::deque<Request*>;
+  using Queue = std::pmr::deque<Request*>;
   struct Early {
     Frame frame;
     std::vector<std::byte> payload;

@@ -73,7 +73,7 @@ Messenger::~Messenger() {
 
 void Messenger::connect(std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier) {
   matchers_.emplace_back(team_, static_cast<int>(matchers_.size()), std::move(pipe), std::move(courier),
-                         finished_);
+                         finished_, pool_);
 }
 
 void Messenger::wake() noexcept {
@@ -192,7 +192,9 @@ bool Messenger::spin(std::span<Request> requests, TimePoint until) {
 
 bool Messenger::sleep(std::span<Request> requests, Watch& watch, TimePoint until) {
   std::size_t moved_before = 0;
-  std::vector<int> awaited;
+  std::array<std::byte, 256> room;  // so that waiting for a few peers allocates nothing
+  std::pmr::monotonic_buffer_resource memory(room.data(), room.size());
+  std::pmr::vector<int> awaited(&memory);
   while (true) {
     const std::uint32_t ticket = finished_bell_.arm();
     // The background thread may be starved, and what has already arrived must not count against its sender.
@@ -259,8 +261,8 @@ void Messenger::run_background() {
 void Messenger::sleep_in_background(TimePoint idle_since) {
   const std::uint32_t ticket = doorbell_.arm();
   if (step()) return;
-  std::vector<pollfd> interests = {{.fd = wake_event_.get(), .events = POLLIN, .revents = 0}};
-  std::vector<int> awaited;
+  interests_.assign(1, {.fd = wake_event_.get(), .events = POLLIN, .revents = 0});
+  awaited_in_background_.clear();
   Signature call;
   {
     const std::lock_guard lock(mutex_);
@@ -268,15 +270,16 @@ void Messenger::sleep_in_background(TimePoint idle_since) {
     for (const Matcher* matcher : busy_) {
       const Request* request = matcher->sample();
       call = request->call;
-      interests.push_back(matcher->interest());
+      interests_.push_back(matcher->interest());
       // The courier's progress is not seen here, and a peer may leave once its last bytes are sent.
-      if (request->moved.load(std::memory_order_relaxed) == 0) awaited.push_back(request->peer());
+      if (request->moved.load(std::memory_order_relaxed) == 0)
+        awaited_in_background_.push_back(request->peer());
     }
   }
   // A transfer that nobody waits for has no deadline, but it must still end when its peer is lost.
-  if (const auto failure = team_.doom(call, awaited, idle_since)) return team_.fail(*failure);
+  if (const auto failure = team_.doom(call, awaited_in_background_, idle_since)) return team_.fail(*failure);
   if (!wake_event_) return doorbell_.sleep(ticket, ControlPlane::tick_period);
-  ::poll(interests.data(), interests.size(), static_cast<int>(ControlPlane::tick_period.count()));
+  ::poll(interests_.data(), interests_.size(), static_cast<int>(ControlPlane::tick_period.count()));
   eventfd_t count = 0;
   ::eventfd_read(wake_event_.get(), &count);
 }

@@ -55,11 +55,15 @@ class Messenger {
 
   std::mutex mutex_;
   std::condition_variable background_needed_;
+  std::pmr::unsynchronized_pool_resource pool_;  // a deque allocates as it goes round, however short
   std::deque<Matcher> matchers_;
   std::vector<Matcher*> busy_;
   std::vector<Request*> finished_;
   std::atomic<int> spinners_{0};
   bool stopping_ = false;
+  // The background thread's own, kept for their capacity.
+  std::vector<pollfd> interests_;
+  std::vector<int> awaited_in_background_;
   std::thread background_;
   Team::Subscription subscription_;
 };
