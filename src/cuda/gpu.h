@@ -137,6 +137,7 @@ class Kernel<void(Parameters...)> {
 }  // namespace collectives::detail
 
 /// Declares a member that launches the kernel of that name, from the KernelLibrary called `library`.
-// NOLINTNEXTLINE(bugprone-macro-parentheses): a member's name
+// NOLINTBEGIN(bugprone-macro-parentheses): a member's name
 #define COLLECTIVES_IMPORT_KERNEL(name) \
   Kernel<decltype(kernels::name)> name { library, #name }
+// NOLINTEND(bugprone-macro-parentheses)

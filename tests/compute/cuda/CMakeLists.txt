@@ -17,6 +17,9 @@ set_target_properties(gpu_emulation PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${emula
 target_include_directories(gpu_emulation PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 # Kernels read floats in fours and unroll their loops, in nvcc's dialect.
 target_compile_options(gpu_emulation PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+# These two are not under test, check their own bounds, and would take most of a sanitized run's time.
+set_source_files_properties(emulation/blocks.cc emulation/cublas.cc PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 target_link_libraries(gpu_emulation PRIVATE gpu_stand_in Boost::context)
 # In every release so far, cuBLAS has the runtime's major version.
 file(STRINGS "${COLLECTIVES_CUDA_INCLUDE_DIR}/cublas_api.h" major REGEX "^#define CUBLAS_VER_MAJOR ")
