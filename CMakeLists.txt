@@ -30,6 +30,7 @@ target_link_libraries(collectives INTERFACE collectives_groups collectives_launc
 
 add_subdirectory(src/compute)
 add_subdirectory(src/pipeline)
+add_subdirectory(src/planner)
 add_subdirectory(src/models)
 
 add_subdirectory(tools)

@@ -11,5 +11,6 @@ add_subdirectory(gpu)
 add_subdirectory(groups) # after gpu, whose program it adds a test to
 add_subdirectory(compute)
 add_subdirectory(pipeline)
+add_subdirectory(planner)
 add_subdirectory(models)
 add_subdirectory(generate)

@@ -1,0 +1,81 @@
+// Predicts how long a plan takes, and finds the quickest one. Link to collectives::pipeline.
+//
+// Times are in ms and memory in MB. The same arguments always give the same answer.
+#pragma once
+
+#include <collectives/layer_costs.h>
+#include <collectives/plan.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace collectives::pipeline {
+
+struct StageHardware {
+  /// Layers take their listed times divided by this.
+  double speed = 1;
+  std::optional<double> memory_limit{};
+  /// Of the link to the next stage, or from the last stage to the first.
+  double link_latency = 0;
+  /// In GB/s. The default is no limit.
+  std::optional<double> link_bandwidth{};
+};
+
+/// What a step of a forward-only plan is. A training step is always one Pipeline::run().
+enum class Objective {
+  /// One lap of all micro-batches in a stream, where each is submitted again when its result arrives.
+  throughput,
+  /// One Pipeline::run(), from the first input to the last result.
+  latency,
+};
+
+struct PlanRequest {
+  std::vector<StageHardware> stages{};
+  Schedule schedule = Schedule::forward_only;
+  int micro_batches = 1;
+  /// On each stage. Only Schedule::interleaved takes more than one.
+  int chunks = 1;
+  Objective objective = Objective::throughput;
+};
+
+struct StagePrediction {
+  /// For one micro-batch, through all of the stage's layers.
+  double forward_time = 0;
+  double backward_time = 0;
+  /// The share of the step in which it does not compute, from 0 to 1.
+  double bubble = 0;
+  /// At its peak.
+  double memory = 0;
+};
+
+struct Prediction {
+  double step_time = 0;
+  std::vector<StagePrediction> stages{};
+};
+
+struct PlanChoice {
+  Plan plan{};
+  Prediction prediction{};
+  /// No plan that fits is quicker than `lower_bound`. If this one is proven best, that is its step time.
+  bool proven_best = false;
+  double lower_bound = 0;
+  /// That of split_evenly() with the least recompute that fits. Unset if none fits.
+  std::optional<double> even_step_time{};
+};
+
+/// Chooses the split and each layer's recompute mode, for up to 1000 body layers. If nothing fits, throws
+/// invalid_argument naming the stage that is short and the least memory that would do.
+PlanChoice choose_plan(const LayerCosts& costs, const PlanRequest& request);
+
+/// Times the steps that a Pipeline would take. `stages` is empty or has an entry for each of the plan's.
+/// Memory is reported, and not held to the limits.
+Prediction simulate(const LayerCosts& costs, const Plan& plan, const std::vector<StageHardware>& stages = {},
+                    Objective objective = Objective::throughput);
+
+/// The same step as an SVG picture, with a row for each stage.
+std::string draw_timeline(const LayerCosts& costs, const Plan& plan,
+                          const std::vector<StageHardware>& stages = {},
+                          Objective objective = Objective::throughput);
+
+}  // namespace collectives::pipeline
