@@ -1,6 +1,8 @@
 // Starts the stages of `collectives generate`, and is each of them.
 #include <collectives/init.h>
+#include <fcntl.h>
 #include <malloc.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -239,6 +241,8 @@ void start_stages(const GenerateFlags& flags, int stages) {
 }  // namespace
 
 void run_generate(const GenerateFlags& flags) {
+  // The next file or socket to be opened would get the text.
+  if (::fcntl(STDOUT_FILENO, F_GETFD) < 0) detail::throw_errno("write to standard output");
   const detail::Launch launch = detail::read_launch();
   if (launch.size == 1) {
     const bool is_alone = flags.stages ? flags.stages == 1 : flags.devices.size() == 1 && flags.plan.empty();

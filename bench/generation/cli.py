@@ -21,7 +21,9 @@ print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench/generate", description="Times `collectives generate`.")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a Hub name")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a Hub name"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="how often to take every figure (default: 5)")
     parser.add_argument("--no-peer", action="store_true", help="leave llama.cpp out")
     parser.add_argument("--from", dest="build", type=Path, help="use this finished build, and build nothing")
@@ -72,7 +74,7 @@ def run(arguments: argparse.Namespace, scratch: Path) -> None:
     samples: dict[str, list[float]] = defaultdict(list)
     for number in range(1, arguments.rounds + 1):
         say(f"Round {number} of {arguments.rounds}")
-        for name, value in measure_round(ours, peer, cores, pipelines).items():
+        for name, value in measure_round(ours, peer, cores, pipelines):
             samples[name].append(value)
 
     results = {

@@ -1,6 +1,7 @@
 """What one round measures, and the ratios that the medians give."""
 
 import statistics
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -26,7 +27,9 @@ def decode_speed(report: Json) -> float:
 
 def memory_in_use(report: Json) -> float:
     """In MB, of the stage that needs most."""
-    return float(max(stage["peak_memory_bytes"] - stage["idle_memory_bytes"] for stage in report["stages"]) / 1e6)
+    return float(
+        max(stage["peak_memory_bytes"] - stage["idle_memory_bytes"] for stage in report["stages"]) / 1e6
+    )
 
 
 def best_pipelining(ours: Ours, cores: list[int], batch_size: int) -> Pipelining:
@@ -44,28 +47,27 @@ def independent_speed(ours: Ours, cores: list[int], batch_size: int) -> float:
         return sum(pool.map(lambda core: decode_speed(ours.decode([core], sequences=batch_size)), cores))
 
 
-def measure_round(ours: Ours, peer: LlamaCpp | None, cores: list[int], pipelines: list[Pipelining]) -> dict[str, float]:
-    decode = ours.decode(cores, threads=2)
-    figures = {
-        "prompt: 1 stage, 2 threads": ours.prompt(cores)["prompt"]["tokens_per_second"],
-        "decode: 1 stage, 2 threads": decode_speed(decode),
-    }
+def measure_round(
+    ours: Ours, peer: LlamaCpp | None, cores: list[int], pipelines: list[Pipelining]
+) -> Iterator[tuple[str, float]]:
+    yield "prompt: 1 stage, 2 threads", ours.prompt(cores)["prompt"]["tokens_per_second"]
     if peer:
         for kind in peer.files:
-            figures |= peer.speeds(cores, kind)
-    figures["GB/s: weights read by decode"] = decode_speed(decode) * decode["stages"][0]["weight_bytes"] / 1e9
-    figures["GB/s: memory read by 2 threads"] = ours.read_bandwidth(cores) / 1e9
+            yield from peer.speeds(cores, kind).items()
+    decode = ours.decode(cores, threads=2)
+    yield "decode: 1 stage, 2 threads", decode_speed(decode)
+    yield "GB/s: weights read by decode", decode_speed(decode) * decode["stages"][0]["weight_bytes"] / 1e9
+    yield "GB/s: memory read by 2 threads", ours.read_bandwidth(cores) / 1e9
     for pipeline in pipelines:
         size = pipeline.batch_size
-        figures[f"decode: 2 stages, micro-batches of {size}"] = pipeline.speed(ours, cores)
-        figures[f"decode: 2 independent runs, batches of {size}"] = independent_speed(ours, cores, size)
-    for name, report in (
-        ("1 stage", ours.decode(cores[:1])),
-        ("2 stages", ours.decode(cores, "--stages", "2")),
-    ):
-        figures[f"decode: one stream, {name} of 1 thread"] = decode_speed(report)
-        figures[f"MB: peak less idle, {name}"] = memory_in_use(report)
-    return figures
+        yield f"decode: 2 stages, micro-batches of {size}", pipeline.speed(ours, cores)
+        yield f"decode: 2 independent runs, batches of {size}", independent_speed(ours, cores, size)
+    # The target here is close, so neither a drift nor a faster core may favour one side.
+    for own_cores in (cores[:1], cores, cores, cores[1:]):
+        name = "1 stage" if len(own_cores) == 1 else "2 stages"
+        report = ours.decode(own_cores, "--stages", str(len(own_cores)))
+        yield f"decode: one stream, {name} of 1 thread", decode_speed(report)
+        yield f"MB: peak less idle, {name}", memory_in_use(report)
 
 
 def ratios(samples: dict[str, list[float]]) -> list[Json]:
@@ -76,7 +78,12 @@ def ratios(samples: dict[str, list[float]]) -> list[Json]:
         ("prompt: 1 stage, 2 threads", "prompt: llama.cpp", 0.8, None),
         ("GB/s: weights read by decode", "GB/s: memory read", None, None),
         *(
-            (f"decode: 2 stages, micro-batches of {size}", f"decode: 2 independent runs, batches of {size}", 0.9, None)
+            (
+                f"decode: 2 stages, micro-batches of {size}",
+                f"decode: 2 independent runs, batches of {size}",
+                0.9,
+                None,
+            )
             for size in BATCH_SIZES
         ),
         ("decode: one stream, 2 stages of 1 thread", "decode: one stream, 1 stage", 0.97, None),

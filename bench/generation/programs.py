@@ -50,11 +50,15 @@ class Ours:
 
     def run(self, cores: list[int], *flags: str) -> Json:
         command = [str(self.build / "bin/collectives"), "generate", "--model", str(self.model)]
-        report: Json = json.loads(output_of([*command, "--device", "cpu", "--ignore-eos", "--json", *flags], cores))
+        report: Json = json.loads(
+            output_of([*command, "--device", "cpu", "--ignore-eos", "--json", *flags], cores)
+        )
         return report
 
     def prompt(self, cores: list[int]) -> Json:
-        return self.run(cores, "--threads", str(len(cores)), "--max-tokens", "1", "--prompt", WORD * PROMPT_TOKENS)
+        return self.run(
+            cores, "--threads", str(len(cores)), "--max-tokens", "1", "--prompt", WORD * PROMPT_TOKENS
+        )
 
     def decode(self, cores: list[int], *flags: str, threads: int = 1, sequences: int = 1) -> Json:
         # The first new token comes with the prompt.
@@ -92,8 +96,21 @@ class LlamaCpp:
 
     def speeds(self, cores: list[int], kind: str) -> dict[str, float]:
         """Tokens per second, by phase and setting."""
-        command = [str(self.tree / "build/bin/llama-bench"), "--model", str(self.files[kind]), "--output", "json"]
-        command += ["--n-prompt", str(PROMPT_TOKENS), "--n-gen", str(DECODE_TOKENS), "--threads", str(len(cores))]
+        command = [
+            str(self.tree / "build/bin/llama-bench"),
+            "--model",
+            str(self.files[kind]),
+            "--output",
+            "json",
+        ]
+        command += [
+            "--n-prompt",
+            str(PROMPT_TOKENS),
+            "--n-gen",
+            str(DECODE_TOKENS),
+            "--threads",
+            str(len(cores)),
+        ]
         command += ["--repetitions", "1", "--flash-attn", "on,off"]
         speeds = {}
         for test in json.loads(output_of(command, cores)):

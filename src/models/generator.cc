@@ -144,9 +144,7 @@ GenerationReport generate(GroupCoordinator& group, const LlamaFiles& model,
   if (batcher) {
     lead_generation(stage.pipeline(), *batcher, request, report);
   } else {
-    // The first rank may be held up by whoever reads its output. If a rank hangs, the first one's own wait
-    // runs out.
-    stage.pipeline().serve(no_timeout);
+    stage.pipeline().serve();
   }
   report.stages = gather_stages(group, model, device, plan, stage.pipeline().gather_statistics());
   return report;

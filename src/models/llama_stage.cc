@@ -48,7 +48,7 @@ void LlamaStage::forward(const pipeline::Context& context, const pipeline::Tenso
   const BatchView batch = read_parameters(context.parameters);
   const BatchSize size = size_of_batch(batch);
   workspace_->begin(batch, inputs);
-  if (size.output_rows < size.rows || size.rows > recordings_.size() || layers_.empty()) {
+  if (size.output_rows < size.rows || size.rows > recordings_.size()) {
     run(inputs, outputs);
     return;
   }

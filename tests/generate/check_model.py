@@ -1,0 +1,184 @@
+"""Compares `collectives generate` with transformers in float32. scripts/check-model runs it."""
+
+import filecmp
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+# Imported by name, so that the type checker needs none of them.
+hub, numpy, torch, transformers = map(
+    importlib.import_module, ("huggingface_hub", "numpy", "torch", "transformers")
+)
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOST_ERROR = 1e-3
+QUESTION = "<|im_start|>user\nSay hello.<|im_end|>\n<|im_start|>assistant\n"
+LONG_PROMPT = " ".join(f"On day {day} the ship sailed {day * 7 % 23} miles." for day in range(1, 25))
+PROMPTS = [
+    "The capital of France is",
+    "Once",
+    "def fibonacci(n):\n    if n < 2:\n",
+    "Le café à côté de l'église était fermé, alors",
+    "日本の首都は",
+    "My favourite emoji are 😀, 🎉 and",
+    "1, 1, 2, 3, 5, 8, 13, 21,",
+    '{"name": "Ada",    "languages": [',
+    "<|im_start|>user\nExplain how a rainbow forms.<|im_end|>\n<|im_start|>assistant\n",
+    LONG_PROMPT,
+]
+
+
+class Checker:
+    def __init__(self, build: Path, scratch: Path) -> None:
+        self.program = build / "bin/collectives"
+        self.scratch = scratch
+        self.failed = False
+
+    def report(self, passed: bool, text: str) -> None:
+        print(f"{'ok' if passed else 'FAILED'}: {text}", flush=True)
+        self.failed |= not passed
+
+    def generate(self, model: str | Path, prompts: list[str], *flags: str) -> str:
+        command = [str(self.program), "generate", "--model", str(model), "--device", "cpu", *flags]
+        result = subprocess.run(
+            [*command, "--prompt", *prompts], capture_output=True, encoding="utf-8", check=False
+        )
+        if result.returncode != 0:
+            sys.exit(f"FAILED: collectives generate on {model}:\n{result.stderr}")
+        return result.stdout
+
+    def sequences(self, model: Path, prompts: list[str], tokens: int, stages: int) -> tuple[Any, Path]:
+        logits = self.scratch / f"logits-{stages}.npy"
+        flags = [
+            "--stages",
+            str(stages),
+            "--max-tokens",
+            str(tokens),
+            "--ignore-eos",
+            "--logits",
+            str(logits),
+        ]
+        return json.loads(self.generate(model, prompts, "--json", *flags))["sequences"], logits
+
+    def compare(self, name: str, folder: Path, tokenizer: Any, prompts: list[str], tokens: int) -> None:
+        model = load(folder)
+        model.generation_config.eos_token_id = None
+        sequences, logits = self.sequences(folder, prompts, tokens, stages=1)
+        same = 0
+        errors = []
+        for prompt, ours, our_logits in zip(prompts, sequences, numpy.load(logits), strict=True):
+            prompt_tokens, new_tokens, their_logits = continue_greedily(model, tokenizer, prompt, tokens)
+            text = tokenizer.decode(new_tokens, skip_special_tokens=True)
+            same += (ours["prompt_tokens"], ours["tokens"], ours["text"]) == (prompt_tokens, new_tokens, text)
+            errors.append(abs(our_logits - their_logits).max(axis=1) / abs(their_logits).max(axis=1))
+        self.report(
+            same == len(prompts), f"{name}: {tokens} greedy tokens agree on {same} of {len(prompts)} prompts"
+        )
+        error = numpy.max(errors)
+        self.report(error < MOST_ERROR, f"{name}: the logits' largest relative error is {error:.1e}")
+
+        for stages in (2, 3, 5):
+            split_sequences, split_logits = self.sequences(folder, prompts, tokens, stages)
+            equal = split_sequences == sequences and filecmp.cmp(logits, split_logits, shallow=False)
+            split_logits.unlink()
+            self.report(equal, f"{name}: {stages} stages give the bits that 1 does")
+
+
+def load(folder: Path) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def continue_greedily(
+    model: Any, tokenizer: Any, prompt: str, tokens: int
+) -> tuple[list[int], list[int], Any]:
+    """The prompt's tokens, the new ones, and their logits."""
+    inputs = tokenizer(prompt, return_tensors="pt")
+    made = model.generate(
+        **inputs, do_sample=False, max_new_tokens=tokens, output_logits=True, return_dict_in_generate=True
+    )
+    given = inputs["input_ids"][0].tolist()
+    return given, made.sequences[0, len(given) :].tolist(), torch.cat(made.logits).numpy()
+
+
+def random_models(vocabulary: int) -> dict[str, tuple[Any, Any]]:
+    """What the real model does not exercise, with the type to store each in."""
+    sizes = {
+        "vocab_size": vocabulary,
+        "hidden_size": 64,
+        "intermediate_size": 104,
+        "num_hidden_layers": 5,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": False,
+    }
+    scaling = {
+        "rope_type": "llama3",
+        "rope_theta": 500000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 64,
+    }
+    return {
+        "random Llama 3": (
+            transformers.LlamaConfig(**sizes, head_dim=32, rope_parameters=scaling),
+            torch.bfloat16,
+        ),
+        "random Llama with biases": (
+            transformers.LlamaConfig(**sizes, attention_bias=True, mlp_bias=True),
+            torch.float32,
+        ),
+        "random Qwen2": (transformers.Qwen2Config(**sizes), torch.float16),
+    }
+
+
+def save_random(config: Any, dtype: Any, folder: Path) -> None:
+    torch.manual_seed(1)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # transformers starts biases at zero and norms at one, which would hide mistakes in using them.
+    for name, weights in model.named_parameters():
+        weights.data.normal_(1 if "norm" in name else 0, 0.15)
+    model.to(dtype).save_pretrained(folder, max_shard_size="7MB")
+
+
+def check_all(build: Path, scratch: Path) -> bool:
+    checker = Checker(build, scratch)
+    # This comes first, so that on a new machine it is our own code that downloads the model.
+    streamed = checker.generate(MODEL, [QUESTION], "--stages", "2", "--max-tokens", "64")
+    real = Path(hub.hf_hub_download(MODEL, "config.json", local_files_only=True)).parent
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    _, answer, _ = continue_greedily(load(real), tokenizer, QUESTION, 64)
+    checker.report(
+        answer[-1] == tokenizer.eos_token_id and streamed == tokenizer.decode(answer[:-1]) + "\n",
+        f"SmolLM2: 2 stages stream {streamed!r} and stop at the end token",
+    )
+    checker.compare("SmolLM2", real, tokenizer, PROMPTS, 64)
+
+    for name, (config, dtype) in random_models(len(tokenizer)).items():
+        save_random(config, dtype, scratch / name)
+        shutil.copy(real / "tokenizer.json", scratch / name)
+        checker.compare(name, scratch / name, tokenizer, [PROMPTS[0], LONG_PROMPT], 16)
+
+    script = Path(__file__).parents[1] / "models/check_tokenizer.py"
+    result = subprocess.run([sys.executable, script, build / "tests/bin/tokenize_lines", real], check=False)
+    checker.report(result.returncode == 0, "the tokenizer agrees with `tokenizers`")
+    return not checker.failed
+
+
+def main() -> int:
+    # More threads gain little on models this small, and spin against each other on a busy machine.
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory(prefix="check-model-") as scratch:
+        return 0 if check_all(Path(sys.argv[1]), Path(scratch)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,218 @@
+#include "generate/command.h"
+
+#include <fmt/core.h>
+
+#include <csignal>
+
+#include "models/files/tokenizer.h"
+
+namespace collectives::detail {
+namespace {
+
+using test::SlowModel;
+
+/// A generation that outlasts any test.
+constexpr test::TinyModel long_model{.context_length = 1 << 18};
+Words endless() {
+  return {"--device", "cpu", "--prompt", "a", "b", "--ignore-eos", "--seed", "1", "--max-tokens", "250000"};
+}
+
+bool has_text(const std::string& text, const std::string& part) {
+  return text.find(part) != std::string::npos;
+}
+
+/// Whether a rank's lines, as the launcher marks them, hold every part.
+bool rank_said(const std::string& output, int rank, const Words& parts) {
+  std::string own;
+  for (const std::string& line : sorted_lines(output)) {
+    if (line.starts_with(fmt::format("[{}] ", rank))) own += line;
+  }
+  return std::ranges::all_of(parts, [&](const std::string& part) { return has_text(own, part); });
+}
+
+TEST(GenerateCommand, StreamsWhatItsJsonHolds) {
+  const SlowModel model;
+  const Words command = generate_command(model) + Words{"--device", "cpu", "--prompt",     "hello", "the end",
+                                                        "--seed",   "3",   "--max-tokens", "30"};
+  const std::string logits = model.folder() / "logits.npy";
+  const nlohmann::json report = json_from(command + Words{"--stages", "3", "--logits", logits});
+  EXPECT_LT(error_in_logits(model, report, logits), 1e-4);
+  ASSERT_EQ(report["stages"].size(), 3U);
+  for (const auto& stage : report["stages"]) {
+    EXPECT_TRUE(stage["busy_seconds"] > 0 && stage["transfer_seconds"] > 0 &&
+                stage["peak_memory_bytes"] >= stage["idle_memory_bytes"] && stage["idle_memory_bytes"] > 0)
+        << stage;
+  }
+
+  Process streaming(command);
+  ASSERT_EQ(streaming.wait(), 0) << streaming.err();
+  const auto text = [&](int index) { return report["sequences"][index]["text"].get<std::string>(); };
+  EXPECT_EQ(streaming.out(), "==> prompt 1 <==\n" + text(0) + "\n\n==> prompt 2 <==\n" + text(1) + "\n");
+  EXPECT_TRUE(has_text(streaming.err(), "tokens/s") && has_text(streaming.err(), "waiting"))
+      << streaming.err();
+}
+
+TEST(GenerateCommand, TakesPromptsAsTheyAre) {
+  const SlowModel model;
+  const Words prompts = {"--json", "[a,b]", "- \"é\"\n\\", "run", "%%", "{}", "-h", "from a file\n"};
+  const std::string file = model.folder() / "prompt.txt";
+  test::write_file(file, prompts.back());
+  const nlohmann::json report =
+      json_from(generate_command(model) + Words{"--prompt"} + Words(prompts.begin(), prompts.end() - 2) +
+                Words{"--prompt=-h", "--prompt-file", file, "--device", "cpu,cpu", "--max-tokens", "1"});
+  EXPECT_EQ(report["stages"].size(), 2U);
+  const Tokenizer tokenizer(model.folder());
+  Words found;
+  for (const auto& sequence : report["sequences"]) {
+    found.push_back(tokenizer.decode(sequence["prompt_tokens"].get<std::vector<int>>(), SpecialTokens::skip));
+  }
+  EXPECT_EQ(found, prompts);
+}
+
+TEST(GenerateCommand, FollowsAPlanUnderALauncherAcrossHosts) {
+  const SlowModel model;
+  const std::string plan = model.folder() / "plan.json";
+  test::write_file(plan, R"({"micro_batches": 3, "stages": [{"layers": 1}, {"layers": 4}]})");
+  const Words command =
+      generate_command(model) + Words{"--device", "cpu", "--prompt", "x", "y", "--max-tokens", "9"};
+  const nlohmann::json report =
+      json_from(under_launcher(2, "export COLLECTIVES_HOST_ID=$RANK COLLECTIVES_SOCKET_IFNAME=lo") + command +
+                Words{"--plan", plan});
+  EXPECT_TRUE(report["stages"][1]["layers"] == 4 && report["micro_batches"] == 3) << report;
+  EXPECT_TRUE(report["sequences"] == json_from(command)["sequences"]);
+}
+
+struct BadInput {
+  const char* name;
+  Words flags;
+  Words message;
+  const char* file = nullptr;
+  /// A JSON patch; or, if it is empty, the file is cut short; or, if it is null, removed.
+  const char* patch = nullptr;
+};
+
+class GenerateRefuses : public ::testing::TestWithParam<BadInput> {};
+
+TEST_P(GenerateRefuses, OnEveryRank) {
+  const BadInput& input = GetParam();
+  const SlowModel model;
+  test::write_file(model.folder() / "plan.json", R"({"stages": [{"layers": 1}, {"layers": 4}]})");
+  if (input.file != nullptr) {
+    const std::filesystem::path path = model.folder() / input.file;
+    if (input.patch == nullptr) {
+      std::filesystem::remove(path);
+    } else if (*input.patch == '\0') {
+      std::filesystem::resize_file(path, std::filesystem::file_size(path) - 9);
+    } else {
+      test::patch_json(path, input.patch);
+    }
+  }
+  Process job(under_launcher(2) + generate_command(model) + Words{"--prompt", "hi"} + input.flags,
+              model.folder());
+  EXPECT_EQ(job.wait(), 1);
+  EXPECT_EQ(job.out(), "");
+  for (const int rank : {0, 1}) EXPECT_TRUE(rank_said(job.err(), rank, input.message)) << job.err();
+}
+
+std::vector<BadInput> bad_inputs() {
+  const char* config = "config.json";
+  const char* weights = "model.safetensors";
+  return {
+      {"missing_weights", {}, {weights}, weights},
+      {"truncated_weights", {}, {weights}, weights, ""},
+      {"other_shape", {}, {weights, "gate_proj"}, config, R"({"intermediate_size": 81})"},
+      {"missing_layer", {}, {weights, "model.layers.5."}, config, R"({"num_hidden_layers": 6})"},
+      {"spare_layer",
+       {},
+       {weights, "model.layers.4.", "num_hidden_layers"},
+       config,
+       R"({"num_hidden_layers": 4})"},
+      {"missing_head", {}, {weights, "lm_head"}, config, R"({"tie_word_embeddings": false})"},
+      {"architecture", {}, {config, "model_type"}, config, R"({"model_type": "gpt2"})"},
+      {"rope_scaling", {}, {config, "rope_type"}, config, R"({"rope_scaling": {"rope_type": "yarn"}})"},
+      {"tokenizer", {}, {"tokenizer.json", "dropout"}, "tokenizer.json", R"({"model": {"dropout": 0.5}})"},
+      {"empty_prompt", {""}, {"prompt 2 (--prompt) is empty"}},
+      {"prompt_not_utf8", {"\xff"}, {"prompt 2", "UTF-8"}},
+      {"long_prompt",
+       {std::string(128, 'x')},
+       {"prompt 2 has 129 tokens", "max_position_embeddings", config}},
+      {"other_stages", {"--stages", "3"}, {"--stages is 3", "2 ranks"}},
+      {"plan_layers",
+       {"--plan", "plan.json"},
+       {"plan.json", "\"layers\" add up to 4"},
+       "plan.json",
+       R"({"stages": [{"layers": 2}, {"layers": 2}]})"},
+      {"plan_stages",
+       {"--plan", "plan.json"},
+       {"plan.json", "\"stages\""},
+       "plan.json",
+       R"({"stages": [{"layers": 5}]})"},
+      {"missing_gpu", {"--device", "cpu,cuda:999"}, {"stage 1", "cuda:999"}},
+      {"logits_file", {"--logits", "no/such.npy"}, {"no/such.npy"}},
+  };
+}
+
+INSTANTIATE_TEST_SUITE_P(BadInputs, GenerateRefuses, ::testing::ValuesIn(bad_inputs()),
+                         [](const auto& about) { return about.param.name; });
+
+TEST(GenerateCommand, RefusesWrongUsageOnce) {
+  const SlowModel model;
+  for (const auto& [flags, message] : std::vector<std::pair<Words, std::string>>{
+           {{}, "there is no prompt"},
+           {{"--prompt", "", "--stages", "2"}, "is empty"},
+           {{"--prompt", "a", "--stages", "6"}, "num_hidden_layers is 5, which is too few for 6 stages"},
+           {{"--prompt", "a", "--stages", "3", "--device", "cpu,cpu"}, "--device has 2 entries"},
+           {{"--prompt", "a", "--device", "cpu,"}, "--device has \"\""},
+           {{"--prompt", "a", "--temperature", "nan"}, "--temperature is \"nan\""},
+           {{"--prompt", "a", "--top-p", "0"}, "--top-p is \"0\""},
+           {{"--prompt", "a", "--max-tokens", "0"}, "--max-tokens"}}) {
+    Process job(generate_command(model) + flags);
+    EXPECT_EQ(job.wait(), 2) << message;
+    EXPECT_TRUE(has_text(job.err(), message) && sorted_lines(job.err()).size() == 1) << job.err();
+  }
+}
+
+TEST(GenerateCommand, NamesAKilledStageOnEveryOther) {
+  const SlowModel model(long_model);
+  for (const int victim : {0, 1, 2}) {
+    const Scratch folder;
+    Process job(
+        under_launcher(3, "echo $$ > pid$RANK; exec > out$RANK") + generate_command(model) + endless(),
+        folder.path());
+    ASSERT_TRUE(eventually([&] { return folder.read("out0").size() > 30; })) << job.err();
+    ::kill(std::stoi(folder.read(fmt::format("pid{}", victim))), SIGKILL);
+    // The launcher stops nobody, and the timeout is far beyond this wait.
+    EXPECT_EQ(job.wait(), 1);
+    for (const int rank : {(victim + 1) % 3, (victim + 2) % 3}) {
+      EXPECT_TRUE(rank_said(job.err(), rank, {fmt::format("has lost stage {}", victim)})) << job.err();
+    }
+  }
+}
+
+TEST(GenerateCommand, WindsDownOnAnInterrupt) {
+  const SlowModel model(long_model);
+  for (const char* stages : {"1", "2"}) {
+    Process job(generate_command(model) + endless() + Words{"--stages", stages});
+    ASSERT_TRUE(eventually([&] { return job.out().size() > 30; })) << job.err();
+    job.signal(SIGINT);
+    EXPECT_EQ(job.wait(), 1);
+    EXPECT_TRUE(has_text(job.out(), "==> prompt 2 <==") && job.out().ends_with('\n'));
+    EXPECT_TRUE(has_text(job.err(), "interrupted") && !has_text(job.err(), "lost")) << job.err();
+  }
+}
+
+TEST(GenerateCommand, EndsWhenItsOutputCannotBeWritten) {
+  const SlowModel model(long_model);
+  const Words command = generate_command(model) + endless() + Words{"--stages", "2"};
+  Process closed(Words{"bash", "-c", R"(set -o pipefail; "$@" | head -c 40)", "bash"} + command);
+  EXPECT_EQ(closed.wait(), 0) << closed.err();
+  EXPECT_FALSE(has_text(closed.err(), "collectives:")) << closed.err();
+  for (const std::string redirection : {"> /dev/full", ">&-"}) {
+    Process failing(Words{"bash", "-c", R"(exec "$@" )" + redirection, "bash"} + command);
+    EXPECT_EQ(failing.wait(), 1);
+    EXPECT_TRUE(has_text(failing.err(), "cannot write to standard output")) << failing.err();
+  }
+}
+
+}  // namespace
+}  // namespace collectives::detail
