@@ -1,5 +1,7 @@
 #include "pipeline/chunk.h"
 
+#include <ranges>
+
 #include "core/errors.h"
 #include "core/names.h"
 #include "core/text.h"
@@ -76,16 +78,16 @@ const Tensors& LayerChunk::backward(int micro_batch, const Tensors& gradients) {
   const Context context{held.parameters(), held.label().step, micro_batch};
   const Tensors* flowing = &gradients;
   const auto work = [&] {
-    for (auto member = members_.rbegin(); member != members_.rend(); ++member) {
-      streams_.switch_to(member->stream);
-      const bool recomputed = !member->checkpoints.empty();
+    for (Member& member : std::views::reverse(members_)) {
+      streams_.switch_to(member.stream);
+      const bool recomputed = !member.checkpoints.empty();
       if (recomputed) {
-        member->checkpoints[slot].unpack();
-        call(*member, Pass::recompute, context, 0, member->checkpoints[slot].tensors());
+        member.checkpoints[slot].unpack();
+        call(member, Pass::recompute, context, 0, member.checkpoints[slot].tensors());
       }
-      call(*member, Pass::backward, context, recomputed ? 0 : slot, *flowing);
-      if (recomputed) member->checkpoints[slot].release(member->stream);
-      flowing = &member->gradients;
+      call(member, Pass::backward, context, recomputed ? 0 : slot, *flowing);
+      if (recomputed) member.checkpoints[slot].release(member.stream);
+      flowing = &member.gradients;
     }
     streams_.switch_to(streams_.home());
   };
