@@ -263,7 +263,12 @@ TEST(Threads, AllAddToOneTrace) {
   {
     Tracer tracer(path, 0, 1, {});
     on_threads(3, [&](int) {
-      for (int span = 0; span < 400; ++span) tracer.add_span("step", Clock::now());
+      for (int span = 0; span < 400; ++span)
+        tracer.add_span({.name = "step",
+                         .category = "user",
+                         .arguments = {},
+                         .start = Clock::now(),
+                         .end = Clock::now()});
       return 0;
     });
   }
