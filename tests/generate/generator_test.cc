@@ -4,6 +4,7 @@
 
 #include <fstream>
 #include <numeric>
+#include <thread>
 
 #include "generate/allocations.h"
 #include "generate/slow_model.h"
@@ -138,6 +139,8 @@ void expect_no_allocation_in_decoding(GroupCoordinator group, const Sampling& sa
       .prompts = {{1}, {2, 3}, {4}}, .max_tokens = 100, .ignores_end_tokens = true, .sampling = sampling};
   request.on_token = [&](const NewToken& token) {
     if (token.index == 10 || token.index == 90) window[token.index / 90] = Clock::now();
+    // Long enough for the other stages to stop polling, and sleep.
+    if (token.sequence == 0 && token.index % 30 == 5) std::this_thread::sleep_for(Milliseconds(40));
   };
   generate(group, model, compute::ComputeDevice("cpu", {2}), plan_even_bytes(model, group.size()), request);
   group.broadcast(std::as_writable_bytes(std::span(window)), 0);
@@ -149,6 +152,23 @@ void expect_no_allocation_in_decoding(GroupCoordinator group, const Sampling& sa
 TEST(Generator, AllocatesNothingInADecodeStep) {
   expect_no_allocation_in_decoding(lone_rank(), {});
   expect_no_allocation_in_decoding(lone_rank(), {.temperature = 1, .top_k = 40, .top_p = 0.9});
+}
+
+COLLECTIVES_TEST(Generator, AllocatesNothingInADecodeStepOnAnyStage, 3) {
+  GroupCoordinator world = join_on_cpu();
+  // A group sets up a thread and some lists at its first transfers that have to wait, which could otherwise
+  // fall in any step.
+  std::array<int, 2> greetings{};
+  Work from_next = world.irecv(std::span(greetings).first(1), world.next_rank());
+  Work from_previous = world.irecv(std::span(greetings).last(1), world.prev_rank());
+  std::this_thread::sleep_for(Milliseconds(200));
+  world.barrier();
+  for (const int peer : {world.next_rank(), world.prev_rank()}) world.send(std::array{1}, peer);
+  from_next.wait();
+  from_previous.wait();
+  world.exchange(
+      {Transfer::send(ConstBuffer(), world.next_rank()), Transfer::recv(Buffer(), world.prev_rank())});
+  expect_no_allocation_in_decoding(world, {});
 }
 
 std::optional<std::size_t> bytes_read_so_far() {
