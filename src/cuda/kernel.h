@@ -4,8 +4,10 @@
 
 #ifdef __CUDACC__
 #define COLLECTIVES_KERNEL extern "C" __global__ void
+#define COLLECTIVES_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 #else
 #define COLLECTIVES_KERNEL void
+#define COLLECTIVES_LAUNCH_BOUNDS(threads, blocks)
 #endif
 
 namespace collectives::detail {

@@ -190,13 +190,15 @@ __device__ void attend_bundle(Input queries, const std::int32_t* sequences, cons
   }
 }
 
-COLLECTIVES_KERNEL attend_64(Input queries, const std::int32_t* sequences, const std::int32_t* positions,
-                             Cache cache, AttentionShape shape, float* partials, Output out) {
+COLLECTIVES_KERNEL COLLECTIVES_LAUNCH_BOUNDS(attention_warps* warp_size, 4)
+    attend_64(Input queries, const std::int32_t* sequences, const std::int32_t* positions, Cache cache,
+              AttentionShape shape, float* partials, Output out) {
   __shared__ BundleMemory<64> memory[attention_warps];
   attend_bundle(queries, sequences, positions, cache, shape, partials, out, memory[warp_number()]);
 }
-COLLECTIVES_KERNEL attend_128(Input queries, const std::int32_t* sequences, const std::int32_t* positions,
-                              Cache cache, AttentionShape shape, float* partials, Output out) {
+COLLECTIVES_KERNEL COLLECTIVES_LAUNCH_BOUNDS(attention_warps* warp_size, 4)
+    attend_128(Input queries, const std::int32_t* sequences, const std::int32_t* positions, Cache cache,
+               AttentionShape shape, float* partials, Output out) {
   __shared__ BundleMemory<128> memory[attention_warps];
   attend_bundle(queries, sequences, positions, cache, shape, partials, out, memory[warp_number()]);
 }

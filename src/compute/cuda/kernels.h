@@ -55,7 +55,7 @@ COLLECTIVES_KERNEL split_rows(Input in, int columns, Format format, Rows<std::ui
 /// Products for up to 1, 2 or 4 rows that read each weight once. A warp makes `outputs_per_warp` outputs.
 /// `inputs` is a multiple of `input_group`, and the rows of `in` and `weights` are aligned to 16 bytes.
 inline constexpr int input_group = 8;
-inline constexpr int outputs_per_warp = 2;
+inline constexpr int outputs_per_warp = 4;  // on an H100, 2 took up to 1.45 times as long for 4 rows
 inline constexpr int product_warps = 4;
 struct ProductShape {
   int rows;

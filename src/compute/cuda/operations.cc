@@ -24,9 +24,9 @@ constexpr std::size_t most_columns = std::size_t{1} << 22;
 constexpr std::size_t most_elements = std::size_t{1} << 30;
 /// The limit of blocks.y and blocks.z.
 constexpr std::size_t most_blocks = 65535;
-/// Attention deals the positions into shares until it has this many warps: 16 for each multiprocessor of an
-/// H100.
-constexpr std::size_t enough_warps = 2048;
+/// Attention deals the positions into shares until it has this many warps: on an H100, 2048 took up to 1.35
+/// times as long for a prompt.
+constexpr std::size_t enough_warps = 8192;
 
 std::size_t pieces_of(std::size_t count, std::size_t piece) { return (count + piece - 1) / piece; }
 std::size_t padded(std::size_t count, std::size_t unit) { return pieces_of(count, unit) * unit; }

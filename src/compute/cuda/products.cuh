@@ -150,13 +150,18 @@ __device__ void multiply_few(Input in, const Table& weights, const float* bias, 
     finish_output(mine, bias, shape.accumulate, row_of(out, row), output);
 }
 
-COLLECTIVES_KERNEL multiply_1(Input in, Table weights, const float* bias, Output out, ProductShape shape) {
+// Without bounds the compiler saves registers by issuing fewer loads at once, which took up to 1.9 times as
+// long on an H100.
+COLLECTIVES_KERNEL COLLECTIVES_LAUNCH_BOUNDS(product_warps* warp_size, 3)
+    multiply_1(Input in, Table weights, const float* bias, Output out, ProductShape shape) {
   multiply_few<1>(in, weights, bias, out, shape);
 }
-COLLECTIVES_KERNEL multiply_2(Input in, Table weights, const float* bias, Output out, ProductShape shape) {
+COLLECTIVES_KERNEL COLLECTIVES_LAUNCH_BOUNDS(product_warps* warp_size, 3)
+    multiply_2(Input in, Table weights, const float* bias, Output out, ProductShape shape) {
   multiply_few<2>(in, weights, bias, out, shape);
 }
-COLLECTIVES_KERNEL multiply_4(Input in, Table weights, const float* bias, Output out, ProductShape shape) {
+COLLECTIVES_KERNEL COLLECTIVES_LAUNCH_BOUNDS(product_warps* warp_size, 3)
+    multiply_4(Input in, Table weights, const float* bias, Output out, ProductShape shape) {
   multiply_few<4>(in, weights, bias, out, shape);
 }
 
