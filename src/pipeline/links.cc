@@ -6,6 +6,7 @@
 
 #include "backends/cpu/tuning.h"
 #include "core/names.h"
+#include "groups/group.h"
 
 namespace collectives::detail {
 namespace {
@@ -116,11 +117,26 @@ void StageLinks::move(const Route& route, Packet* out, Packet* in, std::optional
   });
 }
 
+// A failed NCCL transfer releases its stream too, and the layers then compute on whatever the buffer held. So
+// the device groups must be found healthy even for a result that is already on the CPU.
 void StageLinks::await(const Packet& result) {
-  if (streams_.cuda() == nullptr || result.payload().count() == 0) return;
-  // The home stream may hold later micro-batches.
-  result.acquire(streams_.lane(true));
-  synchronize(streams_.lane(true));
+  if (streams_.cuda() != nullptr) {
+    // The home stream may hold later micro-batches.
+    if (result.payload().count() != 0) result.acquire(streams_.lane(true));
+    synchronize(streams_.lane(true));
+  }
+  throw_if_failed();
+}
+
+void StageLinks::throw_if_failed() const {
+  const auto check = [](const Communicator& handle) {
+    const GroupPair pair = Access::groups_of(handle);
+    for (Group* group : {pair.cpu.get(), pair.device.get()}) {
+      if (group->team().failed()) throw group->team().error({.kind = OpKind::exchange});
+    }
+  };
+  check(group_);
+  if (odd_links_) check(*odd_links_);
 }
 
 void StageLinks::send_result(Packet& result) {

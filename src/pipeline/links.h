@@ -30,7 +30,7 @@ class StageLinks {
   /// image of this call. `patience` is for the envelope.
   void exchange(bool with_next, Packet* out, Packet* in, std::optional<Milliseconds> patience = {});
 
-  /// Waits until the GPU has filled a result.
+  /// Waits until the GPU has filled a result, and throws if a transfer that it rests on has failed.
   void await(const Packet& result);
   void send_result(Packet& result);
   /// Does not wait for the first rank, which may be sending, so it opens the ring that the stages would form.
@@ -40,6 +40,7 @@ class StageLinks {
 
   /// Waits, with the deadline, for a stream and for all transfers on the GPU.
   void synchronize(Stream stream);
+  void throw_if_failed() const;
   /// Those that fail together.
   std::vector<Communicator> groups() const;
 

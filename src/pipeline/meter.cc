@@ -27,12 +27,13 @@ bool StageMeter::is_captured(Track track) const {
 StageMeter::Interval* StageMeter::begin(Track track, Total* total) {
   const Cuda* cuda = streams_.cuda();
   if (cuda == nullptr || track == Track::host) return nullptr;
-  if (tracer_ && !anchor_) {
-    idle_stream_ = cuda->make_stream();
-    anchor_ = cuda->make_event(true);
-    cuda->record(anchor_, idle_stream_.get());
+  // CUDA gives times as float milliseconds, which after an hour go in steps of 0.25.
+  if (tracer_ && (!anchor_.event || Clock::now() > anchor_.time + std::chrono::seconds(4))) {
+    if (!idle_stream_) idle_stream_ = cuda->make_stream();
+    anchor_.event = cuda->make_event(true);
+    cuda->record(anchor_.event, idle_stream_.get());
     cuda->synchronize(idle_stream_.get());
-    anchor_time_ = Clock::now();
+    anchor_.time = Clock::now();
   }
   const auto find_spare = [&] {
     return std::ranges::find(intervals_, Interval::State::spare, &Interval::state);
@@ -44,6 +45,7 @@ StageMeter::Interval* StageMeter::begin(Track track, Total* total) {
   interval.state = Interval::State::open;
   interval.track = track;
   interval.total = total;
+  interval.anchor = anchor_;
   cuda->record(interval.start, stream_of(track));
   return &interval;
 }
@@ -66,7 +68,8 @@ void StageMeter::collect() {
     const Total length = time_between(*streams_.cuda(), interval.start, interval.end);
     if (interval.total != nullptr) *interval.total += length;
     if (!tracer_) continue;
-    const TimePoint start = anchor_time_ + time_between(*streams_.cuda(), anchor_, interval.start);
+    const TimePoint start =
+        interval.anchor.time + time_between(*streams_.cuda(), interval.anchor.event, interval.start);
     tracer_->add_span({interval.span.name, "gpu_" + std::string(interval.span.category),
                        interval.span.arguments, start, start + length,
                        first_gpu_track + static_cast<int>(interval.track)});

@@ -48,6 +48,11 @@ class StageMeter {
   pipeline::StageStatistics totals;
 
  private:
+  /// An event and when it happened, which sets the GPU's clock by the host's.
+  struct Anchor {
+    Event event{};
+    TimePoint time{};
+  };
   struct Interval {
     enum class State { spare, open, pending };
 
@@ -57,6 +62,7 @@ class StageMeter {
     Track track = Track::computing;
     Total* total = nullptr;
     Span span{};
+    Anchor anchor{};
   };
 
   Stream stream_of(Track track) const;
@@ -68,10 +74,8 @@ class StageMeter {
   const StageStreams& streams_;
   std::shared_ptr<Tracer> tracer_;
   std::deque<Interval> intervals_;
-  // An event and when it happened, which sets the GPU's clock by the host's.
   OwnedStream idle_stream_;
-  Event anchor_;
-  TimePoint anchor_time_{};
+  Anchor anchor_;
 };
 
 }  // namespace collectives::detail

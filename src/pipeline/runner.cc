@@ -57,10 +57,9 @@ StageRunner::~StageRunner() {
 
 template <class Body>
 void StageRunner::guarded(const Body& body) {
-  Group& group = Access::cpu_group_of(group_);
-  group.refuse_if_forked();
+  Access::cpu_group_of(group_).refuse_if_forked();
   try {
-    if (group.team().failed()) throw group.team().error({.kind = OpKind::exchange});
+    links_.throw_if_failed();
     const auto scope = streams_.enter();
     body();
   } catch (...) {
@@ -186,6 +185,7 @@ std::span<const Tensors> StageRunner::run(std::span<const MicroBatch> batch) {
     }
     // Otherwise a stage could finish, and update its weights, from a batch that fails further on.
     const TimePoint start = Clock::now();
+    links_.throw_if_failed();
     group_.barrier();
     meter_.totals.waiting += Clock::now() - start;
     meter_.collect();

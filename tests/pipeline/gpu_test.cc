@@ -98,6 +98,34 @@ TEST_P(Pipelines, ReplayAStageAsAGraph) {
   });
 }
 
+TEST_P(Pipelines, GiveNoResultAfterTheDeviceGroupAloneHasFailed) {
+  // Like a model's last layer, it leaves its output on the CPU.
+  struct Chooser : pipeline::Layer {
+    void forward(const Context&, const Tensors&, Tensors& outputs) override {
+      before();
+      outputs.add(token);
+    }
+    std::function<void()> before;
+    std::vector<std::int32_t> token = {7};
+  };
+  run({}, [](GpuRank& self) {
+    const auto make = [&](const pipeline::LayerSetup& setup) {
+      auto layer = std::make_unique<Chooser>();
+      layer->before = [&self, last = setup.index == 1] {
+        if (last) self.world.device_group().abort();
+      };
+      return layer;
+    };
+    Pipeline stage(self.world, {{"first", make}, {"last", make}}, {{{1}, {1}}});
+    const Error error = error_of([&] {
+      if (self.rank != 0) return stage.serve();
+      stage.submit({});
+      stage.next_result();
+    });
+    expect_error(error, ErrorCode::aborted, {1});
+  });
+}
+
 TEST_P(Pipelines, NameAStageThatThrowsOrDies) {
   for (const bool dies : {false, true}) {
     run({.ranks = 3, .may_die = dies ? std::vector{1} : std::vector<int>()}, [&](GpuRank& self) {
