@@ -32,6 +32,7 @@ add_subdirectory(src/compute)
 add_subdirectory(src/pipeline)
 add_subdirectory(src/planner)
 add_subdirectory(src/models)
+add_subdirectory(src/checkpoint)
 
 add_subdirectory(tools)
 add_subdirectory(bench)

@@ -17,6 +17,7 @@ collectives_add_program(allreduce_bench sweep/main.cc)
 target_link_libraries(allreduce_bench PRIVATE bench_sweep collectives_launch collectives_rendezvous)
 
 add_subdirectory(compute)
+add_subdirectory(checkpoint)
 
 # The programs that bench/compare runs. The default build has them only beside the tests.
 collectives_add_layer(bench_loop contenders/distance.cc contenders/loop.cc)

@@ -1,0 +1,16 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(COLLECTIVES_ISAL REQUIRED QUIET IMPORTED_TARGET GLOBAL libisal)
+
+collectives_add_layer(collectives_checkpoint combination.cc erasure.cc)
+add_library(collectives::checkpoint ALIAS collectives_checkpoint)
+target_link_libraries(collectives_checkpoint
+  PUBLIC collectives_groups
+  PRIVATE collectives_compute PkgConfig::COLLECTIVES_ISAL)
+
+include("${PROJECT_SOURCE_DIR}/cmake/Kernels.cmake")
+if(TARGET collectives_kernels)
+  target_sources(collectives_checkpoint PRIVATE cuda/combiner.cc)
+  collectives_add_kernels(collectives_checkpoint collectives_checkpoint_kernels cuda/kernels.cu)
+else()
+  target_sources(collectives_checkpoint PRIVATE cuda/absent.cc)
+endif()
