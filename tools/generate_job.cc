@@ -9,6 +9,7 @@
 #include <cstdio>
 
 #include "commands.h"
+#include "core/config.h"
 #include "core/errors.h"
 #include "core/text.h"
 #include "core/thread.h"
@@ -120,12 +121,15 @@ int share_of_cores(GroupCoordinator& world) {
   return std::max(static_cast<int>(std::ssize(cores) / sharers), 1);
 }
 
-/// A rank whose GPU is missing joins without one, so that it can tell the others why it fails.
 GroupCoordinator join_with(const StageDevice& wanted) {
-  std::optional<Device> device = wanted.device;
-  if (device && device->is_cuda() && device->index() >= detail::load_cuda().device_count)
-    device = Device::cpu();
-  return init({.device = device});
+  if (wanted.device == Device::cpu()) {
+    // NCCL needs a GPU on every rank, even on one that computes on its CPU.
+    const bool needs_gpu = detail::Config::from_environment().device_backend == BackendKind::nccl;
+    return init({.device = needs_gpu ? std::nullopt : wanted.device});
+  }
+  // A rank whose GPU is missing joins without one, so that it can tell the others why it fails.
+  const bool is_missing = wanted.device && wanted.device->index() >= detail::load_cuda().device_count;
+  return init({.device = is_missing ? Device::cpu() : wanted.device});
 }
 
 compute::ComputeDevice open_stage_device(const StageDevice& wanted, Device of_group, int threads) {
@@ -139,7 +143,7 @@ compute::ComputeDevice open_stage_device(const StageDevice& wanted, Device of_gr
       return compute::ComputeDevice(Device::cpu(), options);
     }
   }
-  if (of_group.is_cuda()) return compute::ComputeDevice(of_group, options);
+  if (wanted.name == "cuda" && of_group.is_cuda()) return compute::ComputeDevice(of_group, options);
   return compute::ComputeDevice(wanted.name, options);
 }
 

@@ -91,6 +91,8 @@ struct BadInput {
   const char* patch = nullptr;
 };
 
+void PrintTo(const BadInput& input, std::ostream* out) { *out << input.name; }
+
 class GenerateRefuses : public ::testing::TestWithParam<BadInput> {};
 
 TEST_P(GenerateRefuses, OnEveryRank) {
@@ -153,7 +155,7 @@ std::vector<BadInput> bad_inputs() {
 }
 
 INSTANTIATE_TEST_SUITE_P(BadInputs, GenerateRefuses, ::testing::ValuesIn(bad_inputs()),
-                         [](const auto& about) { return about.param.name; });
+                         ::testing::PrintToStringParamName());
 
 TEST(GenerateCommand, RefusesWrongUsageOnce) {
   const SlowModel model;

@@ -13,6 +13,8 @@ struct GpuStages {
   bool is_emulated = false;
 };
 
+void PrintTo(const GpuStages& stages, std::ostream* out) { *out << stages.name; }
+
 class GenerateOnGpu : public ::testing::TestWithParam<GpuStages> {};
 
 TEST_P(GenerateOnGpu, AgreesWithTheCpu) {
@@ -63,16 +65,15 @@ TEST_P(GenerateOnGpu, AgreesWithTheCpu) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Emulated, GenerateOnGpu,
-                         ::testing::Values(GpuStages{"nccl", {"cuda", "cuda"}, "nccl", true},
-                                           GpuStages{"staged_mixed", {"cuda", "cpu", "cuda"}, "shm", true}),
-                         [](const auto& about) { return about.param.name; });
-INSTANTIATE_TEST_SUITE_P(Gpu, GenerateOnGpu,
-                         ::testing::Values(GpuStages{"alone", {"cuda"}, "auto"},
-                                           GpuStages{"nccl", {"cuda", "cuda", "cuda"}, "nccl"},
-                                           GpuStages{"nccl_mixed", {"cpu", "cuda"}, "nccl"},
-                                           GpuStages{"staged_mixed", {"cuda", "cuda", "cpu"}, "shm"}),
-                         [](const auto& about) { return about.param.name; });
+auto stage_layouts(bool is_emulated) {
+  return ::testing::Values(GpuStages{"alone", {"cuda"}, "auto", is_emulated},
+                           GpuStages{"nccl", {"cuda", "cuda", "cuda"}, "nccl", is_emulated},
+                           GpuStages{"nccl_mixed", {"cpu", "cuda"}, "nccl", is_emulated},
+                           GpuStages{"staged_mixed", {"cuda", "cuda", "cpu"}, "shm", is_emulated});
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, GenerateOnGpu, stage_layouts(true), ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Gpu, GenerateOnGpu, stage_layouts(false), ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace collectives::detail
