@@ -25,6 +25,12 @@ def decode_speed(report: Json) -> float:
     return float(report["decode"]["tokens_per_second"])
 
 
+def share_in_layers(report: Json) -> float:
+    """What is left is the cost of the hand-offs, and a change in the machine's speed hardly moves it."""
+    busy = sum(stage["busy_seconds"] for stage in report["stages"])
+    return float(busy / (report["prompt"]["seconds"] + report["decode"]["seconds"]))
+
+
 def memory_in_use(report: Json) -> float:
     """In MB, of the stage that needs most."""
     return float(
@@ -53,7 +59,8 @@ def measure_round(
     yield "prompt: 1 stage, 2 threads", ours.prompt(cores)["prompt"]["tokens_per_second"]
     if peer:
         for kind in peer.files:
-            yield from peer.speeds(cores, kind).items()
+            for phase, speed in peer.speeds(cores, kind).items():
+                yield f"{phase}: llama.cpp, {kind}", speed
     decode = ours.decode(cores, threads=2)
     yield "decode: 1 stage, 2 threads", decode_speed(decode)
     yield "GB/s: weights read by decode", decode_speed(decode) * decode["stages"][0]["weight_bytes"] / 1e9
@@ -67,11 +74,12 @@ def measure_round(
         name = "1 stage" if len(own_cores) == 1 else "2 stages"
         report = ours.decode(own_cores, "--stages", str(len(own_cores)))
         yield f"decode: one stream, {name} of 1 thread", decode_speed(report)
+        yield f"%: one stream's time in layers, {name}", 100 * share_in_layers(report)
         yield f"MB: peak less idle, {name}", memory_in_use(report)
 
 
 def ratios(samples: dict[str, list[float]]) -> list[Json]:
-    """Each compares a median of ours with the best median among the figures whose names start as given."""
+    """Each compares a figure of ours with the best of those whose names start as given."""
     medians = {name: statistics.median(values) for name, values in samples.items()}
     comparisons = [
         ("decode: 1 stage, 2 threads", "decode: llama.cpp", 1.0, None),
@@ -87,13 +95,15 @@ def ratios(samples: dict[str, list[float]]) -> list[Json]:
             for size in BATCH_SIZES
         ),
         ("decode: one stream, 2 stages of 1 thread", "decode: one stream, 1 stage", 0.97, None),
+        ("%: one stream's time in layers, 2 stages", "%: one stream's time in layers, 1 stage", None, None),
         ("MB: peak less idle, 2 stages", "MB: peak less idle, 1 stage", None, 0.6),
     ]
     rows = []
     for name, start, least, most in comparisons:
         if baselines := [other for other in medians if other.startswith(start)]:
             baseline = max(baselines, key=medians.__getitem__)
-            ratio = medians[name] / medians[baseline]
+            # Samples taken side by side share whatever else was slowing the machine.
+            ratio = statistics.median(a / b for a, b in zip(samples[name], samples[baseline], strict=True))
             rows.append(
                 {
                     "name": name,

@@ -82,8 +82,8 @@ class LlamaCpp:
     @staticmethod
     def install(model: Path, python: Path) -> "LlamaCpp":
         tree = installed("llama_cpp")
-        # A snapshot's folder is named after its revision; any other folder is told apart by its files' ages.
-        newest = max(file.stat().st_mtime_ns for file in model.iterdir())
+        # A snapshot's folder is named after its revision; any other folder is told apart by its weights' age.
+        newest = max(file.stat().st_mtime_ns for file in model.glob("*.safetensors"))
         files = {kind: tree / "models" / f"{model.name}-{newest}-{kind}.gguf" for kind in ("f16", "bf16")}
         for kind, file in files.items():
             if not file.exists():
@@ -95,26 +95,8 @@ class LlamaCpp:
         return LlamaCpp(tree, files)
 
     def speeds(self, cores: list[int], kind: str) -> dict[str, float]:
-        """Tokens per second, by phase and setting."""
-        command = [
-            str(self.tree / "build/bin/llama-bench"),
-            "--model",
-            str(self.files[kind]),
-            "--output",
-            "json",
-        ]
-        command += [
-            "--n-prompt",
-            str(PROMPT_TOKENS),
-            "--n-gen",
-            str(DECODE_TOKENS),
-            "--threads",
-            str(len(cores)),
-        ]
-        command += ["--repetitions", "1", "--flash-attn", "on,off"]
-        speeds = {}
-        for test in json.loads(output_of(command, cores)):
-            phase = "prompt" if test["n_prompt"] else "decode"
-            attention = "flash attention" if test["flash_attn"] else "plain attention"
-            speeds[f"{phase}: llama.cpp, {kind}, {attention}"] = test["avg_ts"]
-        return speeds
+        """Tokens per second, by phase."""
+        program = [str(self.tree / "build/bin/llama-bench"), "--model", str(self.files[kind])]
+        flags = f"-p {PROMPT_TOKENS} -n {DECODE_TOKENS} --threads {len(cores)} --repetitions 1 --output json"
+        tests = json.loads(output_of(program + flags.split(), cores))
+        return {"prompt" if test["n_prompt"] else "decode": test["avg_ts"] for test in tests}
