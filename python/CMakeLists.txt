@@ -1,0 +1,43 @@
+# The extension module. pip builds this folder as a project of its own, and tests/python adds it to the
+# checkout's build.
+cmake_minimum_required(VERSION 3.25)
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  project(collectives_python LANGUAGES CXX)
+  include(Standalone.cmake)
+endif()
+
+add_library(collectives_torch MODULE
+  src/backend.cc src/call_queue.cc src/engine.cc src/errors.cc src/interpreter.cc src/module.cc
+  src/operations.cc src/tensors.cc src/transfers.cc src/work.cc src/world.cc)
+target_compile_features(collectives_torch PRIVATE cxx_std_20)
+target_compile_options(collectives_torch PRIVATE
+  -Wall -Wextra -Wshadow $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-subobject-linkage>
+  $<$<BOOL:${COLLECTIVES_WERROR}>:-Werror>)
+target_include_directories(collectives_torch SYSTEM PRIVATE ${torch_headers})
+
+set(package "${CMAKE_CURRENT_BINARY_DIR}/collectives")
+set_target_properties(collectives_torch PROPERTIES
+  PREFIX "" OUTPUT_NAME _c10d SUFFIX "${torch_module_suffix}" LIBRARY_OUTPUT_DIRECTORY "${package}"
+  CXX_EXTENSIONS OFF CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
+  # PyTorch's headers take most of the time, so they are read once.
+  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+  LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map")
+
+# libtorch exports a newer Gloo under the same names. The loader searches a module's libraries in this order,
+# so with ours first, we and our Gloo bind to it. libtorch was loaded earlier, and stays with its own.
+find_package(Gloo CONFIG REQUIRED)
+target_link_options(collectives_torch PRIVATE
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map"
+  "LINKER:--push-state,--no-as-needed,$<TARGET_LINKER_FILE:gloo>,--pop-state")
+target_link_libraries(collectives_torch PRIVATE collectives::collectives ${torch_libraries})
+
+# With these the build folder holds a package that can be imported.
+file(CONFIGURE OUTPUT "${package}/torch-version.txt" CONTENT "${torch_version}")
+foreach(file __init__.py _loader.py torch.py)
+  configure_file(collectives/${file} "${package}/${file}" COPYONLY)
+endforeach()
+
+if(SKBUILD)
+  install(TARGETS collectives_torch LIBRARY DESTINATION collectives COMPONENT python)
+  install(FILES "${package}/torch-version.txt" DESTINATION collectives COMPONENT python)
+endif()

@@ -1,0 +1,27 @@
+# collectives_find_torch(PYTHON...): sets torch_python, torch_version, torch_module_suffix, torch_libraries and
+# torch_headers from the first of these interpreters that has PyTorch. Without one, torch_python is empty.
+function(collectives_find_torch)
+  set(torch_python "" PARENT_SCOPE)
+  set(environment "")
+  if(SKBUILD)
+    # pip isolates a build through these two. Without them the interpreter sees the user's packages again, and
+    # so the PyTorch that the module will run under.
+    if(DEFINED ENV{PYTHONNOUSERSITE} AND "$ENV{PYTHONPATH}" MATCHES "pip-build-env")
+      set(environment --unset=PYTHONPATH --unset=PYTHONNOUSERSITE)
+    endif()
+  endif()
+  foreach(python IN LISTS ARGN)
+    execute_process(
+      COMMAND "${CMAKE_COMMAND}" -E env ${environment} "${python}" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/find_torch.py"
+      OUTPUT_VARIABLE found RESULT_VARIABLE failed ERROR_QUIET)
+    if(NOT failed)
+      list(POP_FRONT found version suffix folder)
+      set(torch_python "${python}" PARENT_SCOPE)
+      set(torch_version "${version}" PARENT_SCOPE)
+      set(torch_module_suffix "${suffix}" PARENT_SCOPE)
+      set(torch_libraries "${folder}/libtorch_cpu.so" "${folder}/libc10.so" PARENT_SCOPE)
+      set(torch_headers "${found}" PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+endfunction()

@@ -1,0 +1,1 @@
+"""Fast, checked collective communication. `import collectives.torch` adds it to torch.distributed."""

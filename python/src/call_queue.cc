@@ -1,0 +1,105 @@
+#include "call_queue.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <pthread.h>
+
+#include "errors.h"
+#include "interpreter.h"
+
+namespace collectives::pytorch {
+
+std::exception_ptr CallQueue::attempt(const Call& call, const CallOptions& options) noexcept {
+  try {
+    // Collectives write to parameters and to inference tensors, behind autograd's back.
+    const at::AutoDispatchBelowADInplaceOrView unrecorded;
+    call(*group_, options);
+    return nullptr;
+  } catch (...) {
+    return translate(std::current_exception(), note_);
+  }
+}
+
+template <class Body>
+void CallQueue::in_turn(std::unique_lock<std::mutex>& lock, const Body& body) {
+  const std::thread::id outer = std::exchange(runner_, std::this_thread::get_id());
+  lock.unlock();
+  body();
+  lock.lock();
+  runner_ = outer;
+  if (closed_ || !entries_.empty()) changed_.notify_all();
+}
+
+void CallQueue::run_first(std::unique_lock<std::mutex>& lock) {
+  Entry entry = std::move(entries_.front());
+  entries_.pop_front();
+  in_turn(lock, [&] {
+    // The tensors are dropped here, without the lock, because that can take the GIL.
+    const std::exception_ptr error = attempt(std::exchange(entry.call, nullptr), entry.options);
+    std::exchange(entry.work, {})->complete(error);
+  });
+}
+
+bool CallQueue::try_call(const Call& call, const CallOptions& options) {
+  std::unique_lock lock(mutex_);
+  if (runner_ != std::this_thread::get_id() && (closed_ || !idle())) return false;
+  std::exception_ptr error;
+  in_turn(lock, [&] { error = attempt(call, options); });
+  lock.unlock();
+  if (error) throw_to_caller(error);
+  return true;
+}
+
+void CallQueue::submit(Call call, const CallOptions& options, WorkPtr work) {
+  std::unique_lock lock(mutex_);
+  if (runner_ == std::this_thread::get_id()) {
+    entries_.push_front({std::move(call), options, std::move(work)});
+    return run_first(lock);
+  }
+  require(!closed_, "the process group has been destroyed");
+  if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
+  entries_.push_back({std::move(call), options, std::move(work)});
+  lock.unlock();
+  changed_.notify_all();
+}
+
+void CallQueue::help(TorchWork& work) {
+  std::unique_lock lock(mutex_);
+  const auto may_run = [this] {
+    return runner_ == std::thread::id() || runner_ == std::this_thread::get_id();
+  };
+  while (!entries_.empty() && may_run() && !work.isCompleted()) run_first(lock);
+}
+
+void CallQueue::serve() {
+  ::pthread_setname_np(::pthread_self(), "coll-torch");
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [this] { return runner_ == std::thread::id() && (closed_ || !entries_.empty()); });
+    if (entries_.empty()) return;
+    run_first(lock);
+  }
+}
+
+bool CallQueue::busy() {
+  const std::lock_guard lock(mutex_);
+  return !idle();
+}
+
+void CallQueue::abort() {
+  const std::lock_guard lock(mutex_);
+  if (group_) group_->abort();
+}
+
+void CallQueue::close(Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  changed_.notify_all();
+  const auto done = [this] { return idle(); };
+  if (deadline && !changed_.wait_until(lock, *deadline, done)) group_->abort();
+  changed_.wait(lock, done);
+  const std::optional<ProcessGroup> last_handle = std::exchange(group_, std::nullopt);
+  lock.unlock();
+  if (thread_.joinable()) thread_.join();
+}
+
+}  // namespace collectives::pytorch

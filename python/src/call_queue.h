@@ -1,0 +1,60 @@
+#pragma once
+
+#include <collectives/group.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "operations.h"
+#include "work.h"
+
+namespace collectives::pytorch {
+
+/// Makes a group's collectives one at a time, in the order in which any threads submit them. A call runs on
+/// a thread that would otherwise wait for it, if there is one, and else on the queue's own.
+///
+/// A future's callback runs in the turn of its call, and so do the calls that it makes. They thus come before
+/// whatever was submitted after the callback was attached, on every rank, whichever thread ran it.
+class CallQueue {
+ public:
+  CallQueue(const ProcessGroup& group, std::string note) : group_(group), note_(std::move(note)) {}
+
+  /// Makes the call on this thread, unless others are ahead of it.
+  bool try_call(const Call& call, const CallOptions& options);
+  void submit(Call call, const CallOptions& options, WorkPtr work);
+  /// Makes the calls up to `work`'s, unless another thread is at it.
+  void help(TorchWork& work);
+
+  bool busy();
+  void abort();
+  /// Refuses further calls, aborts those that are not done by the deadline, and leaves the group.
+  void close(Deadline deadline);
+
+ private:
+  struct Entry {
+    Call call;
+    CallOptions options;
+    WorkPtr work;
+  };
+
+  bool idle() const { return runner_ == std::thread::id() && entries_.empty(); }
+  std::exception_ptr attempt(const Call& call, const CallOptions& options) noexcept;
+  /// Takes the turn, and runs `body` without the lock.
+  template <class Body>
+  void in_turn(std::unique_lock<std::mutex>& lock, const Body& body);
+  void run_first(std::unique_lock<std::mutex>& lock);
+  void serve();
+
+  std::optional<ProcessGroup> group_;
+  std::string note_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Entry> entries_;
+  std::thread::id runner_;  // the thread whose turn it is
+  bool closed_ = false;
+  std::thread thread_;
+};
+
+}  // namespace collectives::pytorch

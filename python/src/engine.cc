@@ -1,0 +1,69 @@
+#include "engine.h"
+
+#include <unistd.h>
+
+#include "errors.h"
+#include "interpreter.h"
+
+namespace collectives::pytorch {
+
+Engine::Engine(std::shared_ptr<World> world, const ProcessGroup& collectives,
+               const ProcessGroup& point_to_point, const std::string& note)
+    : process_(::getpid()),
+      ranks_(collectives.ranks()),
+      rank_(collectives.rank()),
+      transport_(collectives.backend_name()),
+      world_(std::move(world)),
+      calls_(collectives, note),
+      transfers_(std::make_shared<Transfers>(point_to_point, note)) {}
+
+void Engine::call(Call call, const CallOptions& options) {
+  if (calls_.try_call(call, options)) return;
+  const auto work =
+      c10::make_intrusive<TorchWork>(rank_, c10d::OpType::UNKNOWN, nullptr, std::vector<Tensors>());
+  submit(std::move(call), options, work);
+  work->wait(kNoTimeout);
+}
+
+void Engine::submit(Call call, const CallOptions& options, const WorkPtr& work) {
+  require(::getpid() == process_, "a forked child cannot use its parent's process group");
+  work->drive = [engine = weak_from_this(), &mine = *work](Deadline deadline) {
+    // A call cannot be left half-way, so a wait with a deadline makes none.
+    if (const auto alive = engine.lock(); alive && !deadline) alive->calls_.help(mine);
+  };
+  calls_.submit(std::move(call), options, work);
+}
+
+std::shared_ptr<World> Engine::world() {
+  const std::lock_guard lock(world_mutex_);
+  require(world_ != nullptr, "the process group has been destroyed");
+  return world_;
+}
+
+void Engine::abort() {
+  calls_.abort();
+  transfers_->abort();
+}
+
+void Engine::close(Deadline deadline) {
+  if (::getpid() != process_) {
+    // The threads are not in this process, so they can never be joined.
+    static auto* const inherited = new std::vector<std::shared_ptr<Engine>>;
+    inherited->push_back(shared_from_this());
+    return;
+  }
+  if (TorchWork::in_callback()) {
+    // The operation that is calling back has to finish first.
+    std::thread([self = shared_from_this(), deadline] { self->close(deadline); }).detach();
+    return;
+  }
+  const WithoutGil released;
+  const std::lock_guard closing(closing_);
+  calls_.close(deadline);
+  transfers_->close(*(deadline ? deadline : short_deadline()));
+  std::shared_ptr<World> last_use;
+  const std::lock_guard lock(world_mutex_);
+  last_use.swap(world_);
+}
+
+}  // namespace collectives::pytorch

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include "call_queue.h"
+#include "transfers.h"
+#include "world.h"
+
+namespace collectives::pytorch {
+
+/// What runs one process group. Transfers have a library group to themselves, because in PyTorch they do not
+/// wait for the collectives that were issued before them.
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  Engine(std::shared_ptr<World> world, const ProcessGroup& collectives, const ProcessGroup& point_to_point,
+         const std::string& note);
+
+  /// For operations that nobody is going to wait for.
+  static Deadline short_deadline() { return std::chrono::steady_clock::now() + std::chrono::seconds(2); }
+
+  /// Returns once the call has finished.
+  void call(Call call, const CallOptions& options);
+  void submit(Call call, const CallOptions& options, const WorkPtr& work);
+  Transfers& transfers() { return *transfers_; }
+
+  /// Throws once the engine is closed.
+  std::shared_ptr<World> world();
+  /// The members' ranks in the world.
+  const std::vector<int>& ranks() const { return ranks_; }
+  int rank() const { return rank_; }
+  const std::string& transport() const { return transport_; }
+
+  bool busy() { return calls_.busy() || transfers_->busy(); }
+  void abort();
+  /// Leaves the group. Collectives have until the deadline. Transfers have at most the short one, since a
+  /// receive that was posted just in case would never end.
+  void close(Deadline deadline);
+
+ private:
+  pid_t process_;
+  std::vector<int> ranks_;
+  int rank_;
+  std::string transport_;
+  std::mutex world_mutex_;
+  std::shared_ptr<World> world_;
+  CallQueue calls_;
+  std::shared_ptr<Transfers> transfers_;
+  std::mutex closing_;
+};
+
+}  // namespace collectives::pytorch

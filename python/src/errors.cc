@@ -1,0 +1,20 @@
+#include "errors.h"
+
+#include <collectives/error.h>
+
+namespace collectives::pytorch {
+
+std::exception_ptr translate(const std::exception_ptr& error, const std::string& note) {
+  if (!error) return nullptr;
+  try {
+    try {
+      std::rethrow_exception(error);
+    } catch (const Error& ours) {
+      fail(ours.what(), note);
+    }
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+}  // namespace collectives::pytorch

@@ -1,0 +1,112 @@
+#include "transfers.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <collectives/error.h>
+
+#include "errors.h"
+
+namespace collectives::pytorch {
+
+struct Transfers::Entry {
+  /// Returns whether the transfer has ended.
+  bool wait(Deadline deadline) {
+    try {
+      if (deadline) return transfer.wait_for(*deadline - std::chrono::steady_clock::now());
+      transfer.wait();
+    } catch (const Error&) {
+      // The work already has this error.
+    }
+    return true;
+  }
+
+  at::Tensor tensor;
+  std::optional<Packed> data;
+  WorkPtr work;
+  Work transfer;  // last, because dropping it waits for the callback, which uses the others
+};
+
+WorkPtr Transfers::post(c10d::OpType direction, const at::Tensor& tensor, int peer, int tag,
+                        const CallOptions& options) {
+  check_tensors(tensor, tensor.scalar_type());
+  forget_finished();
+  const bool sends = direction == c10d::OpType::SEND;
+  const Wire wire = wire_of(tensor.scalar_type());
+  const auto entry = std::make_shared<Entry>();
+  entry->tensor = tensor;
+  {
+    const at::AutoDispatchBelowADInplaceOrView unrecorded;
+    entry->data = sends ? Packed::input(entry->tensor, wire) : Packed::output(entry->tensor, wire);
+  }
+
+  const std::lock_guard one_at_a_time(posting_);
+  std::optional<ProcessGroup> open = group();
+  require(open.has_value(), "the process group has been destroyed");
+  entry->work =
+      c10::make_intrusive<TorchWork>(open->rank(), direction, sends ? "collectives:send" : "collectives:recv",
+                                     std::vector<Tensors>{{tensor}});
+  if (!sends) entry->work->source = peer;
+  entry->work->drive = [list = weak_from_this(), mine = std::weak_ptr(entry)](Deadline deadline) {
+    if (const auto unfinished = mine.lock()) unfinished->wait(deadline);
+    if (const auto alive = list.lock()) alive->forget_finished();
+  };
+  try {
+    const Buffer buffer = entry->data->buffer();
+    entry->transfer =
+        sends ? open->isend(buffer, peer, tag, options) : open->irecv(buffer, peer, tag, options);
+  } catch (const Error& error) {
+    fail(error.what(), note_);
+  }
+  entry->transfer.on_completion([this, &ended = *entry, sends](std::exception_ptr error) {
+    try {
+      const at::AutoDispatchBelowADInplaceOrView unrecorded;
+      if (!error && !sends) ended.data->unpack();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    ended.work->complete(translate(error, note_));
+  });
+  const std::lock_guard lock(mutex_);
+  entries_.push_back(entry);
+  return entry->work;
+}
+
+std::optional<ProcessGroup> Transfers::group() {
+  const std::lock_guard lock(mutex_);
+  return group_;
+}
+
+void Transfers::forget_finished() {
+  decltype(entries_) finished;
+  const std::lock_guard lock(mutex_);
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    const auto entry = next++;
+    if ((*entry)->work->isCompleted()) finished.splice(finished.end(), entries_, entry);
+  }
+}
+
+bool Transfers::busy() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(entries_, [](const auto& entry) { return !entry->work->isCompleted(); });
+}
+
+void Transfers::abort() {
+  if (auto open = group()) open->abort();
+}
+
+void Transfers::close(std::chrono::steady_clock::time_point deadline) {
+  std::optional<ProcessGroup> last_handle;
+  decltype(entries_) left;
+  {
+    const std::lock_guard no_posts(posting_);
+    const std::lock_guard lock(mutex_);
+    last_handle = std::exchange(group_, std::nullopt);
+    left.swap(entries_);
+  }
+  for (const auto& entry : left) {
+    if (entry->wait(deadline)) continue;
+    last_handle->abort();
+    entry->wait({});
+  }
+}
+
+}  // namespace collectives::pytorch

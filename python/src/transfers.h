@@ -1,0 +1,42 @@
+#pragma once
+
+#include <collectives/group.h>
+
+#include <list>
+#include <memory>
+#include <mutex>
+
+#include "work.h"
+
+namespace collectives::pytorch {
+
+/// A group's sends and receives. It keeps their tensors until they have finished.
+class Transfers : public std::enable_shared_from_this<Transfers> {
+ public:
+  Transfers(const ProcessGroup& group, std::string note) : group_(group), note_(std::move(note)) {}
+
+  WorkPtr post(c10d::OpType direction, const at::Tensor& tensor, int peer, int tag,
+               const CallOptions& options);
+
+  bool busy();
+  void abort();
+  /// Refuses further transfers, aborts those that are not done by the deadline, and leaves the group.
+  void close(std::chrono::steady_clock::time_point deadline);
+
+ private:
+  struct Entry;
+
+  std::optional<ProcessGroup> group();
+  void forget_finished();
+
+  std::optional<ProcessGroup> group_;
+  std::string note_;
+  /// The library takes one submitter at a time. Posting can finish an earlier transfer, whose callback may
+  /// post.
+  std::recursive_mutex posting_;
+  /// For `group_` and `entries_`. Nothing that can take the GIL happens under it.
+  std::mutex mutex_;
+  std::list<std::shared_ptr<Entry>> entries_;
+};
+
+}  // namespace collectives::pytorch

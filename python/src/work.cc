@@ -1,0 +1,65 @@
+#include "work.h"
+
+#include "errors.h"
+#include "interpreter.h"
+
+namespace collectives::pytorch {
+namespace {
+
+thread_local int callback_depth = 0;
+
+}  // namespace
+
+TorchWork::TorchWork(int rank, c10d::OpType type, const char* title, std::vector<Tensors> results)
+    : c10d::Work(rank, type, title), title_(title), results_(std::move(results)) {
+  if (results_.empty()) results_.emplace_back();
+  const auto list = c10::ListType::ofTensors();
+  future_ =
+      c10::make_intrusive<c10::ivalue::Future>(results_.size() == 1 ? list : c10::ListType::create(list));
+}
+
+bool TorchWork::wait(std::chrono::milliseconds timeout) {
+  constexpr std::chrono::milliseconds longest = std::chrono::years(100);
+  const WithoutGil released;
+  answer_interrupt();
+  Deadline deadline;
+  if (timeout > kNoTimeout) deadline = std::chrono::steady_clock::now() + std::min(timeout, longest);
+  if (drive) drive(deadline);
+  std::unique_lock lock(mutex_);
+  const auto finished = [this] { return completed_; };
+  if (!deadline) {
+    cv_.wait(lock, finished);
+  } else if (!cv_.wait_until(lock, *deadline, finished)) {
+    fail("the wait for ", title_, " timed out after ", timeout.count(),
+         " ms; the operation is still in flight");
+  }
+  lock.unlock();
+  if (exception_) throw_to_caller(exception_);
+  synchronize();
+  return true;
+}
+
+Tensors TorchWork::result() {
+  require(isCompleted(), "the work has not finished; call wait() before result()");
+  return results_[0];
+}
+
+int TorchWork::sourceRank() const {
+  require(source.has_value(), "only a receive has a source rank");
+  return *source;
+}
+
+void TorchWork::complete(const std::exception_ptr& error) {
+  ++callback_depth;
+  if (error) {
+    future_->setError(error);
+  } else {
+    future_->markCompleted(results_.size() == 1 ? c10::IValue(results_[0]) : c10::IValue(results_));
+  }
+  --callback_depth;
+  finish(error);
+}
+
+bool TorchWork::in_callback() { return callback_depth > 0; }
+
+}  // namespace collectives::pytorch

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <chrono>
+#include <functional>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "tensors.h"
+
+namespace collectives::pytorch {
+
+/// Unset for a wait that only the operation's own timeout ends.
+using Deadline = std::optional<std::chrono::steady_clock::time_point>;
+
+/// An operation in flight, as PyTorch sees it. Unlike the library's Work, it can be dropped at any time.
+class TorchWork final : public c10d::Work {
+ public:
+  /// `title` is for PyTorch's profiler. The future's value is the one list of `results`, or else all lists.
+  TorchWork(int rank, c10d::OpType type, const char* title, std::vector<Tensors> results);
+
+  bool wait(std::chrono::milliseconds timeout) override;
+  Tensors result() override;
+  int sourceRank() const override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+
+  /// Runs the future's callbacks, and then ends the waits.
+  void complete(const std::exception_ptr& error);
+  /// Whether this thread is inside complete(), of any work.
+  static bool in_callback();
+
+  // These are set before any other thread sees the work.
+  /// Lets a waiting thread move the operation along. It may return before the operation has finished.
+  std::function<void(Deadline)> drive;
+  std::optional<int> source;
+
+ private:
+  const char* title_;
+  std::vector<Tensors> results_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+using WorkPtr = c10::intrusive_ptr<TorchWork>;
+
+}  // namespace collectives::pytorch
