@@ -22,6 +22,8 @@ void add_doctor_command(CLI::App& app);
 /// Takes its prompts out of `arguments`, the command line that is about to be parsed.
 void add_generate_command(CLI::App& app, std::vector<std::string>& arguments);
 
+void add_plan_command(CLI::App& app);
+
 /// Writes "collectives: <text>" to stderr.
 void say(std::string_view text) noexcept;
 

@@ -65,7 +65,7 @@ struct PlanChoice {
 };
 
 /// Chooses the split and each layer's recompute mode, for up to 1000 body layers. If nothing fits, throws
-/// invalid_argument naming the stage that is short and the least memory that would do.
+/// `unavailable`, naming the stage that is short and the least memory that would do.
 PlanChoice choose_plan(const LayerCosts& costs, const PlanRequest& request);
 
 /// Times the steps that a Pipeline would take. `stages` is empty or has an entry for each of the plan's.

@@ -1,0 +1,90 @@
+#include <gtest/gtest.h>
+
+#include "planner/slow_planner.h"
+
+namespace collectives::pipeline::test {
+namespace {
+
+std::string file_with(const std::string& fields) {
+  return R"({"layers_description": [{"name": "Block", "type": "BODY", "nb_layer": 2, )" + fields + "}]}";
+}
+
+std::string why_unreadable(const std::string& text) {
+  return refusal([&] { parse_layer_costs(text, "costs.json"); });
+}
+
+TEST(LayerCostFiles, OfferTheModesThatHaveMemoryAndFillInTheirTimes) {
+  const LayerCost layer =
+      parse_layer_costs("\xef\xbb\xbf" + file_with(R"("time": 100, "forward_time": 90, "other": [],
+      "memory_select_rec": 4, "memory_select_comm": 3, "memory_both_comm_select": 2, "recompute_time": 1)"))
+          .layers[0];
+  EXPECT_TRUE(layer.forward_time == 90 && layer.backward_time == 200 && !layer.activation_memory);
+  EXPECT_TRUE(layer.recompute == (std::map<Recompute, RecomputeCost>{{Recompute::selective, {208, 4}},
+                                                                     {Recompute::communication, {225, 3}},
+                                                                     {Recompute::both, {233, 2}}}));
+
+  const auto full_time = [](const std::string& field) {
+    const LayerCosts costs = parse_layer_costs(file_with(R"("time": 10, "memory_recompute": 1)" + field));
+    return costs.layers[0].recompute.at(Recompute::full).backward_time;
+  };
+  EXPECT_EQ(full_time(""), 30);
+  EXPECT_EQ(full_time(R"(, "recompute_coef": 1)"), 40);
+  EXPECT_EQ(full_time(R"(, "recompute_coef": 1, "recompute_time": 7)"), 7);
+  EXPECT_EQ(full_time(R"(, "recompute_time ": 8)"), 8);
+}
+
+TEST(LayerCostFiles, AreReadAsTheyWereWritten) {
+  for (unsigned seed = 0; seed < 50; ++seed) {
+    LayerCosts costs = random_problem(seed).costs;
+    costs.name = "a \"b\" \\ NaN [\n\\";
+    costs.stage_speeds = {1, 0.3};
+    costs.analysis = R"({"clock":"host","steps":[1,2]})";
+    const std::string text = to_json(costs);
+    EXPECT_TRUE(parse_layer_costs(text) == costs) << text;
+    EXPECT_PRED2(contains, text, R"("version": 1)");
+  }
+}
+
+TEST(LayerCostFiles, NameTheLayerAndTheFieldOfABadCost) {
+  for (const std::string field :
+       {"time", "forward_time", "backward_time", "backward_coef", "memory_parameter", "memory_activation",
+        "memory_recompute", "select_rec_time", "output_bytes"}) {
+    for (const char* value :
+         {"-1", "\"5\"", "null", "true", "[1]", "NaN", "Infinity", "-Infinity", "1e999", "1e31"}) {
+      const std::string others = field == "time" ? "" : R"("time": 1, )";
+      EXPECT_PRED2(contains, why_unreadable(file_with(others + '"' + field + "\": " + value)),
+                   field + R"( of layer "Block" is )");
+    }
+  }
+  EXPECT_EQ(
+      why_unreadable(file_with(R"("forward_time": 1)")),
+      R"(the layer-cost file "costs.json" is wrong: time of layer "Block" is missing, but must be a number from 0 to 1e30)");
+  EXPECT_PRED2(contains, refusal([] { to_json(LayerCosts{.layers = {{.name = "x", .forward_time = NAN}}}); }),
+               R"(time of layer "x" is nan)");
+}
+
+TEST(LayerCostFiles, SayWhatElseIsWrong) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"", "not JSON"},
+      {"{\"a\": \"\\", "not JSON"},
+      {"[]", "the top level is an array"},
+      {"{}", "layers_description is missing"},
+      {std::string("{}\0x", 4), "byte 2 is zero"},
+      {std::string(100000, '['), "nests more than 64 deep"},
+      {R"({"version": 2})", "version is 2, but must be 1"},
+      {R"({"layers_description": []})", "is empty"},
+      {R"({"layers_description": [{}]})", "name of layers_description[0] is missing"},
+      {R"({"layers_description": [{"name": "x", "type": "LEG"}]})", "one of: HEAD, BODY, TAIL"},
+      {R"({"layers_description": [{"name": "x", "type": "body", "time": 1}]})",
+       "nb_layer of layer \"x\" is missing"},
+      {R"({"layers_description": [{"name": "x", "type": "HEAD", "nb_layer": 1.5}]})",
+       "is 1.5, but must be a whole"},
+      {file_with(R"("time": 1, "forward_times": [1])"), "has 1 times, but nb_layer is 2"},
+      {file_with(R"("time": 1, "backward_times": [1, -2])"), R"(backward_times[1] of layer "Block" is -2)"}};
+  for (const auto& [text, reason] : cases) EXPECT_PRED2(contains, why_unreadable(text), reason);
+  EXPECT_PRED2(contains, refusal([] { load_layer_costs("/"); }),
+               R"(cannot read the layer-cost file "/": Is a directory)");
+}
+
+}  // namespace
+}  // namespace collectives::pipeline::test

@@ -1,0 +1,27 @@
+// The forms in which `collectives plan` prints a plan.
+#pragma once
+
+#include <collectives/planner.h>
+
+#include <string>
+#include <vector>
+
+namespace collectives::tools {
+
+struct PlanReport {
+  pipeline::LayerCosts costs;
+  pipeline::PlanRequest request;
+  pipeline::PlanChoice choice;
+  /// False for a split that the user gave, of which no bound is known.
+  bool was_searched = true;
+};
+
+std::string plan_as_table(const PlanReport& report);
+/// A plan file, with the figures added.
+std::string plan_as_json(const PlanReport& report);
+
+std::string plan_for_vllm(const pipeline::Plan& plan);
+/// Says on stderr if the lists cannot give each layer exactly its mode.
+std::string plan_for_mindformers(const pipeline::Plan& plan);
+
+}  // namespace collectives::tools
