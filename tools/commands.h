@@ -19,6 +19,8 @@ void add_run_command(CLI::App& app, std::vector<std::string> program);
 
 void add_doctor_command(CLI::App& app);
 
+void add_analyze_command(CLI::App& app);
+
 /// Takes its prompts out of `arguments`, the command line that is about to be parsed.
 void add_generate_command(CLI::App& app, std::vector<std::string>& arguments);
 

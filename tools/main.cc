@@ -31,6 +31,7 @@ int dispatch(std::vector<std::string> arguments) {
   add_run_command(app, take_program(arguments));
   add_doctor_command(app);
   add_generate_command(app, arguments);
+  add_analyze_command(app);
   add_plan_command(app);
 
   try {

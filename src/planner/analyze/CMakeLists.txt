@@ -1,0 +1,14 @@
+find_package(simdjson CONFIG REQUIRED)
+find_package(ZLIB REQUIRED)
+
+# Part of collectives::pipeline. It has a target of its own so that the fuzzer can ask for its sources.
+add_library(collectives_analyze OBJECT
+  analyze.cc arrange.cc autograd.cc choice.cc event.cc event_parser.cc files.cc join.cc labels.cc measure.cc names.cc
+  rank_costs.cc recorded.cc steps.cc trace.cc trace_input.cc trace_reader.cc)
+collectives_configure(collectives_analyze)
+set_target_properties(collectives_analyze PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(collectives_analyze PRIVATE
+  collectives_core nlohmann_json::nlohmann_json simdjson::simdjson ZLIB::ZLIB)
+
+target_sources(collectives_pipeline PRIVATE $<TARGET_OBJECTS:collectives_analyze>)
+target_link_libraries(collectives_pipeline PRIVATE simdjson::simdjson ZLIB::ZLIB)

@@ -1,0 +1,134 @@
+#include "planner/analyze/autograd.h"
+
+#include <algorithm>
+#include <numeric>
+#include <tuple>
+#include <utility>
+
+namespace collectives::detail {
+namespace {
+
+std::pair<ThreadId, Nanos> thread_and_time(const Moment& moment) { return {moment.thread, moment.time}; }
+std::pair<std::int64_t, Nanos> id_and_time(const Moment& moment) { return {moment.id, moment.time}; }
+
+/// Looks calls up by thread and time.
+class CallIndex {
+ public:
+  explicit CallIndex(LayerCalls calls) : calls_(calls), order_(calls.size()) {
+    std::iota(order_.begin(), order_.end(), 0);
+    std::ranges::sort(order_, {}, [&](std::uint32_t call) { return key(call); });
+  }
+
+  /// The call that was running, or -1.
+  std::int64_t at(ThreadId thread, Nanos time) const {
+    const auto after = std::ranges::upper_bound(order_, std::pair(thread, time), {},
+                                                [&](std::uint32_t call) { return key(call); });
+    if (after == order_.begin()) return -1;
+    const NamedSpan& call = calls_[*std::prev(after)];
+    return call.thread == thread && time < call.end() ? std::int64_t{*std::prev(after)} : -1;
+  }
+
+  /// The calls that start in [start, end).
+  std::span<const std::uint32_t> within(ThreadId thread, Nanos start, Nanos end) const {
+    const auto bound = [&](Nanos time) {
+      return std::ranges::lower_bound(order_, std::pair(thread, time), {},
+                                      [&](std::uint32_t call) { return key(call); });
+    };
+    return {bound(start), bound(end)};
+  }
+
+ private:
+  std::pair<ThreadId, Nanos> key(std::uint32_t call) const {
+    return {calls_[call].thread, calls_[call].start};
+  }
+
+  LayerCalls calls_;
+  std::vector<std::uint32_t> order_;
+};
+
+}  // namespace
+
+DeviceTimes::DeviceTimes(Trace& trace) : launches_(std::exchange(trace.launches, {})) {
+  std::deque<DeviceWork> work = std::exchange(trace.device_work, {});
+  std::ranges::sort(work, {}, &DeviceWork::correlation);
+  std::ranges::sort(launches_, {}, id_and_time);
+  // A runtime call and the driver call inside it may share an id. The first takes the work.
+  for (Moment& launch : launches_) {
+    std::uint64_t sum = 0;
+    for (; !work.empty() && work.front().correlation <= launch.id; work.pop_front()) {
+      if (work.front().correlation == launch.id) sum += work.front().duration;
+    }
+    launch.id = static_cast<std::int64_t>(sum);
+  }
+  std::ranges::sort(launches_, {}, thread_and_time);
+  for (std::uint64_t total = 0; Moment & launch : launches_)
+    launch.id = static_cast<std::int64_t>(total += launch.id);
+}
+
+double DeviceTimes::launched(ThreadId thread, Nanos start, Nanos end) const {
+  const auto total_before = [&](Nanos time) -> std::uint64_t {
+    const auto next = std::ranges::lower_bound(launches_, std::pair(thread, time), {}, thread_and_time);
+    return next == launches_.begin() ? 0 : std::prev(next)->id;
+  };
+  return static_cast<double>(total_before(end) - total_before(start));
+}
+
+BackwardTimes::BackwardTimes(Trace& trace) : trace_(trace) {
+  std::ranges::sort(trace.operators, {}, id_and_time);
+}
+
+/// Operators that make no node show the next number, so the last to bear one is its maker. Each thread counts
+/// for itself: a nested node comes from an operator that `outer` ran again, and any other from before the
+/// backward pass, when the engine's own thread was idle.
+const Moment* BackwardTimes::find_operator(const GradientNode& node, const GradientNode* outer) const {
+  constexpr int most_tries = 64;
+  auto next =
+      std::ranges::lower_bound(trace_.operators, std::pair(node.sequence, node.start), {}, id_and_time);
+  const Moment* fallback = nullptr;
+  for (int tries = 0; tries < most_tries && next != trace_.operators.begin(); ++tries) {
+    const Moment& maker = *--next;
+    if (maker.id != node.sequence) break;
+    if (trace_.process_of(maker.thread) != trace_.process_of(node.thread)) continue;
+    if ((maker.thread == node.thread) == (outer != nullptr)) return &maker;
+    if (fallback == nullptr) fallback = &maker;
+  }
+  return fallback;
+}
+
+std::vector<double> BackwardTimes::of_calls(LayerCalls calls, const DeviceTimes* device) const {
+  if (trace_.gradient_nodes.empty()) return {};
+  const auto time_of = [&](ThreadId thread, Nanos start, Nanos end) {
+    return device != nullptr ? device->launched(thread, start, end) : static_cast<double>(end - start);
+  };
+  const CallIndex index(calls);
+  std::vector<double> times(calls.size(), -1);
+  const GradientNode* outer = nullptr;
+  const GradientNode* counted = nullptr;
+  std::int64_t owner = -1;
+  for (const GradientNode& node : trace_.gradient_nodes) {
+    const auto lies_in = [&](const GradientNode* other) {
+      return other != nullptr && other->thread == node.thread && node.start < other->end;
+    };
+    if (trace_.process_of(node.thread) != trace_.process_of(calls.front().thread) || lies_in(counted))
+      continue;
+    const bool is_nested = lies_in(outer);
+    // The engine's span holds the node's own.
+    if (is_nested && node.sequence == outer->sequence) continue;
+    // Accumulating a weight's gradient has no number, and directly follows the node that computed it.
+    if (node.sequence >= 0) {
+      const Moment* maker = find_operator(node, is_nested ? outer : nullptr);
+      owner = maker != nullptr ? index.at(maker->thread, maker->time) : -1;
+    }
+    if (!is_nested) outer = &node;
+    if (owner < 0) continue;
+    counted = &node;
+    double time = time_of(node.thread, node.start, node.end);
+    for (const std::uint32_t inner : index.within(node.thread, node.start, node.end)) {
+      time -= time_of(node.thread, calls[inner].start, calls[inner].end());
+    }
+    times[owner] = std::max(times[owner], 0.0) + std::max(time, 0.0);
+  }
+  return times;
+}
+
+}  // namespace collectives::detail

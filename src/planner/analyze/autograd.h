@@ -1,0 +1,41 @@
+// Times that PyTorch's profiler shows only through ids.
+#pragma once
+
+#include <vector>
+
+#include "planner/analyze/steps.h"
+
+namespace collectives::detail {
+
+/// Sums the device's work by the host calls that launched it.
+class DeviceTimes {
+ public:
+  /// Takes the trace's launches and device work.
+  explicit DeviceTimes(Trace& trace);
+
+  /// In ns, for what `thread` launched from `start` until before `end`.
+  double launched(ThreadId thread, Nanos start, Nanos end) const;
+
+ private:
+  /// By thread and time. Each `id` is the work of all launches up to it, modulo 2^64.
+  std::deque<Moment> launches_;
+};
+
+/// A gradient node bears the sequence number of the forward operator that made it, and so belongs to the call
+/// that held that operator.
+class BackwardTimes {
+ public:
+  /// `trace` has been through arrange_spans(), and must outlive this.
+  explicit BackwardTimes(Trace& trace);
+
+  /// In ns for each call, without recomputed layers, and negative where there is none. It is empty if the
+  /// trace has no backward pass. `device` is null for the host's clock.
+  std::vector<double> of_calls(LayerCalls calls, const DeviceTimes* device) const;
+
+ private:
+  const Moment* find_operator(const GradientNode& node, const GradientNode* outer) const;
+
+  const Trace& trace_;
+};
+
+}  // namespace collectives::detail

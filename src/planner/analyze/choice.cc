@@ -1,0 +1,148 @@
+#include "planner/analyze/choice.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+namespace collectives::detail {
+namespace {
+
+using pipeline::LayerKind;
+
+/// Whether a label above this one passes the test. No model nests deeper than we look.
+template <class Test>
+bool has_ancestor(const LabelTable& names, const Label& label, const Test& test) {
+  constexpr int deepest = 100;
+  LabelId above = label.parent;
+  for (int depth = 0; above != no_label && depth < deepest; ++depth, above = names.labels[above].parent) {
+    if (test(names.labels[above])) return true;
+  }
+  return false;
+}
+
+bool lies_in_overhead(const LabelTable& names, const Label& label) {
+  const auto updates_weights = [](const Label& scope) {
+    return scope.text.starts_with("optimizer") || scope.text.starts_with("grad_") ||
+           scope.text.starts_with("clip");
+  };
+  return names.family_of(label).is_overhead ||
+         (label.is_scope && (updates_weights(label) || has_ancestor(names, label, updates_weights)));
+}
+
+struct BodyCandidate {
+  std::uint32_t family = 0;
+  double time = 0;
+  int instances = 0;
+  bool is_block = false;
+  bool is_repeated = false;
+  std::set<LabelId> parents{};
+
+  /// The time, weighted so that blocks beat both the one module around them and the projections inside them.
+  double score() const { return time * (!is_block ? 1 : is_repeated ? 3 : 1.2); }
+};
+
+/// Families that are called layer or block, and others with numbered instances side by side.
+std::vector<BodyCandidate> list_body_candidates(const LabelTable& names) {
+  std::map<std::pair<std::uint32_t, LabelId>, int> siblings;
+  for (const Label& label : names.labels) {
+    if (label.calls > 0 && label.index >= 0) ++siblings[{label.family, label.parent}];
+  }
+  std::map<std::uint32_t, BodyCandidate> by_family;
+  for (const Label& label : names.labels) {
+    const Family& family = names.family_of(label);
+    if (label.calls == 0 || label.kind || family.is_dropped || family.is_end) continue;
+    if (!family.is_block && (label.index < 0 || siblings[{label.family, label.parent}] < 2)) continue;
+    const auto is_same_or_taken = [&](const Label& other) {
+      return other.family == label.family || other.kind;
+    };
+    if (lies_in_overhead(names, label) || has_ancestor(names, label, is_same_or_taken)) continue;
+    BodyCandidate& candidate = by_family[label.family];
+    candidate.family = label.family;
+    candidate.time += label.time;
+    candidate.is_block = family.is_block;
+    const std::int64_t holders = label.parent == no_label ? 1 : names.labels[label.parent].calls;
+    candidate.is_repeated = ++candidate.instances > 1 || (label.index < 0 && label.calls > holders);
+    candidate.parents.insert(label.parent);
+  }
+  std::vector<BodyCandidate> candidates;
+  for (auto& [family, candidate] : by_family) {
+    if (std::cmp_less_equal(candidate.instances, max_layer_instances))
+      candidates.push_back(std::move(candidate));
+  }
+  return candidates;
+}
+
+/// The best candidate, and those that stand beside it as other kinds of layer.
+void find_body(const LabelTable& names, LayerChoice& choice) {
+  const std::vector<BodyCandidate> candidates = list_body_candidates(names);
+  if (candidates.empty()) return;
+  const BodyCandidate& best = *std::ranges::max_element(candidates, {}, &BodyCandidate::score);
+  choice.is_plausible = best.is_block;
+  for (const BodyCandidate& other : candidates) {
+    const bool is_beside =
+        std::ranges::all_of(other.parents, [&](LabelId id) { return best.parents.contains(id); });
+    const bool is_alike = best.is_block ? other.is_block : other.time >= best.time / 10;
+    if (is_beside && is_alike) choice.found_body.push_back(names.families[other.family].name);
+  }
+}
+
+/// The outermost modules outside the body, or where there are no modules, spans named like a head or tail.
+void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice& choice) {
+  std::vector<bool> holds_layer(names.labels.size());
+  Nanos body_start = max_trace_time;
+  bool has_body = false;
+  bool body_is_module = false;
+  for (const Label& label : names.labels) {
+    if (!label.kind || label.calls == 0) continue;
+    const auto is_body = [](const Label& other) { return other.kind == LayerKind::body; };
+    if (!is_body(label) && has_ancestor(names, label, is_body)) continue;
+    for (LabelId id = label.parent; id != no_label && !holds_layer[id]; id = names.labels[id].parent) {
+      holds_layer[id] = true;
+    }
+    if (!is_body(label)) continue;
+    has_body = true;
+    body_start = std::min(body_start, label.first);
+    body_is_module = body_is_module || label.is_module;
+  }
+  const auto qualifies = [&](const Label& label) {
+    return label.calls > 0 && !holds_layer[&label - names.labels.data()] && !lies_in_overhead(names, label) &&
+           (body_is_module ? label.is_module : names.family_of(label).is_end);
+  };
+  std::set<std::string> heads;
+  std::set<std::string> tails;
+  for (Label& label : names.labels) {
+    if (label.kind || !qualifies(label)) continue;
+    if (has_ancestor(names, label, [&](const Label& other) { return other.kind || qualifies(other); }))
+      continue;
+    const Family& family = names.family_of(label);
+    // Graph compilers move some of a late scope's operators to the front, so there only the name tells.
+    const bool is_head = family.is_embedding || (has_body && !label.is_scope && label.first < body_start);
+    if (!(is_head ? finds_head : finds_tail)) continue;
+    label.kind = is_head ? LayerKind::head : LayerKind::tail;
+    (is_head ? heads : tails).insert(family.name);
+  }
+  choice.found_head.assign(heads.begin(), heads.end());
+  choice.found_tail.assign(tails.begin(), tails.end());
+}
+
+}  // namespace
+
+LayerChoice choose_layers(LabelTable& names, const std::vector<std::string>& body) {
+  for (Label& label : names.labels) {
+    if (label.wanted >= 0) label.kind = names.wanted()[label.wanted].kind;
+  }
+  const auto finds = [&](LayerKind kind) {
+    return std::ranges::count(names.wanted(), kind, &WantedName::kind) == 0;
+  };
+  LayerChoice choice{body, !body.empty(), {}, {}};
+  if (finds(LayerKind::body) && body.empty()) find_body(names, choice);
+  const std::set<std::string> found(choice.found_body.begin(), choice.found_body.end());
+  for (Label& label : names.labels) {
+    if (!label.kind && found.contains(names.family_of(label).name)) label.kind = LayerKind::body;
+  }
+  find_ends(names, finds(LayerKind::head), finds(LayerKind::tail), choice);
+  return choice;
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,204 @@
+#include "planner/analyze/join.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <set>
+#include <tuple>
+
+#include "core/errors.h"
+#include "core/text.h"
+
+namespace collectives::detail {
+namespace {
+
+using pipeline::LayerKind;
+
+bool is_body_layer(const MeasuredLayer& layer) { return layer.kind == LayerKind::body; }
+
+/// To the picosecond, which keeps the last bits of a sum out of the file.
+double mean_of(const std::vector<double>& values) {
+  return std::round(std::accumulate(values.begin(), values.end(), 0.0) / values.size() * 1e9) / 1e9;
+}
+
+/// PyTorch numbers each process's modules from 0, so the numbers do not tell stages from replicas. The ends
+/// do: only the first stage has the whole head, and only the last has the tail. Returns each rank's stage.
+std::vector<std::size_t> infer_stages(const std::vector<RankCosts>& ranks, std::vector<std::string>& notes) {
+  std::vector<std::size_t> stages(ranks.size());
+  std::vector<std::set<std::pair<LayerKind, std::string>>> ends;
+  for (const RankCosts& rank : ranks) {
+    if (!rank.counts_from_zero && std::ranges::any_of(rank.layers, is_body_layer)) return stages;
+    ends.emplace_back();
+    for (const MeasuredLayer& layer : rank.layers) {
+      if (!is_body_layer(layer)) ends.back().emplace(layer.kind, layer.name);
+    }
+  }
+  const auto second_stage = std::ranges::find_if(ends, [&](const auto& other) { return other != ends[0]; });
+  if (second_stage == ends.end()) return stages;
+  const std::size_t width = second_stage - ends.begin();
+  const std::size_t period = std::find(second_stage, ends.end(), ends[0]) - ends.begin();
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) stages[rank] = rank % period / width;
+  notes.push_back(
+      fmt::format("Each rank numbers its layers from 0 and their heads and tails differ, so they are taken "
+                  "as {} pipeline "
+                  "stages in the order of their ranks.",
+                  std::ranges::max(stages) + 1));
+  return stages;
+}
+
+/// Our body layers of one name do the same work, so if each stage agrees with itself and not with the others,
+/// it is the machines that differ. Returns their speeds, the fastest being 1, or nothing.
+std::vector<double> infer_speeds(const std::vector<RankCosts>& ranks) {
+  // Well above the few percent by which equal cores differ from run to run.
+  constexpr double distinct = 1.25;
+  std::map<std::int64_t, std::vector<double>> stages;
+  std::set<std::string> names;
+  for (const RankCosts& rank : ranks) {
+    if (!rank.stage) return {};
+    std::vector<double>& times = stages[*rank.stage];
+    for (const MeasuredLayer& layer : rank.layers) {
+      if (!is_body_layer(layer)) continue;
+      names.insert(layer.name);
+      times.push_back(layer.forward);
+    }
+  }
+  if (names.size() != 1 || stages.begin()->first != 0 || stages.rbegin()->first != std::ssize(stages) - 1)
+    return {};
+  std::vector<double> speeds;
+  for (auto& [stage, times] : stages) {
+    if (times.size() < 2 || std::ranges::max(times) >= distinct * std::ranges::min(times)) return {};
+    speeds.push_back(1 / median_of(times));
+  }
+  const auto [slowest, fastest] = std::ranges::minmax(speeds);
+  if (fastest < distinct * slowest) return {};
+  for (double& speed : speeds) speed /= fastest;
+  return speeds;
+}
+
+/// What the ranks that hold one layer say about it.
+struct JoinedLayer {
+  std::string name;
+  std::int64_t position = 0;
+  std::vector<double> forward{};
+  std::vector<double> backward{};
+  std::vector<double> bytes{};
+};
+
+/// The kind, the stage, the position, and a name where that is what tells layers apart.
+using JoinKey = std::tuple<LayerKind, std::size_t, std::int64_t, std::string>;
+
+std::map<JoinKey, JoinedLayer> gather_layers(const std::vector<RankCosts>& ranks,
+                                             const std::vector<double>& speeds,
+                                             std::vector<std::string>& notes) {
+  const std::vector<std::size_t> stages = infer_stages(ranks, notes);
+  std::map<JoinKey, JoinedLayer> layers;
+  for (std::size_t index = 0; const RankCosts& rank : ranks) {
+    const std::size_t stage = rank.stage ? 0 : stages[index++];
+    const double speed = speeds.empty() ? 1 : speeds[*rank.stage];
+    for (const MeasuredLayer& layer : rank.layers) {
+      const JoinKey key = rank.stage || is_body_layer(layer) ? JoinKey{layer.kind, stage, layer.position, ""}
+                                                             : JoinKey{layer.kind, 0, 0, layer.name};
+      JoinedLayer& joined = layers.try_emplace(key, JoinedLayer{layer.name, layer.position}).first->second;
+      if (joined.name != layer.name) {
+        throw_invalid(
+            "layer {} is {} on one rank and {} on another; analyze one model at a time, or give --layers",
+            layer.position, quote(joined.name), quote(layer.name));
+      }
+      joined.forward.push_back(layer.forward * speed);
+      if (layer.backward) joined.backward.push_back(*layer.backward * speed);
+      if (layer.output_bytes) joined.bytes.push_back(*layer.output_bytes);
+    }
+  }
+  return layers;
+}
+
+void note_gaps(const std::map<JoinKey, JoinedLayer>& layers, bool are_ours, std::vector<std::string>& notes) {
+  std::set<std::int64_t> positions;
+  for (const auto& [key, layer] : layers) {
+    if (are_ours || std::get<0>(key) == LayerKind::body) positions.insert(layer.position);
+  }
+  if (positions.empty()) return;
+  // Other people's layers may count from 1.
+  const std::int64_t first = !are_ours && *positions.begin() == 1 ? 1 : 0;
+  if (const std::int64_t missing = *positions.rbegin() - first + 1 - std::ssize(positions); missing > 0) {
+    notes.push_back(
+        fmt::format("The layers are numbered up to {}, but {} of them are in no trace. Is a rank missing?",
+                    *positions.rbegin(), missing));
+  }
+}
+
+/// Joins neighbours that have one name into a run.
+std::vector<pipeline::LayerCost> list_costs(const std::map<JoinKey, JoinedLayer>& layers) {
+  std::vector<const std::pair<const JoinKey, JoinedLayer>*> order;
+  order.reserve(layers.size());
+  for (const auto& entry : layers) order.push_back(&entry);
+  std::ranges::stable_sort(order, {}, [](const auto* entry) {
+    return std::tuple(std::get<0>(entry->first), std::get<1>(entry->first), entry->second.position);
+  });
+  std::vector<pipeline::LayerCost> costs;
+  for (const auto* entry : order) {
+    const auto& [key, layer] = *entry;
+    if (costs.empty() || costs.back().name != layer.name || costs.back().kind != std::get<0>(key)) {
+      costs.push_back({.name = layer.name, .kind = std::get<0>(key)});
+    }
+    pipeline::LayerCost& cost = costs.back();
+    cost.forward_times.push_back(mean_of(layer.forward));
+    if (!layer.backward.empty()) cost.backward_times.push_back(mean_of(layer.backward));
+    if (!layer.bytes.empty()) cost.output_bytes = std::max(cost.output_bytes, mean_of(layer.bytes));
+  }
+  for (pipeline::LayerCost& cost : costs) {
+    cost.count = static_cast<int>(cost.forward_times.size());
+    cost.forward_time = mean_of(cost.forward_times);
+    if (!cost.backward_times.empty()) cost.backward_time = mean_of(cost.backward_times);
+    if (cost.backward_times.size() != cost.forward_times.size()) cost.backward_times.clear();
+    if (cost.kind != LayerKind::body && cost.count == 1) cost.forward_times = cost.backward_times = {};
+  }
+  return costs;
+}
+
+/// People profile a few layers of a model that they cannot yet run whole.
+void extend_body(std::vector<pipeline::LayerCost>& costs, const WantedName& wanted,
+                 std::vector<std::string>& notes) {
+  pipeline::LayerCost* last = nullptr;
+  int seen = 0;
+  for (pipeline::LayerCost& cost : costs) {
+    if (cost.kind != LayerKind::body || cost.name != wanted.name) continue;
+    seen += cost.count;
+    last = &cost;
+  }
+  if (last == nullptr || wanted.count == 0 || wanted.count == seen) return;
+  notes.push_back(fmt::format("{} gives {} layers of {}, and the traces show {}. {}", wanted.source,
+                              wanted.count, quote(wanted.name), seen,
+                              wanted.count > seen ? "The others get the mean." : "All of those are kept."));
+  if (wanted.count < seen) return;
+  last->count += wanted.count - seen;
+  last->forward_times.resize(last->count, last->forward_time);
+  if (!last->backward_times.empty()) last->backward_times.resize(last->count, *last->backward_time);
+}
+
+}  // namespace
+
+pipeline::LayerCosts join_ranks(std::vector<RankCosts> ranks, std::span<const WantedName> wanted,
+                                std::vector<std::string>& notes) {
+  std::ranges::stable_sort(ranks, {}, &RankCosts::rank);
+  pipeline::LayerCosts costs;
+  costs.stage_speeds = infer_speeds(ranks);
+  if (!costs.stage_speeds.empty()) {
+    notes.push_back(
+        fmt::format("The stages run the same layer at the speeds {:.2f}. The times are for speed 1.",
+                    fmt::join(costs.stage_speeds, ", ")));
+  }
+  const auto layers = gather_layers(ranks, costs.stage_speeds, notes);
+  const auto shared =
+      std::ranges::count_if(layers, [](const auto& entry) { return entry.second.forward.size() > 1; });
+  if (shared > 0) notes.push_back(fmt::format("Averaged {} layer(s) over the ranks that hold them.", shared));
+  note_gaps(layers, ranks[0].stage.has_value(), notes);
+  costs.layers = list_costs(layers);
+  for (const WantedName& name : wanted) extend_body(costs.layers, name, notes);
+  return costs;
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,52 @@
+// What one rank's trace says about the layers that it holds.
+#pragma once
+
+#include <collectives/analyze.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace collectives::detail {
+
+struct MeasuredLayer {
+  std::string name;
+  pipeline::LayerKind kind = pipeline::LayerKind::body;
+  /// Orders it among the layers of its kind. For a body layer it also says which one it is.
+  std::int64_t position = 0;
+  /// In ms for one micro-batch.
+  double forward = 0;
+  std::optional<double> backward{};
+  std::optional<double> output_bytes{};
+};
+
+struct RankCosts {
+  std::string dialect{};
+  std::int64_t rank = 0;
+  /// Known in our own traces, where `position` is the index in the whole model.
+  std::optional<std::int64_t> stage{};
+  /// Positions count this rank's layers, not the model's.
+  bool counts_from_zero = false;
+  pipeline::TraceClock clock = pipeline::TraceClock::host;
+  std::vector<MeasuredLayer> layers{};
+
+  std::int64_t steps = 0;
+  std::int64_t warm_up_steps = 0;
+  std::int64_t micro_batches = 0;
+  std::int64_t samples = 0;
+  std::int64_t outliers = 0;
+  std::int64_t recomputed = 0;
+  std::vector<std::string> notes{};
+
+  /// The mean in ms of `times`, which are in ns and not empty, without the outliers. Counts both.
+  double average(std::vector<double> times);
+};
+
+/// How many of so many steps are dropped.
+constexpr std::int64_t count_warm_up_steps(std::int64_t steps) { return steps >= 5 ? 2 : steps >= 3 ? 1 : 0; }
+
+/// Reorders `values`, which are not empty.
+double median_of(std::vector<double>& values);
+
+}  // namespace collectives::detail

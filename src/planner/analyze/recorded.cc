@@ -1,0 +1,178 @@
+#include "planner/analyze/recorded.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "core/errors.h"
+#include "core/text.h"
+
+namespace collectives::detail {
+namespace {
+
+/// Any layer's output tells more than a transfer, which also holds the micro-batch's parameters.
+constexpr std::int64_t transfer_witness = std::numeric_limits<std::int64_t>::max();
+
+std::int64_t read_span_argument(std::string_view field, std::string_view text) {
+  if (const auto number = parse_integer(text)) return *number;
+  throw BadEvent(
+      fmt::format("this span's \"{}\" is {}, but must be an integer", field, quote(text.substr(0, 40))));
+}
+
+std::string_view without_gpu(std::string_view category) {
+  return category.substr(category.starts_with("gpu_") ? 4 : 0);
+}
+
+/// Of equally common keys, the smallest.
+std::pair<std::int64_t, std::int64_t> most_common(const std::map<std::int64_t, std::int64_t>& counts) {
+  return *std::ranges::max_element(counts, {}, [](const auto& entry) { return entry.second; });
+}
+
+}  // namespace
+
+bool RecordedSpans::is_ours(const TraceEvent& event) {
+  const std::string_view category = without_gpu(event.cat);
+  if (event.step.empty() || event.micro_batch.empty()) return false;
+  if (category == "stage" || category == "transfer") return true;
+  return !event.layer.empty() && (category == "forward" || category == "backward" || category == "recompute");
+}
+
+void RecordedSpans::note_load(Process& process, Trip trip, Load load) {
+  Load& known = process.loads.try_emplace(process.loads.end(), trip, load)->second;
+  if (load.witness < known.witness) known = load;
+}
+
+void RecordedSpans::add(const TraceEvent& event, std::uint16_t process_id, Nanos duration) {
+  if (duration < 0) throw BadEvent("this span's \"dur\" is negative");
+  Process& process = processes_[process_id];
+  process.stage = read_span_argument("stage", event.stage);
+  const Trip trip{read_span_argument("step", event.step),
+                  read_span_argument("micro_batch", event.micro_batch)};
+  const std::optional<std::int64_t> bytes = parse_integer(event.bytes);
+  const std::string_view category = without_gpu(event.cat);
+  const bool on_gpu = category.size() != event.cat.size();
+  if (event.cat == "stage" && event.name == "forward" && event.chunk == "0") ++process.stage_passes;
+  if (event.cat == "recompute") ++process.recomputed;
+  if (event.cat == "transfer" && bytes >= 0 && event.name.ends_with("activations")) {
+    note_load(process, trip, {*bytes, transfer_witness});
+  }
+  if (category != "forward" && category != "backward") return;
+
+  const std::int64_t index = read_span_argument("layer", event.layer);
+  if (index < 0 || std::cmp_greater_equal(index, max_layer_instances)) {
+    throw BadEvent(
+        fmt::format("this span's \"layer\" is {}, but must be from 0 to {}", index, max_layer_instances - 1));
+  }
+  const auto kind = event.kind == "head"   ? pipeline::LayerKind::head
+                    : event.kind == "tail" ? pipeline::LayerKind::tail
+                                           : pipeline::LayerKind::body;
+  const std::string_view name = event.name.substr(0, max_name_bytes);
+  auto found = process.layers.find(index);
+  if (found == process.layers.end())
+    found = process.layers.emplace(index, Layer{std::string(name), kind}).first;
+  Layer& layer = found->second;
+  if (layer.name != name) {
+    throw BadEvent(fmt::format("layer {} is {} here, but was {}; trace one model at a time", index,
+                               quote(name), quote(layer.name)));
+  }
+  layer.calls.at(on_gpu).at(category == "backward").push_back({trip, duration});
+  if (event.cat == "forward" && bytes >= 0) {
+    ++layer.sizes[*bytes];
+    note_load(process, trip, {*bytes, index});
+  }
+}
+
+bool RecordedSpans::has_layers() const {
+  return std::ranges::any_of(processes_, [](const auto& entry) { return !entry.second.layers.empty(); });
+}
+
+/// The trips to measure, sorted: those of the most common size, after the warm-up.
+std::vector<RecordedSpans::Trip> RecordedSpans::choose_trips(const Process& process, RankCosts& rank,
+                                                             std::optional<double>& bytes) {
+  std::vector<Trip> trips;
+  for (const auto& passes : process.layers.begin()->second.calls) {
+    for (const Call& call : passes[0]) trips.push_back(call.trip);
+  }
+  std::ranges::sort(trips);
+  trips.erase(std::ranges::unique(trips).begin(), trips.end());
+  const auto size_of = [&](const Trip& trip) {
+    const auto load = process.loads.find(trip);
+    return load == process.loads.end() ? -1 : load->second.bytes;
+  };
+  std::map<std::int64_t, std::int64_t> sizes;
+  for (const Trip& trip : trips) ++sizes[size_of(trip)];
+  if (sizes.empty()) return trips;
+
+  // Where no size is common, as with sequences of any length, the mean of all is what a step costs.
+  const auto [common, count] = most_common(sizes);
+  if (sizes.size() > 1 && count > 1 && 4 * count >= std::ssize(trips)) {
+    rank.notes.push_back(
+        fmt::format("Micro-batches differ in size, as prompt chunks and decode steps do. Measured the {} of "
+                    "{} that have the "
+                    "most common size.",
+                    count, trips.size()));
+    std::erase_if(trips, [&, wanted = common](const Trip& trip) { return size_of(trip) != wanted; });
+  }
+  if (common >= 0) bytes = static_cast<double>(common);
+
+  std::vector<std::int64_t> steps;
+  for (std::int64_t in_step = 0; const Trip& trip : trips) {
+    if (steps.empty() || steps.back() != trip.first) {
+      steps.push_back(trip.first);
+      in_step = 0;
+    }
+    rank.micro_batches = std::max(rank.micro_batches, ++in_step);
+  }
+  rank.warm_up_steps = count_warm_up_steps(std::ssize(steps));
+  rank.steps = std::ssize(steps) - rank.warm_up_steps;
+  std::erase_if(trips, [&](const Trip& trip) { return trip.first < steps[rank.warm_up_steps]; });
+  return trips;
+}
+
+std::vector<RankCosts> RecordedSpans::measure(std::span<const WantedName> wanted,
+                                              std::optional<pipeline::TraceClock> clock) const {
+  using pipeline::TraceClock;
+  std::vector<RankCosts> ranks;
+  for (const auto& [id, process] : processes_) {
+    if (process.layers.empty()) continue;
+    const auto& first_calls = process.layers.begin()->second.calls;
+    const bool has_device = !first_calls[1][0].empty();
+    if (clock == TraceClock::device && !has_device) {
+      throw_invalid("stage {} has no device times; use --clock host, or leave the flag out", process.stage);
+    }
+    RankCosts rank{.dialect = "collectives",
+                   .stage = process.stage,
+                   .clock = clock.value_or(has_device ? TraceClock::device : TraceClock::host),
+                   .recomputed = process.recomputed};
+    std::optional<double> carried;
+    const std::vector<Trip> trips = choose_trips(process, rank, carried);
+    for (const auto& [index, layer] : process.layers) {
+      const auto mean = [&, &calls = layer.calls.at(rank.clock == TraceClock::device)](bool backward) {
+        std::vector<double> times;
+        for (const Call& call : calls.at(backward)) {
+          if (std::ranges::binary_search(trips, call.trip))
+            times.push_back(static_cast<double>(call.duration));
+        }
+        return times.empty() ? std::nullopt : std::optional(rank.average(std::move(times)));
+      };
+      const std::optional<double> forward = mean(false);
+      if (!forward) continue;
+      const auto named = std::ranges::find(wanted, layer.name, &WantedName::name);
+      MeasuredLayer measured{layer.name, named != wanted.end() ? named->kind : layer.kind, index, *forward,
+                             mean(true)};
+      // A transfer shows only what crosses between stages, which has to stand for the layers inside them too.
+      if (measured.kind != pipeline::LayerKind::tail) measured.output_bytes = carried;
+      if (!layer.sizes.empty()) measured.output_bytes = static_cast<double>(most_common(layer.sizes).first);
+      rank.layers.push_back(std::move(measured));
+    }
+    if (process.stage_passes > 2 * std::ssize(first_calls[0][0])) {
+      rank.notes.emplace_back(
+          "Most micro-batches have no layer spans, as happens inside CUDA graphs. The costs are those of the "
+          "rest.");
+    }
+    if (!rank.layers.empty()) ranks.push_back(std::move(rank));
+  }
+  return ranks;
+}
+
+}  // namespace collectives::detail

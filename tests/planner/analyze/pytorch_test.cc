@@ -1,0 +1,204 @@
+#include <algorithm>
+#include <random>
+
+#include "planner/analyze/traces.h"
+
+namespace collectives::detail {
+namespace {
+
+using pipeline::TraceClock;
+
+/// A forward pass of 800 microseconds, in which norms lie both inside the layers and behind them.
+void add_model(TestTrace& trace, double start, double first_block = 100) {
+  trace.module("Net_0", start, first_block + 700);
+  trace.module("Embedding_0", start + 1, 10);
+  trace.module("Block_0", start + 20, first_block);
+  trace.module("Norm_0", start + 21, 5);
+  trace.module("Linear_0", start + 30, 30);
+  trace.module("Linear_1", start + 60, 30);
+  start += first_block;
+  trace.module("Block_1", start + 20, 300);
+  trace.module("Norm_1", start + 21, 5);
+  trace.module("Norm_2", start + 400, 7);
+  trace.module("Linear_2", start + 410, 250);
+}
+
+constexpr const char* whole_model = "head Embedding 10; body Block 100 300; tail Norm 7; tail Linear 250";
+
+TestTrace stepped_trace(const std::vector<double>& first_blocks, int micro_batches = 1) {
+  TestTrace trace;
+  for (int step = 0; step < std::ssize(first_blocks); ++step) {
+    trace.add(fmt::format("ProfilerStep#{}", step), step * 1e5, 9e4, "user_annotation");
+    trace.add(fmt::format("ProfilerStep#{}", step), step * 1e5 + 5e4, 9e4, "gpu_user_annotation");
+    for (int part = 0; part < micro_batches; ++part)
+      add_model(trace, step * 1e5 + part * 1e4, first_blocks[step]);
+  }
+  return trace;
+}
+
+TEST(PyTorchTrace, FindsTheLayersItselfInAnyOrderOfEvents) {
+  TestTrace trace = stepped_trace({100, 100}, 3);
+  std::ranges::shuffle(trace.events, std::mt19937(3));
+  const auto analysis = analyze_texts({trace.text()});
+  expect_costs(analysis, whole_model);
+  expect_note(analysis, R"(Chose "Block" as the repeated block)");
+  EXPECT_EQ(fmt::format("{} {} {}", analysis.steps, analysis.warm_up_steps, analysis.micro_batches), "2 0 3");
+  EXPECT_TRUE(analysis.clock == TraceClock::host);
+}
+
+TEST(PyTorchTrace, TakesNamesFromFlagsOrAFile) {
+  const std::string text = stepped_trace({100}).text();
+  expect_costs(analyze_texts({text}, {.layers = {"Block"}, .head = {"Embedding"}, .tail = {"Norm"}}),
+               "head Embedding 10; body Block 100 300; tail Norm 7");
+  const Scratch folder;
+  folder.write("trace.json", text);
+  folder.write("model_layers.json", R"([{"name":"other","auto_partition_layer":{"Cell":2}},
+      {"name":"net","pre_defined_layer":{"Embedding":0,"Linear":-1},"auto_partition_layer":{"Block":3}}])");
+  const auto analysis = pipeline::analyze_traces({folder.path()}, {.model = "net"});
+  expect_costs(analysis, "head Embedding 10; body Block 100 300 200; tail Linear 250");
+  expect_note(analysis, "The others get the mean");
+  EXPECT_EQ(analysis.costs.name, "net");
+  expect_within(refusal_of({folder.path()}), R"(--model must be one of "other", "net")");
+  expect_within(refusal_of({folder.path()}, {.model = "other"}), "model_layers.json matches nothing");
+  folder.write("model_layers.json", R"([{"pre_defined_layer":{"Embedding":1}}])");
+  expect_within(refusal_of({folder.path()}), R"(pre_defined_layer of "Embedding")");
+}
+
+TEST(PyTorchTrace, RefusesNamesThatGiveNoTime) {
+  const std::string text = stepped_trace({100}).text();
+  expect_refusal(
+      text, "\"blok\" from --layers matches nothing in the traces\nLikely names:\n  \"Block\" (2 instances)",
+      {.layers = {"blok"}});
+  expect_refusal(text, "matches no forward pass of its own", {.tail = {"Norm_1"}});
+  expect_refusal(text, "matches no forward pass of its own", {.layers = {"Block"}, .head = {"Net"}});
+  expect_refusal(text, "two kinds of layer", {.head = {"Norm"}, .tail = {"Norm"}});
+  expect_refusal(text, "launch no work on a device", {.clock = TraceClock::device});
+}
+
+TEST(PyTorchTrace, DropsWarmUpAndOutliers) {
+  const auto analysis = analyze_texts({stepped_trace({900, 150, 98, 102, 5000, 99, 101}).text()});
+  expect_costs(analysis, whole_model);
+  EXPECT_EQ(
+      fmt::format("{} {} {} {}", analysis.steps, analysis.warm_up_steps, analysis.outliers, analysis.samples),
+      "5 2 1 24");
+  expect_costs(analyze_texts({stepped_trace({900, 90, 110}).text()}), whole_model);
+
+  TestTrace unmarked;
+  for (int call = 0; call < 6; ++call) add_model(unmarked, call * 1e4, call < 2 ? 900 : 100);
+  expect_costs(analyze_texts({unmarked.text()}), whole_model);
+  expect_costs(analyze_texts({unmarked.text()}, {.micro_batches = 2}), whole_model);
+}
+
+TEST(PyTorchTrace, DividesAStepAmongTheMicroBatchesGiven) {
+  expect_costs(analyze_texts({stepped_trace({100}, 4).text()}, {.micro_batches = 4}), whole_model);
+  const auto halved = analyze_texts({stepped_trace({100}).text()}, {.micro_batches = 2});
+  expect_costs(halved, "head Embedding 5; body Block 50 150; tail Norm 3.5; tail Linear 125");
+  expect_note(halved, "divided among 2");
+}
+
+TEST(PyTorchTrace, JoinsDeviceTimeByCorrelationOnTheSameThread) {
+  TestTrace trace;
+  trace.module("Block_0", 0, 100);
+  trace.launch(10, 7);
+  trace.add("cuLaunchKernel", 10.5, 1, "cuda_driver", R"("correlation":1)");
+  trace.add("copy", 900, 2, "gpu_memcpy", R"("correlation":1)");
+  trace.module("Block_1", 100, 100);
+  trace.add("cudaLaunchKernel", 100, 1, "Runtime", R"("correlation":"99")");
+  trace.add("old", 950, 20, "Kernel", R"("correlation":99)");
+  trace.launch(200, 1000);
+  trace.tid = 2;
+  trace.launch(50, 1000);
+  const auto analysis = analyze_texts({trace.text()});
+  expect_costs(analysis, "body Block 9 20");
+  EXPECT_TRUE(analysis.clock == TraceClock::device);
+  expect_costs(analyze_texts({trace.text()}, {.clock = TraceClock::host}), "body Block 100 100");
+}
+
+TEST(PyTorchTrace, FindsBackwardTimesAndLeavesRecomputationOut) {
+  TestTrace trace;
+  const auto op = [&](const std::string& name, int start, int duration, int sequence) {
+    trace.add(name, start, duration, "cpu_op", fmt::format(R"("Sequence number":{})", sequence));
+  };
+  const auto node = [&](int start, int duration, int sequence) {
+    op("autograd::engine::evaluate_function: MmBackward0", start, duration, sequence);
+    op("MmBackward0", start + 1, duration - 2, sequence);
+  };
+  // Layer 0 is under a reentrant checkpoint, layer 1 under the other kind, and layer 2 under none.
+  op("CheckpointFunction", 0, 100, 1);
+  trace.module("Block_0", 1, 90);
+  trace.module("Block_1", 100, 100);
+  op("aten::mm", 110, 10, 2);
+  op("aten::view", 190, 1, 3);
+  trace.module("Block_2", 200, 100);
+  op("aten::mm", 210, 10, 3);
+  trace.tid = 2;
+  node(1000, 200, 3);
+  trace.add("autograd::engine::evaluate_function: torch::autograd::AccumulateGrad", 1200, 5, "cpu_op");
+  node(1300, 330, 2);
+  trace.module("Block_1", 1310, 110);
+  node(2000, 500, 1);
+  trace.module("Block_0", 2010, 120);
+  op("aten::mm", 2020, 10, 2);
+  node(2200, 240, 2);
+  const auto analysis = analyze_texts({trace.text()});
+  expect_costs(analysis, "body Block 90/240 100/220 100/205");
+  expect_note(analysis, "Left 2 recomputed");
+}
+
+TEST(PyTorchTrace, ReadsAnnotations) {
+  TestTrace numbered;
+  numbered.add("## forward ##", 0, 500, "Operator");
+  numbered.add("embed", 0, 10, "Operator");
+  numbered.add("model.layers.0", 10, 100, "Operator");
+  numbered.add("model.layers.0.mlp", 20, 50, "Operator");
+  numbered.add("model.layers.1", 110, 300, "Operator");
+  numbered.add("model.layers.1.backward", 500, 600, "Operator");
+  numbered.add("## backward ##", 1100, 500, "Operator");
+  numbered.add("model.layers.0", 1100, 200, "Operator");
+  numbered.add("clip_grad_norm", 1700, 50, "Operator");
+  expect_costs(analyze_texts({numbered.text()}), "head embed 10; body model.layers 100/200 300/600");
+
+  TestTrace alike;
+  alike.add("step", 0, 1000, "user_annotation");
+  for (const int start : {0, 500}) {
+    alike.add("block", start + 1, 100, "user_annotation");
+    alike.add("block", start + 101, 300, "user_annotation");
+  }
+  expect_costs(analyze_texts({alike.text()}, {.micro_batches = 2}), "body block 100 300");
+}
+
+TEST(PyTorchTrace, KeepsSeveralKindsOfLayerInOrder) {
+  TestTrace trace;
+  for (int start = 0; const char* name : {"DenseLayer_0", "MoeLayer_0", "MoeLayer_1", "DenseLayer_1"}) {
+    start += 100;
+    trace.module(name, start, start / 10.0);
+  }
+  expect_costs(analyze_texts({trace.text()}), "body DenseLayer 10; body MoeLayer 20 30; body DenseLayer 40");
+}
+
+TEST(PyTorchTrace, AveragesReplicasAndJoinsStages) {
+  const auto rank = [](int number, const char* end, double time) {
+    TestTrace trace;
+    if (end[0] == 'E') trace.module(end, 0, 10);
+    trace.module("Block_0", 100, time);
+    trace.module("Block_1", 500, time + 1);
+    if (end[0] == 'L') trace.module(end, 900, 50);
+    return trace.text(number);
+  };
+  expect_costs(analyze_texts({rank(0, "", 100), rank(1, "", 300)}), "body Block 200 201");
+  const auto analysis =
+      analyze_texts({rank(5, "Linear_8", 310), rank(4, "Linear_8", 290), rank(0, "Embedding_0", 90),
+                     rank(1, "Embedding_0", 110), rank(2, "", 200), rank(3, "", 200)});
+  expect_costs(analysis, "head Embedding 10; body Block 100 101 200 201 300 301; tail Linear 50");
+  expect_note(analysis, "3 pipeline stages");
+
+  TestTrace embeddings;
+  embeddings.module("Lookup_0", 0, 10);
+  embeddings.module("Lookup_1", 10, 10);
+  embeddings.module("Embedding_0", 20, 10);
+  expect_costs(analyze_texts({embeddings.text(0), rank(1, "Linear_8", 100)}),
+               "head Embedding 10; body Block 100 101; tail Linear 50");
+}
+
+}  // namespace
+}  // namespace collectives::detail

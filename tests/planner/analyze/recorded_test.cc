@@ -1,0 +1,73 @@
+#include "planner/analyze/traces.h"
+
+namespace collectives::detail {
+namespace {
+
+struct StageTrace {
+  void add(std::string_view category, std::string_view name, double time, const std::string& more) {
+    trace.pid = stage;
+    trace.add(
+        name, 0, time, category,
+        fmt::format(R"("stage":{},"step":{},"micro_batch":{},"chunk":0,{})", stage, step, micro_batch, more));
+  }
+  void layer(std::string_view category, int index, double time) {
+    const char* kind = index == 0 ? "head" : index == 5 ? "tail" : "body";
+    add(category, fmt::format("my {}", kind), time, fmt::format(R"("layer":{},"kind":"{}")", index, kind));
+  }
+
+  int stage = 0;
+  int step = 0;
+  int micro_batch = 0;
+  TestTrace trace{};
+};
+
+/// Three layers of six. The first `prompts` steps carry 96 rows and the others one.
+StageTrace generation(int stage, int prompts, int steps, double time = 10) {
+  StageTrace out{stage};
+  for (out.step = 0; out.step < steps; ++out.step) {
+    const int rows = out.step < prompts ? 96 : 1;
+    for (int index = 3 * stage; index < 3 * stage + 3; ++index)
+      out.layer("forward", index, rows > 1 ? 1.5 * time : time);
+    out.add("transfer", stage == 0 ? "send activations" : "recv activations", 1,
+            fmt::format(R"("bytes":{})", rows * 64));
+    out.add("transfer", stage == 0 ? "recv result" : "send result", 1, R"("bytes":4)");
+  }
+  return out;
+}
+
+TEST(PipelineTrace, MeasuresTheMostCommonSizeAndItsBytes) {
+  const auto analysis =
+      analyze_texts({generation(1, 4, 12).trace.text(1), generation(0, 4, 12).trace.text(0)});
+  expect_costs(analysis, "head my head 10; body my body 10 10 10 10; tail my tail 10");
+  expect_note(analysis, "the 8 of 12");
+  EXPECT_EQ(
+      fmt::format("{} {} {}", analysis.steps, analysis.warm_up_steps, analysis.costs.layers[1].output_bytes),
+      "6 2 64");
+  EXPECT_TRUE(analysis.costs.stage_speeds.empty());
+  expect_note(analyze_texts({generation(1, 0, 3).trace.text()}), "3 of them are in no trace");
+  expect_refusal(generation(0, 0, 3).trace.text(), "Likely names:\n  \"my body\"", {.layers = {"body"}});
+}
+
+TEST(PipelineTrace, TellsASlowStageFromSlowLayersAlsoInOneFile) {
+  TestTrace both = generation(0, 0, 3).trace;
+  for (const std::string& event : generation(1, 0, 3, 20).trace.events) both.events.push_back(event);
+  const auto analysis = analyze_texts({both.text()});
+  expect_costs(analysis, "head my head 10; body my body 10 10 10 10; tail my tail 10");
+  EXPECT_EQ(analysis.costs.stage_speeds, (std::vector{1.0, 0.5}));
+}
+
+TEST(PipelineTrace, PrefersTheGpuAndLeavesRecomputationOut) {
+  StageTrace out;
+  for (out.micro_batch = 0; out.micro_batch < 2; ++out.micro_batch) {
+    for (const auto& [prefix, scale] : {std::pair<std::string, int>("", 1), {"gpu_", 10}}) {
+      out.layer(prefix + "forward", 1, scale * (1 + 2 * out.micro_batch));
+      out.layer(prefix + "recompute", 1, scale * 9);
+      out.layer(prefix + "backward", 1, scale * 4);
+    }
+  }
+  expect_costs(analyze_texts({out.trace.text()}), "body my body 20/40");
+  expect_costs(analyze_texts({out.trace.text()}, {.clock = pipeline::TraceClock::host}), "body my body 2/4");
+}
+
+}  // namespace
+}  // namespace collectives::detail
