@@ -45,9 +45,12 @@ constexpr auto export_names = std::to_array<std::string_view>({"vllm", "mindform
 std::vector<std::string> comma_separated(const std::string& list) {
   std::vector<std::string> items(1);
   for (const char letter : list) {
-    letter == ',' ? void(items.emplace_back()) : items.back().push_back(letter);
+    if (letter == ',') {
+      items.emplace_back();
+    } else if (letter != ' ' || !items.back().empty()) {
+      items.back() += letter;
+    }
   }
-  for (std::string& item : items) CLI::detail::trim(item);
   return items;
 }
 
@@ -66,8 +69,8 @@ void set_for_stages(std::vector<pipeline::StageHardware>& stages, Field pipeline
     return item.size() == 3 && item[0] == '0' && detail::parse_integer(item);
   };
   if (std::ranges::any_of(items, is_digit_group)) {
-    detail::throw_invalid("{} is {}, but its commas must part stages, not thousands", flag,
-                          detail::quote(*list));
+    detail::throw_invalid("{} is {}, but commas separate stages; write it without a thousands separator",
+                          flag, detail::quote(*list));
   }
   if (items.size() != 1 && items.size() != stages.size()) {
     detail::throw_invalid("{} has {} values, but must have one, or one for each of the {} stages", flag,

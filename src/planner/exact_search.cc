@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 namespace collectives::detail {
@@ -98,9 +99,9 @@ bool ExactSearch::apply(const Bound& bound, Open& open) {
     double& least = before_[end_of(choices_[index])];
     least = std::min(least, before_[start_of(choices_[index])] + terms_[index]);
   }
-  for (auto index = open.rbegin(); index != open.rend(); ++index) {
-    double& least = after_[start_of(choices_[*index])];
-    least = std::min(least, after_[end_of(choices_[*index])] + terms_[*index]);
+  for (const int index : std::views::reverse(open)) {
+    double& least = after_[start_of(choices_[index])];
+    least = std::min(least, after_[end_of(choices_[index])] + terms_[index]);
   }
   const double target = threshold();
   return 0 < std::erase_if(open, [&](int index) {
@@ -152,9 +153,9 @@ std::vector<int> ExactSearch::cheapest_path(const Open& open, const std::vector<
     after_[start_of(choices_[index])] = after_[end_of(choices_[index])] = unbounded;
   after_.back() = 0;
   const auto through = [&](int index) { return costs[index] + after_[end_of(choices_[index])]; };
-  for (auto index = open.rbegin(); index != open.rend(); ++index) {
-    double& least = after_[start_of(choices_[*index])];
-    least = std::min(least, through(*index));
+  for (const int index : std::views::reverse(open)) {
+    double& least = after_[start_of(choices_[index])];
+    least = std::min(least, through(index));
   }
   std::vector<int> path;
   std::size_t at = 0;

@@ -66,7 +66,8 @@ void check_memory_figures(const pipeline::LayerCosts& costs, const pipeline::Pla
   }
 }
 
-const LayerTable& check_plannable(const LayerTable& table) {
+LayerTable plannable_table(const pipeline::LayerCosts& costs, const pipeline::PlanRequest& request) {
+  LayerTable table(costs, request);
   if (table.layers() > most_planned_layers) {
     throw_invalid("the model has {} body layers, but at most {} can be planned; group them", table.layers(),
                   most_planned_layers);
@@ -93,8 +94,8 @@ class Partitioner {
       : costs_(costs),
         request_(request),
         effort_(limits.effort),
-        table_(costs, request),
-        frontiers_(check_plannable(table_).body(), has_memory_limit(request), limits.frontier_points),
+        table_(plannable_table(costs, request)),
+        frontiers_(table_.body(), has_memory_limit(request), limits.frontier_points),
         simulator_(request),
         time_(SearchGoal::time, request, table_, simulator_, frontiers_),
         memory_(SearchGoal::memory, request, table_, simulator_, frontiers_) {
@@ -161,11 +162,12 @@ class Partitioner {
         std::ranges::count(request_.stages, limit, &pipeline::StageHardware::memory_limit) == table_.stages();
     const std::string lack = format_megabytes(need - limit);
     throw_error(ErrorCode::unavailable,
-                "no plan fits in memory: at best, stage {} is short by {}, with a limit of {}.\nThe least {} "
+                "{} in memory: at best, stage {} is short by {}, with a limit of {}.\nThe least {} "
                 "{} is {}.",
-                worst, lack, format_megabytes(limit),
+                least.is_proven ? "no plan fits" : "the search found no plan that fits", worst, lack,
+                format_megabytes(limit),
                 has_one_limit ? "memory limit" : "rise in every stage's memory limit",
-                least.is_proven ? "that would do" : "that the search found to do",
+                least.is_proven ? "that would do" : "that the search found",
                 has_one_limit ? format_megabytes(need) : lack);
   }
 

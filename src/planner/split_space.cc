@@ -25,12 +25,12 @@ SplitSpace::SplitSpace(SearchGoal goal, const pipeline::PlanRequest& request, co
                        const Simulator& simulator, Frontiers& frontiers)
     : goal_(goal), request_(request), table_(table), simulator_(simulator), frontiers_(frontiers) {
   for (const pipeline::StageHardware& stage : request.stages) {
-    top_limit_ = std::max(top_limit_, stage.memory_limit.value_or(0));
+    least_limit_ = std::min(least_limit_, stage.memory_limit.value_or(unbounded));
   }
   for (const pipeline::StageHardware& stage : request.stages) {
     const double limit = stage.memory_limit.value_or(unbounded);
-    limits_.push_back(limit + top_limit_ * 2 * planning_tolerance);
-    handicaps_.push_back(top_limit_ - limit);
+    limits_.push_back(limit * (1 + 2 * planning_tolerance));
+    handicaps_.push_back(stage.memory_limit ? least_limit_ - limit : -unbounded);
   }
   for (const BodyLayer& layer : table.body()) {
     quickest_before_.push_back(quickest_before_.back() +
@@ -40,7 +40,7 @@ SplitSpace::SplitSpace(SearchGoal goal, const pipeline::PlanRequest& request, co
 
 std::int64_t SplitSpace::effort() const {
   // Fitting the chunks of a stage together is what takes long, when it is needed.
-  const std::int64_t per_part = 20 * (top_limit_ > 0 ? request_.chunks * request_.chunks : 1);
+  const std::int64_t per_part = 20 * (least_limit_ != unbounded ? request_.chunks * request_.chunks : 1);
   return (goal_ == SearchGoal::time ? simulator_.effort() : 0) + per_part * table_.parts();
 }
 

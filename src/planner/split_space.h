@@ -29,7 +29,7 @@ struct Candidate {
 enum class SearchGoal {
   /// The step time, among plans that fit.
   time,
-  /// What the greatest memory limit would have to be, if all limits rose or fell together.
+  /// What the least memory limit would have to be, if all limits rose or fell together.
   memory,
 };
 
@@ -42,7 +42,7 @@ class SplitSpace {
   const LayerTable& table() const { return table_; }
   /// A value below which there is no reason to search.
   double good_enough() const {
-    return goal_ == SearchGoal::memory ? top_limit_ * (1 + planning_tolerance) : 0;
+    return goal_ == SearchGoal::memory ? least_limit_ * (1 + planning_tolerance) : 0;
   }
   /// About what evaluating a candidate costs, in simple operations.
   std::int64_t effort() const;
@@ -95,9 +95,9 @@ class SplitSpace {
   Frontiers& frontiers_;
   /// By stage, with the tolerance.
   std::vector<double> limits_;
-  /// By stage: how far its limit is below the greatest.
+  /// By stage: the least limit less its own.
   std::vector<double> handicaps_;
-  double top_limit_ = 0;
+  double least_limit_ = unbounded;
   /// Entry i is the least backward time of the body layers before layer i.
   std::vector<double> quickest_before_ = {0};
 };

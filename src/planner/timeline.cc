@@ -92,7 +92,7 @@ class Timeline {
     }
   }
 
-  std::string finish() && {
+  std::string finish(bool has_chunks) && {
     const double power = std::pow(10, std::floor(std::log10(span_ / 5)));
     const double tick = power * (span_ / power > 25 ? 5 : span_ / power > 10 ? 2 : 1);
     const double y = row_top(stages_);
@@ -101,8 +101,9 @@ class Timeline {
       rectangle(x_of(index * tick), y, 1, 5, faint_ink);
       text(x_of(index * tick), y + 18, 11, "middle", faint_ink, format_figure(index * tick));
     }
-    text(left + plot_width / 2, y + 38, 12, "middle", faint_ink,
-         "Time in ms. The numbers in the bars are micro-batches.");
+    text(
+        left + plot_width / 2, y + 38, 12, "middle", faint_ink,
+        fmt::format("Time in ms. Numbers are micro-batches{}.", has_chunks ? ", and shades are chunks" : ""));
     return std::move(svg_) + "</svg>\n";
   }
 
@@ -162,7 +163,7 @@ std::string draw_timeline(const LayerCosts& costs, const Plan& plan, const std::
     timeline.row(stage, contents[stage], recompute[stage], prediction.stages[stage].bubble);
   }
   timeline.bars(detail::Simulator(request).spans(table.loads(plan)));
-  return std::move(timeline).finish();
+  return std::move(timeline).finish(request.chunks > 1);
 }
 
 }  // namespace collectives::pipeline

@@ -51,9 +51,9 @@ TEST(LayerCostFiles, NameTheLayerAndTheFieldOfABadCost) {
         "memory_recompute", "select_rec_time", "output_bytes"}) {
     for (const char* value :
          {"-1", "\"5\"", "null", "true", "[1]", "NaN", "Infinity", "-Infinity", "1e999", "1e31"}) {
-      const std::string others = field == "time" ? "" : R"("time": 1, )";
-      EXPECT_PRED2(contains, why_unreadable(file_with(others + '"' + field + "\": " + value)),
-                   field + R"( of layer "Block" is )");
+      std::string fields = field == "time" ? "\"" : R"("time": 1, ")";
+      fields.append(field).append("\": ").append(value);
+      EXPECT_PRED2(contains, why_unreadable(file_with(fields)), field + R"( of layer "Block" is )");
     }
   }
   EXPECT_EQ(

@@ -147,6 +147,8 @@ TEST(Partitioner, NamesTheStageThatIsShort) {
   EXPECT_EQ(why_none_fits({costs, {std::vector<StageHardware>(3, {.memory_limit = 50})}}),
             "no plan fits in memory: at best, stage 2 is short by 20 MB, with a limit of 50 MB.\n"
             "The least memory limit that would do is 70 MB.");
+  const PlanRequest unequal{{{.memory_limit = 1e30}, {.memory_limit = 9}, {}}};
+  EXPECT_PRED2(contains, why_none_fits({costs, unequal}), "stage 1 is short by 1 MB");
 }
 
 TEST(Partitioner, ProvesTheBestPlanForLlama70bOnSixteenStages) {

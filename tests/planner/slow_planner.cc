@@ -223,7 +223,7 @@ Problem random_problem(unsigned seed) {
   const bool has_links = !sometimes();
   const int limits = pick(0, 3);
   const int held = request.schedule == Schedule::forward_only ? 0 : std::min(request.micro_batches, parts);
-  const double limit =
+  const int limit =
       (layers + 2) * (20 + 12 * held) / static_cast<int>(request.stages.size()) * pick(8, 16) / 10;
   for (StageHardware& stage : request.stages) {
     if (has_speeds) stage.speed = amount(3, 15) / 10;
