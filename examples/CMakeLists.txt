@@ -12,3 +12,5 @@ collectives_add_example(pipeline_training "every schedule learns, with one proce
 collectives_add_example(pipeline_tensor_parallel "^3 of 3 streams match one process\n$" -n 4)
 target_link_libraries(example_pipeline_training PRIVATE collectives::pipeline)
 target_link_libraries(example_pipeline_tensor_parallel PRIVATE collectives::pipeline)
+collectives_add_example(sharded_checkpoints "3 ranks go on from step [0-9]+\n.*right, and identical to the" -n 4 --keep-going)
+target_link_libraries(example_sharded_checkpoints PRIVATE collectives::checkpoint)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "core/clock.h"
@@ -22,5 +23,9 @@ inline double median(std::vector<double> values) {
 
 /// Each code gets about `mib` MiB of data. Returns whether all gave the same bytes.
 bool measure_encoders(std::size_t mib, int rounds);
+
+/// One rank's part. Each has `mib` MiB of state, and writes it to a file in `folder` for comparison. Returns
+/// whether the state came back.
+bool measure_saves(std::size_t mib, int rounds, const std::string& folder);
 
 }  // namespace collectives::bench

@@ -1,5 +1,5 @@
 # A test on a device exists three times: Cpu/... and Emulated/... run anywhere, and Gpu/... needs hardware.
-collectives_add_program(checkpoint_tests erasure_test.cc)
+collectives_add_program(checkpoint_tests erasure_test.cc layout_test.cc losses_test.cc saving_test.cc)
 set_target_properties(checkpoint_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 target_include_directories(checkpoint_tests PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 target_compile_options(checkpoint_tests PRIVATE -O1)
@@ -14,3 +14,7 @@ if(TARGET gpu_emulation)
   gtest_discover_tests(checkpoint_tests TEST_FILTER "Emulated/*" ${discovery} PROPERTIES TIMEOUT 300 LABELS stand-in
                        ENVIRONMENT "LD_LIBRARY_PATH=$<TARGET_FILE_DIR:gpu_emulation>")
 endif()
+
+add_test(NAME checkpoint_bench COMMAND checkpoint_bench --mib 2 --rounds 1)
+set_tests_properties(checkpoint_bench PROPERTIES TIMEOUT 300 LABELS multiproc
+  PASS_REGULAR_EXPRESSION "CPU / ISA-L.*stall / memcpy: [0-9]" FAIL_REGULAR_EXPRESSION "WRONG|checkpoint_bench:")

@@ -2,13 +2,14 @@ collectives_add_layer(soak_calls call.cc)
 target_include_directories(soak_calls PUBLIC "${PROJECT_SOURCE_DIR}/tests")
 target_link_libraries(soak_calls PUBLIC collectives_groups)
 
-collectives_add_program(soak follow.cc group_faults.cc main.cc plan.cc supervisor.cc)
+collectives_add_program(soak checkpoint_faults.cc follow.cc group_faults.cc main.cc plan.cc supervisor.cc)
 set_target_properties(soak PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
-target_link_libraries(soak PRIVATE soak_calls collectives::collectives)
+target_link_libraries(soak PRIVATE soak_calls collectives::checkpoint collectives::collectives)
 
 # The longer deadline leaves room for a loaded machine.
 add_test(NAME Soak.TwentyFaults COMMAND soak --faults 20 --jobs 3 --deadline 2000)
-set_tests_properties(Soak.TwentyFaults PROPERTIES TIMEOUT 300 LABELS multiproc)
+add_test(NAME Soak.TwelveCheckpointFaults COMMAND soak --scenario checkpoints --faults 12 --jobs 3 --deadline 2000)
+set_tests_properties(Soak.TwentyFaults Soak.TwelveCheckpointFaults PROPERTIES TIMEOUT 300 LABELS multiproc)
 
 # Each checker must count a defect that is committed on purpose, and so fail the run.
 function(add_planted_defect defect label)
@@ -22,3 +23,6 @@ add_planted_defect(blame "wrongly blamed ranks")
 add_planted_defect(touch "buffers touched after an error")
 add_planted_defect(leak "leaks" --deadline 10)
 add_planted_defect(crash "crashes")
+add_test(NAME Soak.FindsPlanted.state COMMAND soak --scenario checkpoints --faults 1 --seed 1 --plant result)
+set_tests_properties(Soak.FindsPlanted.state PROPERTIES
+  TIMEOUT 300 LABELS multiproc PASS_REGULAR_EXPRESSION "\nwrong results: [1-9].*failed\n")

@@ -12,7 +12,8 @@ namespace collectives::soak {
 namespace {
 
 constexpr std::string_view usage = R"(Usage: soak [options]
-  --faults N     how many trials to run, each with one fault (default 20)
+  --scenario S   groups or checkpoints (default groups)
+  --faults N     how many trials to run, each with its fault (default 20)
   --seed S       the first trial's seed; the next has S + 1 (default 1)
   --jobs J       how many trials run at once (default 1)
   --deadline MS  the timeout in trials that stop a rank (default 1000)
@@ -21,7 +22,11 @@ constexpr std::string_view usage = R"(Usage: soak [options]
   --verbose      print every trial, with its ranks' output
 )";
 
+constexpr auto scenario_names = std::to_array<std::string_view>({"groups", "checkpoints"});
+constexpr std::array scenario_makers = {make_group_faults, make_checkpoint_faults};
+
 struct Options {
+  std::size_t scenario = 0;
   TrialOptions first{.seed = 1};
   std::int64_t faults = 20;
   std::int64_t jobs = 1;
@@ -42,7 +47,9 @@ Options parse(std::span<const std::string> arguments) {
     const auto number = [&](std::int64_t least, std::int64_t most) {
       return detail::parse_in_range(flag, value(), least, most);
     };
-    if (flag == "--faults") {
+    if (flag == "--scenario") {
+      options.scenario = detail::parse_choice(flag, value(), scenario_names);
+    } else if (flag == "--faults") {
       options.faults = number(1, 1'000'000'000);
     } else if (flag == "--seed") {
       options.first.seed = number(0, INT64_MAX);
@@ -78,14 +85,15 @@ bool run_trials(const Options& options, const std::vector<std::string>& argument
       std::vector<std::string> command = {detail::this_program()};
       command.insert(command.end(), arguments.begin(), arguments.end());
       command.insert(command.end(), {"--seed", std::to_string(trial.seed), "--as-rank"});
-      const std::unique_ptr<Scenario> scenario = make_group_faults(trial);
+      const std::unique_ptr<Scenario> scenario = scenario_makers.at(options.scenario)(trial);
       std::string output;
       const Verdict verdict = supervise(*scenario, command, options.limit, output);
 
       const std::lock_guard lock(mutex);
       tally.add(verdict);
       if (verdict.findings.empty() && !options.verbose) continue;
-      fmt::print(stderr, "--seed {} --faults 1: {}\n", trial.seed, scenario->describe());
+      fmt::print(stderr, "--scenario {} --seed {} --faults 1: {}\n", scenario_names.at(options.scenario),
+                 trial.seed, scenario->describe());
       for (const auto& [defect, text] : verdict.findings) {
         fmt::print(stderr, "  {}: {}\n", defect_names.at(static_cast<std::size_t>(defect)), text);
       }
@@ -112,7 +120,7 @@ int run(const std::vector<std::string>& arguments) {
     return 0;
   }
   if (!options.is_rank) return run_trials(options, arguments) ? 0 : 1;
-  act_as_rank(*make_group_faults(options.first), options.first);
+  act_as_rank(*scenario_makers.at(options.scenario)(options.first), options.first);
   return 0;
 }
 

@@ -73,5 +73,7 @@ class Scenario {
 
 /// Random calls on nested groups, one fault, shrink(), and more calls.
 std::unique_ptr<Scenario> make_group_faults(const TrialOptions& options);
+/// Checkpoints, a kill during a save, and perhaps another while the survivors recover.
+std::unique_ptr<Scenario> make_checkpoint_faults(const TrialOptions& options);
 
 }  // namespace collectives::soak

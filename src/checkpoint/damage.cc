@@ -1,0 +1,113 @@
+#include "checkpoint/damage.h"
+
+#include "core/text.h"
+#include "core/wire.h"
+
+namespace collectives::detail {
+
+Damage::Damage(GroupCoordinator& survivors, Share share)
+    : share_(std::move(share)), ranks_(share_.shard_bytes.size(), gone), corrupt_(ranks_.size()) {
+  int rank = 0;
+  for (const std::string& report : survivors.all_gather_bytes(encode(share_.rank, share_.find_corrupt()))) {
+    WireReader reader(report);
+    const int member = reader.get<int>();
+    ranks_[member] = rank++;
+    corrupt_[member] = reader.get<std::vector<int>>();
+  }
+}
+
+std::vector<int> Damage::lost_members() const {
+  std::vector<int> lost;
+  for (int member = 0; member < std::ssize(ranks_); ++member) {
+    if (ranks_[member] == gone) lost.push_back(member);
+  }
+  return lost;
+}
+
+bool Damage::has_corrupt_state() const {
+  const std::vector<int>& positions = corrupt_[share_.rank];
+  return !positions.empty() && positions[0] < share_.circle().data_shards();
+}
+
+bool Damage::is_missing(int member, int position) const {
+  return ranks_[member] == gone || std::ranges::binary_search(corrupt_[member], position);
+}
+
+std::optional<Error> Damage::objection() const {
+  const std::vector<int>& world_ranks = share_.layout->world_ranks();
+  const auto world_ranks_of = [&](std::vector<int> members) {
+    for (int& member : members) member = world_ranks[member];
+    std::ranges::sort(members);
+    return members;
+  };
+  for (const Circle& circle : share_.layout->circles()) {
+    for (int stripe = 0; stripe < circle.width(); ++stripe) {
+      std::vector<int> missing;
+      std::vector<int> corrupt;
+      for (int position = 0; position < circle.width(); ++position) {
+        const int holder = circle.holder(stripe, position);
+        if (!is_missing(holder, position)) continue;
+        missing.push_back(holder);
+        if (ranks_[holder] != gone) corrupt.push_back(holder);
+      }
+      if (std::ssize(missing) <= circle.parity_shards) continue;
+      std::string text = fmt::format(
+          "cannot restore version {}: it could bear the loss of {} of world {}, but has lost {} (world {})",
+          share_.version, circle.parity_shards, format_ranks(world_ranks_of(circle.ranks)), missing.size(),
+          format_ranks(world_ranks_of(missing)));
+      if (!corrupt.empty()) {
+        text += fmt::format(", counting corrupt shards on world {}", format_ranks(world_ranks_of(corrupt)));
+      }
+      return Error(ErrorCode::unavailable, text + ". own_state() still gives each survivor its own.",
+                   world_ranks_of(missing));
+    }
+  }
+  return std::nullopt;
+}
+
+RemoteStripe Damage::repair(const Circle& circle, int number, const std::map<int, int>& heirs,
+                            const std::map<int, Storage>& images) const {
+  const std::size_t parity_bytes = share_.parity_shard_bytes(circle);
+  RemoteStripe stripe;
+  for (int position = 0; position < circle.width(); ++position) {
+    const int holder = circle.holder(number, position);
+    const bool is_data = position < circle.data_shards();
+    RemoteShard shard{.position = position,
+                      .rank = ranks_[holder],
+                      .size = is_data ? share_.shard_bytes[holder] : parity_bytes};
+    if (holder == share_.rank) shard.bytes = share_.shard(position);
+    if (!is_missing(holder, position)) {
+      if (std::ssize(stripe.sources) < circle.data_shards()) stripe.sources.push_back(shard);
+    } else if (shard.rank != gone) {
+      stripe.targets.push_back(shard);
+    } else if (is_data) {
+      shard.rank = heirs.at(holder);
+      if (images.contains(holder))
+        shard.bytes = images.at(holder).bytes().subspan(position * shard.size, shard.size);
+      stripe.targets.push_back(shard);
+    }
+  }
+  return stripe;
+}
+
+std::vector<RemoteStripe> Damage::repairs(const std::map<int, int>& heirs,
+                                          const std::map<int, Storage>& images) const {
+  std::vector<RemoteStripe> stripes;
+  std::vector<int> load(ranks_.size());
+  for (const Circle& circle : share_.layout->circles()) {
+    const int most_for_a_worker = (circle.width() + circle.data_shards() - 1) / circle.data_shards();
+    for (int number = 0; number < circle.width(); ++number) {
+      RemoteStripe stripe = repair(circle, number, heirs, images);
+      if (stripe.targets.empty()) continue;
+      stripe.worker = std::ranges::min(stripe.sources, {}, [&](const RemoteShard& shard) {
+                        return load[shard.rank];
+                      }).rank;
+      ++load[stripe.worker];
+      stripe.chunk_bytes = chunk_bytes_for(circle.width() * most_for_a_worker);
+      stripes.push_back(std::move(stripe));
+    }
+  }
+  return stripes;
+}
+
+}  // namespace collectives::detail

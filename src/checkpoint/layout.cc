@@ -1,0 +1,103 @@
+#include "checkpoint/layout.h"
+
+#include <collectives/erasure.h>
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+namespace collectives::detail {
+namespace {
+
+/// Memory first. Of equals, the code with fewer parity shards is quicker.
+std::pair<double, int> cost_of(const std::vector<Circle>& circles) {
+  std::pair<double, int> worst;
+  for (const Circle& circle : circles) {
+    worst =
+        std::max(worst, {static_cast<double>(circle.width()) / circle.data_shards(), circle.parity_shards});
+  }
+  return worst;
+}
+
+}  // namespace
+
+CodeLayout::CodeLayout(std::vector<int> world_ranks, std::vector<int> hosts, checkpoint::Losses wanted)
+    : world_ranks_(std::move(world_ranks)), hosts_(std::move(hosts)) {
+  std::vector<int> all(hosts_.size());
+  std::iota(all.begin(), all.end(), 0);
+  const std::vector<int> sizes = host_sizes(all);
+  const int ranks = static_cast<int>(all.size());
+  const int fewest = (ranks - 1) / checkpoint::ErasureCode::max_shards + 1;
+  wanted.ranks = std::min(wanted.ranks, ranks / fewest - 1);
+  wanted.hosts = std::min(wanted.hosts, static_cast<int>(sizes.size()) - 1);
+  for (; circles_.empty(); --wanted.hosts) {
+    // More circles help only by parting the ranks of a host.
+    const int most = wanted.hosts == 0 ? fewest : std::max(fewest, sizes[0]);
+    for (int count = fewest; count <= most; ++count) {
+      std::vector<Circle> dealt = deal(count, wanted);
+      if (!dealt.empty() && (circles_.empty() || cost_of(dealt) < cost_of(circles_)))
+        circles_ = std::move(dealt);
+    }
+  }
+}
+
+std::vector<Circle> CodeLayout::deal(int circles, checkpoint::Losses wanted) const {
+  std::vector<int> by_host(hosts_.size());
+  std::iota(by_host.begin(), by_host.end(), 0);
+  std::ranges::sort(by_host, {}, [this](int rank) { return std::pair(hosts_[rank], rank); });
+  std::vector<Circle> dealt(static_cast<std::size_t>(circles));
+  for (std::size_t at = 0; at < by_host.size(); ++at) dealt[at % dealt.size()].ranks.push_back(by_host[at]);
+  for (Circle& circle : dealt) {
+    std::vector<int> largest = host_sizes(circle.ranks);
+    largest.resize(static_cast<std::size_t>(wanted.hosts));
+    circle.parity_shards = std::max(wanted.ranks, std::accumulate(largest.begin(), largest.end(), 0));
+    if (circle.data_shards() < 1) return {};
+  }
+  return dealt;
+}
+
+std::vector<int> CodeLayout::host_sizes(const std::vector<int>& ranks) const {
+  std::map<int, int> by_host;
+  for (const int rank : ranks) ++by_host[hosts_[rank]];
+  std::vector<int> sizes;
+  sizes.reserve(by_host.size());
+  for (const auto& [host, size] : by_host) sizes.push_back(size);
+  std::ranges::sort(sizes, std::greater());
+  return sizes;
+}
+
+const Circle& CodeLayout::circle_of(int rank) const {
+  return *std::ranges::find_if(
+      circles_, [rank](const Circle& circle) { return std::ranges::count(circle.ranks, rank) != 0; });
+}
+
+std::vector<int> CodeLayout::present_in(const Circle& circle, const std::vector<int>& present) const {
+  std::vector<int> ranks = circle.ranks;
+  std::erase_if(ranks,
+                [&](int rank) { return std::ranges::find(present, world_ranks_[rank]) == present.end(); });
+  return ranks;
+}
+
+bool CodeLayout::is_whole_with(const std::vector<int>& present) const {
+  return std::ranges::all_of(circles_, [&](const Circle& circle) {
+    return std::ssize(present_in(circle, present)) >= circle.data_shards();
+  });
+}
+
+checkpoint::Losses CodeLayout::bearable_with(const std::vector<int>& present) const {
+  checkpoint::Losses least{INT32_MAX, INT32_MAX};
+  for (const Circle& circle : circles_) {
+    const std::vector<int> ranks = present_in(circle, present);
+    int spare = std::max(static_cast<int>(ranks.size()) - circle.data_shards(), 0);
+    least.ranks = std::min(least.ranks, spare);
+    int hosts = 0;
+    for (const int size : host_sizes(ranks)) {
+      spare -= size;
+      if (spare >= 0) ++hosts;
+    }
+    least.hosts = std::min(least.hosts, hosts);
+  }
+  return least;
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <collectives/checkpoint.h>
+
+#include "checkpoint/shelf.h"
+
+namespace collectives::detail {
+
+/// The collective part of a restore, while no save is under way. Unless it fails `group`, it leaves all ranks
+/// with the same stored version and no offer.
+std::optional<checkpoint::Restored> restore_from(Shelf& shelf, GroupCoordinator& group,
+                                                 const checkpoint::ChooseHeir& choose_heir);
+
+}  // namespace collectives::detail

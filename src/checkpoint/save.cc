@@ -1,0 +1,87 @@
+#include "checkpoint/save.h"
+
+#include <fmt/core.h>
+
+#include "checkpoint/stripes.h"
+#include "groups/group.h"
+
+namespace collectives::detail {
+namespace {
+
+/// Returns the size of every rank's data shards.
+std::vector<std::uint64_t> announce_save(GroupCoordinator& group, checkpoint::Losses wanted,
+                                         const Share& share) {
+  struct Announcement {
+    std::uint64_t version;
+    checkpoint::Losses wanted;
+    std::uint64_t shard_bytes;
+  };
+  const Announcement mine{share.version, wanted, share.shard(0).size()};
+  std::vector<Announcement> all(static_cast<std::size_t>(group.size()));
+  group.all_gather({&mine, sizeof mine, DataType::uint8},
+                   {all.data(), all.size() * sizeof mine, DataType::uint8});
+
+  Team& team = Access::cpu_group_of(group).team();
+  Opinions opinions = team.opinions();
+  std::vector<std::uint64_t> sizes;
+  for (const Announcement& one : all) {
+    opinions.add(static_cast<int>(sizes.size()),
+                 fmt::format("save version {}, to bear {{.ranks = {}, .hosts = {}}}", one.version,
+                             one.wanted.ranks, one.wanted.hosts));
+    sizes.push_back(one.shard_bytes);
+  }
+  if (opinions.unanimous()) return sizes;
+  team.fail(
+      opinions.violation("the ranks disagree on the checkpoint", "Every rank must save the same versions."));
+  throw team.error({.kind = OpKind::all_gather});
+}
+
+std::vector<RemoteStripe> stripes_to_encode(Share& share, const Image* unwritten) {
+  const Circle& circle = share.circle();
+  const std::size_t parity_bytes = share.parity_shard_bytes(circle);
+  std::vector<RemoteStripe> stripes(circle.ranks.size());
+  for (int number = 0; number < circle.width(); ++number) {
+    RemoteStripe& stripe = stripes[number];
+    // It keeps one of the parity shards that it makes.
+    stripe.worker = circle.holder(number, circle.width() - 1);
+    stripe.chunk_bytes = chunk_bytes_for(circle.width());
+    for (int position = 0; position < circle.width(); ++position) {
+      const bool is_data = position < circle.data_shards();
+      const int holder = circle.holder(number, position);
+      RemoteShard& shard = (is_data ? stripe.sources : stripe.targets).emplace_back();
+      shard = {
+          .position = position, .rank = holder, .size = is_data ? share.shard_bytes[holder] : parity_bytes};
+      if (holder != share.rank) continue;
+      shard.bytes = share.shard(position);
+      shard.visit = [image = is_data ? unwritten : nullptr, start = position * shard.size,
+                     &checksum = share.checksums[position]](MutableBytes chunk, std::size_t offset) {
+        if (image != nullptr) image->write(chunk, start + offset);
+        checksum = add_to_checksum(checksum, chunk);
+      };
+    }
+  }
+  return stripes;
+}
+
+}  // namespace
+
+void spread_share(GroupCoordinator& group, checkpoint::Losses wanted, Share share, const Image* unwritten,
+                  Shelf& shelf) {
+  const Circle& circle = share.circle();
+  share.shard_bytes = announce_save(group, wanted, share);
+  share.parity.prepare(share.parity_shard_bytes(circle) * circle.parity_shards);
+  share.checksums.assign(circle.ranks.size(), 0);
+  compute_targets(group, stripes_to_encode(share, unwritten));
+
+  // A rank's checksums go with it. These are for checking its state once that has been rebuilt.
+  const std::uint64_t digest = digest_of(std::span(share.checksums).first(circle.data_shards()));
+  share.digests.resize(share.shard_bytes.size());
+  group.all_gather(std::span(&digest, 1), share.digests);
+
+  const std::uint64_t id = share.id;
+  shelf.offer(std::move(share));
+  group.barrier();
+  shelf.adopt(id);
+}
+
+}  // namespace collectives::detail

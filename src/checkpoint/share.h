@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "checkpoint/layout.h"
+#include "checkpoint/storage.h"
+
+namespace collectives::detail {
+
+/// Goes on from `checksum`, which starts at 0.
+std::uint64_t add_to_checksum(std::uint64_t checksum, Bytes bytes);
+/// The size of each data shard of an image.
+std::size_t data_shard_bytes(const Circle& circle, std::size_t image_bytes);
+/// One number for the checksums of an image's shards.
+std::uint64_t digest_of(std::span<const std::uint64_t> checksums);
+std::uint64_t digest_of(const Circle& circle, Bytes image);
+
+/// What one rank keeps of one checkpoint. Ranks here are those of the group that saved it.
+struct Share {
+  const Circle& circle() const { return layout->circle_of(rank); }
+  /// Shorter data shards count as padded with zeros to this size.
+  std::size_t parity_shard_bytes(const Circle& of) const;
+  /// This rank's.
+  MutableBytes shard(int position) const;
+  /// The positions whose shards no longer match their checksums.
+  std::vector<int> find_corrupt() const;
+
+  /// The same on all ranks, and never used again, as a version may be.
+  std::uint64_t id = 0;
+  std::uint64_t version = 0;
+  std::shared_ptr<const CodeLayout> layout{};
+  int rank = 0;
+  /// By rank.
+  std::vector<std::uint64_t> shard_bytes{};
+  std::vector<std::uint64_t> digests{};
+
+  Storage image{};
+  Storage parity{};
+  /// By position.
+  std::vector<std::uint64_t> checksums{};
+};
+
+}  // namespace collectives::detail
