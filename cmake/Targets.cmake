@@ -1,8 +1,42 @@
 # How the project's own targets are compiled. Nothing here reaches a project that links to them.
 
+# A project that adds this one may have brought its own copy of a dependency.
+macro(collectives_find package target)
+  if(NOT TARGET ${target})
+    find_package(${package} CONFIG REQUIRED)
+  endif()
+endmacro()
+
+# collectives_add_component(name FOLDERS ... [NEEDS ...]): a library above collectives::collectives. NEEDS names the
+# CMake packages, or pkg-config's lib... modules, that its folders require. A build without the programs leaves the
+# library out if one is missing.
+function(collectives_add_component name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;NEEDS")
+  # The shared libraries are linked in the top folder.
+  set(CMAKE_FIND_PACKAGE_TARGETS_GLOBAL ${COLLECTIVES_INSTALL})
+  if(NOT COLLECTIVES_BUILD_TOOLS)
+    find_package(PkgConfig QUIET)
+    foreach(need IN LISTS arg_NEEDS)
+      if(need MATCHES "^lib" AND PKG_CONFIG_FOUND)
+        pkg_check_modules(${need} QUIET ${need})
+      else()
+        find_package(${need} QUIET)
+      endif()
+      if(NOT ${need}_FOUND)
+        message(STATUS "Building without collectives::${name}, because ${need} was not found")
+        return()
+      endif()
+    endforeach()
+  endif()
+  foreach(folder IN LISTS arg_FOLDERS)
+    add_subdirectory(${folder})
+  endforeach()
+endfunction()
+
 function(collectives_configure target)
   target_compile_features(${target} PUBLIC cxx_std_20)
   set_target_properties(${target} PROPERTIES
+    COLLECTIVES_INTERNAL ON
     CXX_EXTENSIONS OFF
     POSITION_INDEPENDENT_CODE ON
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
@@ -20,6 +54,15 @@ function(collectives_configure target)
     target_compile_options(${target} PRIVATE
       -fsanitize=${COLLECTIVES_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
     target_link_options(${target} PUBLIC -fsanitize=${COLLECTIVES_SANITIZE})
+  endif()
+  if(COLLECTIVES_INSTALL)
+    # A version script cannot export what the compiler has hidden.
+    set_property(TARGET ${target} PROPERTY CXX_VISIBILITY_PRESET)
+  endif()
+  # Another project builds only the libraries that it links to.
+  get_property(type TARGET ${target} PROPERTY TYPE)
+  if(NOT PROJECT_IS_TOP_LEVEL AND type MATCHES "^(OBJECT|STATIC)_LIBRARY$")
+    set_target_properties(${target} PROPERTIES EXCLUDE_FROM_ALL ON)
   endif()
 endfunction()
 
