@@ -45,8 +45,8 @@ def load() -> None:
         importlib.import_module("collectives._c10d")
     except ImportError as error:
         raise ImportError(
-            f"collectives.torch cannot load its extension module: {error}. It needs the Gloo, fmt and Highway "
-            f"libraries of the machine that built it. Install those, or build it here: {_REBUILD}"
+            f"collectives.torch cannot load its extension module: {error}. It needs the Gloo, fmt and "
+            f"Highway libraries of the machine that built it. Install those, or build it here: {_REBUILD}"
         ) from error
     finally:
         sys.setdlopenflags(before)

@@ -57,7 +57,20 @@ void CallQueue::submit(Call call, const CallOptions& options, WorkPtr work) {
   }
   require(!closed_, "the process group has been destroyed");
   if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
-  entries_.push_back({std::move(call), options, std::move(work)});
+  // Many callers wait at once, and then they had better make the call themselves: passing it to another
+  // thread and back took 75 microseconds on 2 cores.
+  constexpr std::chrono::microseconds head_start(100);
+  entries_.push_back(
+      {std::move(call), options, std::move(work), std::chrono::steady_clock::now() + head_start});
+  if (napping_) return;
+  lock.unlock();
+  changed_.notify_all();
+}
+
+void CallQueue::hurry() {
+  std::unique_lock lock(mutex_);
+  if (entries_.empty()) return;
+  entries_.front().due = {};
   lock.unlock();
   changed_.notify_all();
 }
@@ -73,10 +86,16 @@ void CallQueue::help(TorchWork& work) {
 void CallQueue::serve() {
   ::pthread_setname_np(::pthread_self(), "coll-torch");
   std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [this] { return runner_ == std::thread::id() && (closed_ || !entries_.empty()); });
-    if (entries_.empty()) return;
-    run_first(lock);
+  while (!closed_ || !idle()) {
+    if (runner_ != std::thread::id() || entries_.empty()) {
+      changed_.wait(lock);
+    } else if (const auto due = entries_.front().due; std::chrono::steady_clock::now() < due) {
+      napping_ = true;
+      changed_.wait_until(lock, due);
+      napping_ = false;
+    } else {
+      run_first(lock);
+    }
   }
 }
 

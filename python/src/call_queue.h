@@ -26,6 +26,8 @@ class CallQueue {
   void submit(Call call, const CallOptions& options, WorkPtr work);
   /// Makes the calls up to `work`'s, unless another thread is at it.
   void help(TorchWork& work);
+  /// Tells the queue's own thread that nobody is coming to help with what is queued.
+  void hurry();
 
   bool busy();
   void abort();
@@ -37,6 +39,8 @@ class CallQueue {
     Call call;
     CallOptions options;
     WorkPtr work;
+    /// When the queue's own thread may take it.
+    std::chrono::steady_clock::time_point due{};
   };
 
   bool idle() const { return runner_ == std::thread::id() && entries_.empty(); }
@@ -54,6 +58,7 @@ class CallQueue {
   std::deque<Entry> entries_;
   std::thread::id runner_;  // the thread whose turn it is
   bool closed_ = false;
+  bool napping_ = false;  // whether the queue's own thread is going to wake by itself
   std::thread thread_;
 };
 

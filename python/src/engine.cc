@@ -28,8 +28,11 @@ void Engine::call(Call call, const CallOptions& options) {
 void Engine::submit(Call call, const CallOptions& options, const WorkPtr& work) {
   require(::getpid() == process_, "a forked child cannot use its parent's process group");
   work->drive = [engine = weak_from_this(), &mine = *work](Deadline deadline) {
+    const auto alive = engine.lock();
+    if (!alive) return;
     // A call cannot be left half-way, so a wait with a deadline makes none.
-    if (const auto alive = engine.lock(); alive && !deadline) alive->calls_.help(mine);
+    if (deadline) return alive->calls_.hurry();
+    alive->calls_.help(mine);
   };
   calls_.submit(std::move(call), options, work);
 }

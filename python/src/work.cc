@@ -44,6 +44,13 @@ Tensors TorchWork::result() {
   return results_[0];
 }
 
+c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
+  // Whoever waits for the future does not come through wait().
+  const WithoutGil released;
+  if (drive) drive(std::chrono::steady_clock::now());
+  return future_;
+}
+
 int TorchWork::sourceRank() const {
   require(source.has_value(), "only a receive has a source rank");
   return *source;

@@ -22,7 +22,7 @@ class TorchWork final : public c10d::Work {
   bool wait(std::chrono::milliseconds timeout) override;
   Tensors result() override;
   int sourceRank() const override;
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
   /// Runs the future's callbacks, and then ends the waits.
   void complete(const std::exception_ptr& error);

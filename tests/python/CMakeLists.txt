@@ -22,7 +22,7 @@ if(NOT torch_python)
   endif()
   add_test(NAME pytorch.needs_pytorch_installed COMMAND "${CMAKE_COMMAND}" -E echo
            "Skipped: python3 has no PyTorch. Install it, or set COLLECTIVES_PYTHON to a Python that has it.")
-  set_tests_properties(pytorch.needs_pytorch_installed PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped")
+  set_tests_properties(pytorch.needs_pytorch_installed PROPERTIES LABELS pytorch SKIP_REGULAR_EXPRESSION "Skipped")
   return()
 endif()
 

@@ -1,0 +1,218 @@
+"""Misuse, lost ranks, timeouts and Ctrl-C."""
+
+import os
+import signal
+import threading
+import time
+import unittest
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import DistBackendError, ReduceOp
+
+from torch_jobs import join, meet, on_ranks, run_ranks, same
+
+BRIEF = timedelta(seconds=0.2)
+
+
+def still_works(group: Any = None) -> None:
+    tensor = torch.ones(1)
+    dist.all_reduce(tensor, group=group)
+    same(tensor, [dist.get_world_size(group)])
+
+
+def press_ctrl_c(delay: float = 0.2) -> None:
+    threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+
+class Misuse(unittest.TestCase):
+    @on_ranks(2)
+    def test_bad_arguments_are_explained_and_harmless(self, rank: int) -> None:
+        two, three = torch.ones(2), torch.ones(3)
+        cases: dict[str, Callable[[], object]] = {
+            "no sparse tensors": lambda: dist.all_reduce(two.to_sparse()),
+            "any source; pass src": lambda: dist.recv(two),
+            "bit_and needs integers or bool": lambda: dist.all_reduce(two, ReduceOp.BAND, async_op=True),
+            "bool tensors have no AVG": lambda: dist.all_reduce(two.bool(), ReduceOp.AVG),
+            "has 3 elements, but must have 4": lambda: dist.all_gather_single(three, two),
+            "must have one type": lambda: dist.all_gather_single(torch.ones(4).int(), two),
+            "has 1 entries, but must have 2": lambda: dist.all_gather([two], two),
+            "3 rows, which 2 ranks cannot share": lambda: dist.all_to_all_single(three, three),
+            r"split into \[3, -1\]": lambda: dist.all_to_all_single(two, two, [1, 1], [3, -1]),
+            "the root is 5, but must be from 0 to 1": lambda: dist.broadcast(two, group_src=5),
+            "the tag is -1": lambda: dist.isend(two, 1 - rank, tag=-1),
+        }
+        for text, call in cases.items():
+            with self.assertRaisesRegex(DistBackendError, text):
+                call()
+            still_works()
+
+    @on_ranks(2)
+    def test_a_call_refused_on_one_rank_pairs_with_nothing(self, rank: int) -> None:
+        if rank == 0:
+            with self.assertRaisesRegex(DistBackendError, "sparse"):
+                dist.all_reduce(torch.ones(1).to_sparse())
+        with self.assertRaisesRegex(DistBackendError, "contract violation"):
+            still_works()
+
+    @on_ranks(3)
+    def test_a_mismatch_reaches_waits_and_futures(self, rank: int) -> None:
+        text = r"(?s)disagree on the count.*ranks 0, 1: all_reduce\(float32 x 4, sum\).*rank 2 .*float32 x 5"
+        work = dist.all_reduce(torch.ones(5 if rank == 2 else 4), async_op=True)
+        for wait in (work.get_future().wait, work.wait, dist.barrier):
+            with self.assertRaisesRegex(DistBackendError, text):
+                wait()
+
+    @on_ranks(2)
+    def test_a_send_must_fit_its_receive(self, rank: int) -> None:
+        with self.assertRaisesRegex(DistBackendError, "contract violation"):
+            [dist.send, dist.recv][rank](torch.ones(100_000 + rank), 1 - rank)
+
+
+class Absence(unittest.TestCase):
+    @on_ranks(3, killed=2)
+    def test_a_killed_rank_is_named_by_its_global_rank(self, rank: int) -> None:
+        pair = dist.new_group([1, 2])
+        meet("formed")
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        text = r"peer lost .* world rank 2 \(pid \d+"
+        if rank == 1:
+            with self.assertRaisesRegex(DistBackendError, text):
+                still_works(pair)
+        for call in (still_works, lambda: dist.recv(torch.ones(1), 2)):
+            with self.assertRaisesRegex(DistBackendError, text):
+                call()
+        still_works(dist.new_group([0, 1]))
+
+    @on_ranks(3, backend="gloo")
+    def test_under_another_default_backend_errors_say_what_ranks_mean(self, rank: int) -> None:
+        pair = dist.new_group([1, 2], backend="collectives")
+        if rank != 0:
+            with self.assertRaisesRegex(DistBackendError, r"list of global ranks: \[1, 2\]"):
+                dist.all_reduce(torch.ones(rank), group=pair)
+
+    @on_ranks(2)
+    def test_timeouts_name_the_absent_rank(self, rank: int) -> None:
+        groups = [dist.new_group(timeout=BRIEF), dist.new_group(), dist.new_group()]
+        groups[1].set_timeout(BRIEF)
+        calls: list[Callable[[], object]] = [
+            lambda: dist.barrier(groups[0]),
+            lambda: dist.recv(torch.ones(1), 1, groups[1]),
+            lambda: dist.monitored_barrier(groups[2], BRIEF),
+        ]
+        for call in calls if rank == 0 else []:
+            with self.assertRaisesRegex(DistBackendError, "timeout in group .* waiting for world rank 1"):
+                call()
+        meet("timed out")
+
+    @on_ranks(2)
+    def test_a_wait_that_runs_out_harms_nothing(self, rank: int) -> None:
+        total, message = torch.ones(1), torch.tensor([rank])
+        if rank == 1:
+            meet("waited")
+        works = [dist.all_reduce(total, async_op=True), [dist.irecv, dist.isend][rank](message, 1 - rank)]
+        if rank == 0:
+            for work in works:
+                with self.assertRaisesRegex(DistBackendError, "timed out after 20 ms"):
+                    work.wait(timedelta(milliseconds=20))
+            meet("waited")
+        for work in works:
+            work.wait()
+        same(total, [2])
+        same(message, [1])
+
+    @on_ranks(2)
+    def test_abort_releases_the_others(self, rank: int) -> None:
+        meet("formed")
+        if rank == 0:
+            dist.distributed_c10d._abort_process_group()
+        else:
+            with self.assertRaisesRegex(DistBackendError, r"world rank 0 .*called abort\(\)"):
+                dist.barrier()
+
+    @on_ranks(2)
+    def test_destroying_finishes_collectives_and_gives_up_on_receives(self, rank: int) -> None:
+        tensor = torch.ones(1)
+        time.sleep(0.1 * rank)
+        dist.all_reduce(tensor, async_op=True)
+        receive = dist.irecv(torch.ones(1), 1 - rank)
+        dist.destroy_process_group()
+        same(tensor, [2])
+        with self.assertRaises(DistBackendError):
+            receive.wait()
+
+
+class CtrlC(unittest.TestCase):
+    @on_ranks(2)
+    def test_it_interrupts_every_kind_of_wait(self, rank: int) -> None:
+        def wait_for_future(group: Any) -> None:
+            try:
+                dist.barrier(group, async_op=True).get_future().wait()
+            finally:
+                time.sleep(0)  # PyTorch's futures leave it to the next statement to raise the interrupt
+
+        waits: list[Callable[[Any], object]] = [
+            still_works,
+            lambda group: dist.barrier(group, async_op=True).wait(),
+            lambda group: dist.recv(torch.ones(1), 1, group),
+            wait_for_future,
+        ]
+        for index, wait in enumerate(waits):
+            # As notebooks do before every cell.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            group = dist.new_group()
+            if rank == 0:
+                with self.assertRaises(KeyboardInterrupt):
+                    press_ctrl_c()
+                    wait(group)
+            meet(f"interrupted {index}")
+            dist.destroy_process_group(group)
+        still_works()
+
+    @on_ranks(2)
+    def test_a_press_that_was_caught_harms_no_later_call(self, rank: int) -> None:
+        if rank == 0:
+            with self.assertRaises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+        time.sleep(0.5 * rank)
+        still_works()
+
+    @on_ranks(2)
+    def test_a_handler_of_the_users_takes_two_presses_to_abort(self, rank: int) -> None:
+        presses: list[int] = []
+        signal.signal(signal.SIGINT, lambda number, _: presses.append(number))
+        group = dist.new_group()
+        if rank == 0:
+            press_ctrl_c(0.1)
+        time.sleep(0.6 * rank)
+        still_works(group)
+        if rank == 0:
+            self.assertEqual(presses, [signal.SIGINT])
+            done = threading.Event()
+
+            def keep_pressing() -> None:
+                while not done.wait(0.1):
+                    os.kill(os.getpid(), signal.SIGINT)
+
+            threading.Thread(target=keep_pressing, daemon=True).start()
+            with self.assertRaisesRegex(DistBackendError, "abort"):
+                still_works(group)
+            done.set()
+        meet("aborted")
+
+    def test_it_interrupts_start_up(self) -> None:
+        def body(rank: int, folder: Path) -> None:
+            with self.assertRaises(KeyboardInterrupt):
+                press_ctrl_c()
+                join(rank, 2, folder)
+
+        run_ranks(1, body)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,123 @@
+"""Launchers, stores, imports, and the two Gloos in one process."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import unittest
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from collectives import _loader
+from torch_jobs import PATIENCE, join, run_ranks, same
+
+PROGRAM = str(Path(__file__).with_name("torch_program.py"))
+
+
+def run_python(*arguments: str, **environment: str) -> str:
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE.total_seconds(),
+        check=False,
+    )
+    if result.returncode != 0:
+        raise AssertionError(f"it ended with {result.returncode}\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def check_sum() -> None:
+    tensor = torch.ones(1)
+    dist.all_reduce(tensor)
+    same(tensor, [dist.get_world_size()])
+
+
+class Starting(unittest.TestCase):
+    def test_torchrun(self) -> None:
+        options = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+        output = run_python("-m", "torch.distributed.run", *options.split(), PROGRAM, "launched")
+        self.assertEqual(sorted(output.splitlines()), ["rank 0 got 2", "rank 1 got 2"])
+
+    def test_tcp(self) -> None:
+        # A bound socket keeps the port from others, and lets a listener that also reuses addresses have it.
+        with socket.socket() as reservation:
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reservation.bind(("127.0.0.1", 0))
+            address = f"tcp://127.0.0.1:{reservation.getsockname()[1]}"
+
+            def body(rank: int, _: Path) -> None:
+                dist.init_process_group("collectives", address, PATIENCE, 2, rank)
+                check_sum()
+                dist.barrier()
+                dist.destroy_process_group()
+
+            run_ranks(2, body)
+
+    def test_again_in_the_same_store(self) -> None:
+        def body(rank: int, folder: Path) -> None:
+            store = dist.FileStore(str(folder / "store"))
+            for _ in range(3):
+                dist.init_process_group("collectives", store=store, world_size=2, rank=rank)
+                check_sum()
+                dist.destroy_process_group()
+
+        run_ranks(2, body)
+
+    def test_one_rank(self) -> None:
+        def body(rank: int, folder: Path) -> None:
+            join(rank, 1, folder)
+            check_sum()
+
+        run_ranks(1, body)
+
+    def test_a_rank_that_never_comes_is_named(self) -> None:
+        def body(rank: int, folder: Path) -> None:
+            with self.assertRaisesRegex(dist.DistBackendError, "rank 1"):
+                dist.init_process_group(
+                    "collectives", f"file://{folder}/store", timedelta(seconds=1), 2, rank
+                )
+
+        run_ranks(1, body)
+
+
+class Loading(unittest.TestCase):
+    def test_another_pytorch_is_refused(self) -> None:
+        text = f"built for PyTorch {re.escape(torch.__version__)}, but this is PyTorch 1.2.3.*pip install"
+        with mock.patch.object(torch, "__version__", "1.2.3"), self.assertRaisesRegex(ImportError, text):
+            _loader.load()
+
+    def side_by_side(self, *modules: str, **environment: str) -> None:
+        """The loader's own log shows which library each of Gloo's symbols was bound to."""
+        with tempfile.TemporaryDirectory() as folder:
+            environment |= {"LD_DEBUG": "bindings", "LD_DEBUG_OUTPUT": f"{folder}/log"}
+            output = run_python(PROGRAM, "side_by_side", f"{folder}/store", *modules, **environment)
+            log = "".join(path.read_text() for path in Path(folder).glob("log.*"))
+        self.assertEqual(output.splitlines(), ["gloo [2, 2, 2, 2]"] * 2 + ["called back"])
+        lines = (line for line in log.splitlines() if "4gloo" in line)
+        found = (re.search(r"binding file \S*/(\w+)\S* \[\d+\] to \S*/(\w+)", line) for line in lines)
+        bindings = {match.groups() for match in found if match}
+        self.assertLessEqual({("_c10d", "libgloo"), ("libtorch_cpu", "libtorch_cpu")}, bindings)
+        for user, provider in bindings:
+            if not user.startswith("python"):  # which only asks whether there is a Gloo
+                self.assertEqual("torch" in user, "torch" in provider, f"{user} is bound to {provider}")
+
+    def test_both_gloos_with_ours_first(self) -> None:
+        self.side_by_side("collectives.torch", "torch")
+
+    def test_both_gloos_with_pytorch_first(self) -> None:
+        self.side_by_side("torch", "collectives.torch")
+
+    def test_both_gloos_with_libtorch_in_the_global_scope(self) -> None:
+        self.side_by_side("torch", "collectives.torch", TORCH_USE_RTLD_GLOBAL="1")
+
+
+if __name__ == "__main__":
+    unittest.main()
