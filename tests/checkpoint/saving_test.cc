@@ -30,7 +30,7 @@ COLLECTIVES_TEST(Saving, KeepsToItsMemoryAndReusesIt, 4) {
   GroupCoordinator world = init();
   Checkpointer checkpoints(world);
   checkpoints.save(0, {});
-  const std::array<double, 4> sizes = {largest, 0, largest, 5};
+  const std::array<double, 4> sizes = {largest, 0, 5, 0};
   const Data state(static_cast<std::size_t>(sizes[my_rank()]) << 20, 1);
   const double held_before = mib_held();
   const double resident_before = mib_in("/proc/self/status", "VmRSS:");

@@ -68,7 +68,6 @@ class SavingRank {
   SavingRank(const CheckpointPlan& plan, const TrialOptions& options) : plan_(plan), options_(options) {}
 
   void run() {
-    rehearse();
     for (;; ++shrinks_) {
       try {
         return go_on();
@@ -101,7 +100,9 @@ class SavingRank {
   }
 
   void go_on() {
-    if (shrinks_ > 0) {
+    if (shrinks_ == 0) {
+      rehearse();
+    } else {
       call(is_second_victim(Moment::restore), restore_time_, [this] { restore(); });
     }
     for (int step = 1; step <= (shrinks_ == 0 ? saves_at_first : 2); ++step) {
