@@ -48,12 +48,17 @@ inline const ShmTransport::Header& ShmTransport::last_header(int rank) const noe
   return *reinterpret_cast<const Header*>(segment_.slot(rank, round_));
 }
 
+// A pair of ranks has one reader for each slot. With the same offset both ways, a rank writes the lines it read.
+inline std::size_t ShmTransport::offset_of(int share) const noexcept {
+  return sizeof(Header) + (size() == 2 ? 0 : static_cast<std::size_t>(share) * share_bytes_);
+}
+
 inline std::byte* ShmTransport::next_data(int share) const noexcept {
-  return segment_.slot(rank(), round_ + 1) + sizeof(Header) + static_cast<std::size_t>(share) * share_bytes_;
+  return segment_.slot(rank(), round_ + 1) + offset_of(share);
 }
 
 inline const std::byte* ShmTransport::last_data(int rank, int share) const noexcept {
-  return segment_.slot(rank, round_) + sizeof(Header) + static_cast<std::size_t>(share) * share_bytes_;
+  return segment_.slot(rank, round_) + offset_of(share);
 }
 
 inline void ShmTransport::publish() noexcept {
@@ -137,7 +142,7 @@ bool ShmTransport::open_views(InputFor input_for, Watch& watch) {
   views_.clear();
   if (!regions.ever_used()) return false;
   for (int other = 0; other < size(); ++other) {
-    *reinterpret_cast<Location*>(next_data(other)) = regions.locate(input_for(other));
+    if (other != rank()) *reinterpret_cast<Location*>(next_data(other)) = regions.locate(input_for(other));
   }
   run_round(watch);
   bool readable = true;

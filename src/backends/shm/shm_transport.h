@@ -32,6 +32,7 @@ class ShmTransport final : public FlatTransport {
   /// The same slots' space for bulk data, from the share that is meant for rank `share`.
   std::byte* next_data(int share = 0) const noexcept;
   const std::byte* last_data(int rank, int share = 0) const noexcept;
+  std::size_t offset_of(int share) const noexcept;
 
   /// Bulk copies to this rank's slot, and from another rank's memory.
   void stage(std::byte* to, Bytes from) noexcept;
