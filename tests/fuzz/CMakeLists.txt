@@ -24,3 +24,12 @@ target_compile_options(weights_fuzz PRIVATE -O1 -g -fsanitize=fuzzer,address,und
 target_link_options(weights_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)
 target_link_libraries(weights_fuzz PRIVATE
   collectives_tiny_model nlohmann_json::nlohmann_json PkgConfig::COLLECTIVES_UNICODE)
+
+get_target_property(analysis collectives_analyze SOURCES)
+list(TRANSFORM analysis PREPEND "${PROJECT_SOURCE_DIR}/src/planner/analyze/")
+find_package(simdjson CONFIG REQUIRED)
+collectives_add_program(trace_fuzz trace_fuzz.cc trace_script.cc ${analysis})
+target_include_directories(trace_fuzz PRIVATE "${PROJECT_SOURCE_DIR}/tests")
+target_compile_options(trace_fuzz PRIVATE -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+target_link_options(trace_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)
+target_link_libraries(trace_fuzz PRIVATE collectives::pipeline nlohmann_json::nlohmann_json simdjson::simdjson)

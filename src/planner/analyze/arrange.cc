@@ -16,6 +16,7 @@ void count_forward_span(Label& label, const NamedSpan& span) {
   ++label.calls;
   label.time += static_cast<double>(span.duration);
   label.first = std::min(label.first, span.start);
+  label.last = std::max(label.last, span.start);
 }
 
 void sort_spans(Trace& trace, bool by_thread) {
@@ -46,6 +47,7 @@ void total_scopes(Trace& trace) {
     parent.calls += label->calls;
     parent.time += label->time;
     parent.first = std::min(parent.first, label->first);
+    parent.last = std::max(parent.last, label->last);
   }
 }
 

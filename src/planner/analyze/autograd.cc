@@ -8,8 +8,8 @@
 namespace collectives::detail {
 namespace {
 
-std::pair<ThreadId, Nanos> thread_and_time(const Moment& moment) { return {moment.thread, moment.time}; }
-std::pair<std::int64_t, Nanos> id_and_time(const Moment& moment) { return {moment.id, moment.time}; }
+constexpr auto thread_and_time = [](const Moment& moment) { return std::pair(moment.thread, moment.time); };
+constexpr auto id_and_time = [](const Moment& moment) { return std::pair(moment.id, moment.time); };
 
 /// Looks calls up by thread and time.
 class CallIndex {

@@ -87,11 +87,12 @@ void find_body(const LabelTable& names, LayerChoice& choice) {
   }
 }
 
-/// The outermost modules outside the body, or where there are no modules, spans named like a head or tail.
+/// The outermost modules outside the body, the scopes beside it, or else spans named like a head or tail.
 void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice& choice) {
   std::vector<bool> holds_layer(names.labels.size());
   Nanos body_start = max_trace_time;
-  bool has_body = false;
+  Nanos body_end = -max_trace_time;
+  std::set<LabelId> body_scopes;
   bool body_is_module = false;
   for (const Label& label : names.labels) {
     if (!label.kind || label.calls == 0) continue;
@@ -101,13 +102,16 @@ void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice&
       holds_layer[id] = true;
     }
     if (!is_body(label)) continue;
-    has_body = true;
+    if (label.is_scope) body_scopes.insert(label.parent);
+    body_end = std::max(body_end, label.last);
     body_start = std::min(body_start, label.first);
     body_is_module = body_is_module || label.is_module;
   }
   const auto qualifies = [&](const Label& label) {
     return label.calls > 0 && !holds_layer[&label - names.labels.data()] && !lies_in_overhead(names, label) &&
-           (body_is_module ? label.is_module : names.family_of(label).is_end);
+           (body_is_module
+                ? label.is_module
+                : names.family_of(label).is_end || (label.is_scope && body_scopes.contains(label.parent)));
   };
   std::set<std::string> heads;
   std::set<std::string> tails;
@@ -116,8 +120,10 @@ void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice&
     if (has_ancestor(names, label, [&](const Label& other) { return other.kind || qualifies(other); }))
       continue;
     const Family& family = names.family_of(label);
-    // Graph compilers move some of a late scope's operators to the front, so there only the name tells.
-    const bool is_head = family.is_embedding || (has_body && !label.is_scope && label.first < body_start);
+    // Graph compilers move some of a late scope's operators to the front.
+    const bool is_early =
+        label.first < body_start && body_start <= body_end && (!label.is_scope || label.last < body_end);
+    const bool is_head = family.is_embedding || is_early;
     if (!(is_head ? finds_head : finds_tail)) continue;
     label.kind = is_head ? LayerKind::head : LayerKind::tail;
     (is_head ? heads : tails).insert(family.name);

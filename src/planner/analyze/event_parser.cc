@@ -55,12 +55,33 @@ std::string_view without_spaces(std::string_view token) {
 
 enum class Members { of_event, of_arguments, unused };
 
-bool walk_value(ondemand::value& value, int depth, Members members, TraceEvent& event, std::string_view* out);
+/// Values that we do not need are walked too: skipping one would not notice a lost bracket or comma.
+bool walk_container(ondemand::value& value, int depth, Members members, TraceEvent& event);
 
-bool walk_object(ondemand::object& object, int depth, Members members, TraceEvent& event) {
+[[gnu::always_inline]] inline bool walk_value(ondemand::value& value, int depth, Members members,
+                                              TraceEvent& event, std::string_view* out) {
+  const std::string_view token = value.raw_json_token();
+  const char first = token.empty() ? '\0' : token.front();
+  if (first == '"') {
+    if (out == nullptr) return value.get_raw_json_string().error() == simdjson::SUCCESS;
+    *out = without_spaces(token).substr(1);
+    if (!out->empty()) out->remove_suffix(1);
+    if (out->find('\\') == out->npos) return value.get_raw_json_string().error() == simdjson::SUCCESS;
+    // A name with a bad escape, such as a Windows path, stays as it is written.
+    if (std::string_view plain; value.get_string().get(plain) == simdjson::SUCCESS) *out = plain;
+    return true;
+  }
+  if (first == '{' || first == '[')
+    return depth <= max_trace_nesting && walk_container(value, depth, members, event);
+  if (out != nullptr && !token.starts_with("null")) *out = without_spaces(token);
+  // Python writes NaN and Infinity, and C writes nan and inf.
+  return (first >= '0' && first <= '9') || std::string_view("-tfnNIi").find(first) != std::string_view::npos;
+}
+
+bool walk_object(ondemand::object object, int depth, Members members, TraceEvent& event) {
   for (auto member : object) {
-    ondemand::field field;
-    if (std::move(member).get(field) != simdjson::SUCCESS) return false;
+    if (member.error() != simdjson::SUCCESS) return false;
+    ondemand::field& field = member.value_unsafe();
     const char* key = field.key().raw();
     std::string_view* out = nullptr;
     Members inner = Members::unused;
@@ -75,45 +96,18 @@ bool walk_object(ondemand::object& object, int depth, Members members, TraceEven
   return true;
 }
 
-bool walk_list(ondemand::array& list, int depth, TraceEvent& event) {
+bool walk_container(ondemand::value& value, int depth, Members members, TraceEvent& event) {
+  if (value.raw_json_token().starts_with('{')) {
+    ondemand::object object;
+    return value.get_object().get(object) == simdjson::SUCCESS && walk_object(object, depth, members, event);
+  }
+  ondemand::array list;
+  if (value.get_array().get(list) != simdjson::SUCCESS) return false;
   for (auto element : list) {
-    ondemand::value value;
-    if (std::move(element).get(value) != simdjson::SUCCESS) return false;
-    if (!walk_value(value, depth + 1, Members::unused, event, nullptr)) return false;
+    if (element.error() != simdjson::SUCCESS) return false;
+    if (!walk_value(element.value_unsafe(), depth + 1, Members::unused, event, nullptr)) return false;
   }
   return true;
-}
-
-/// Values that we do not need are walked too: skipping one would not notice a lost bracket or comma.
-bool walk_value(ondemand::value& value, int depth, Members members, TraceEvent& event,
-                std::string_view* out) {
-  const std::string_view token = value.raw_json_token();
-  const char first = token.empty() ? '\0' : token.front();
-  if (first == '"') {
-    if (out != nullptr) {
-      *out = without_spaces(token).substr(1);
-      if (!out->empty()) out->remove_suffix(1);
-      if (out->find('\\') != std::string_view::npos) {
-        // A name with a bad escape, such as a Windows path, stays as it is written.
-        if (std::string_view plain; value.get_string().get(plain) == simdjson::SUCCESS) *out = plain;
-        return true;
-      }
-    }
-    return value.get_raw_json_string().error() == simdjson::SUCCESS;
-  }
-  if (first == '{') {
-    ondemand::object object;
-    return depth <= max_trace_nesting && value.get_object().get(object) == simdjson::SUCCESS &&
-           walk_object(object, depth, members, event);
-  }
-  if (first == '[') {
-    ondemand::array list;
-    return depth <= max_trace_nesting && value.get_array().get(list) == simdjson::SUCCESS &&
-           walk_list(list, depth, event);
-  }
-  if (out != nullptr && !token.starts_with("null")) *out = without_spaces(token);
-  // Python writes NaN and Infinity, and C writes nan and inf.
-  return (first >= '0' && first <= '9') || std::string_view("-tfnNIi").find(first) != std::string_view::npos;
 }
 
 void deliver_event(const TraceEvent& event, std::size_t offset, EventSink& sink) {

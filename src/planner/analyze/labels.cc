@@ -99,6 +99,34 @@ NameParts split_name(std::string_view name) {
   return parts;
 }
 
+std::uint32_t TextIndex::find(std::string_view text) const {
+  const auto hash = static_cast<std::uint32_t>(std::hash<std::string_view>()(text));
+  if (!filter_[hash >> (32 - filter_bits)]) return no_label;
+  for (std::size_t index = hash;; ++index) {
+    const Slot slot = slots_[index & (slots_.size() - 1)];
+    if (slot.entry == 0) return no_label;
+    if (slot.hash == hash && entries_[slot.entry - 1].first == text) return entries_[slot.entry - 1].second;
+  }
+}
+
+void TextIndex::add(std::string_view text, std::uint32_t number) {
+  entries_.emplace_back(text, number);
+  if (2 * entries_.size() > slots_.size()) {
+    for (const Slot slot : std::exchange(slots_, std::vector<Slot>(2 * slots_.size()))) {
+      if (slot.entry != 0) place(slot);
+    }
+  }
+  place({static_cast<std::uint32_t>(std::hash<std::string_view>()(text)),
+         static_cast<std::uint32_t>(entries_.size())});
+}
+
+void TextIndex::place(Slot slot) {
+  filter_[slot.hash >> (32 - filter_bits)] = true;
+  std::size_t index = slot.hash;
+  while (slots_[index & (slots_.size() - 1)].entry != 0) ++index;
+  slots_[index & (slots_.size() - 1)] = slot;
+}
+
 bool LabelTable::may_be_wanted(std::string_view name) const {
   return std::ranges::any_of(wanted_, [&](const WantedName& wanted) {
     return name.find(std::string_view(wanted.name).substr(0, wanted.name.find('*'))) != name.npos;
@@ -126,9 +154,8 @@ bool LabelTable::is_full(std::size_t times) const {
 }
 
 LabelId LabelTable::add(std::string_view name) {
-  if (const auto found = names_.find(name); found != names_.end()) {
-    const Label& label = labels[found->second];
-    return family_of(label).is_dropped && label.wanted < 0 ? no_label : found->second;
+  if (const LabelId id = names_.find(name); id != no_label) {
+    return family_of(labels[id]).is_dropped && labels[id].wanted < 0 ? no_label : id;
   }
   const bool is_module = name.starts_with(module_prefix);
   if (is_full(1) && !may_be_wanted(name)) {
@@ -142,13 +169,13 @@ LabelId LabelTable::add(std::string_view name) {
 }
 
 LabelId LabelTable::add_scope(std::string_view path) {
-  if (const auto found = scopes_.find(path); found != scopes_.end()) return found->second;
+  if (const LabelId id = scopes_.find(path); id != no_label) return id;
   LabelId scope = no_label;
   for (std::size_t begin = 0; begin <= path.size();) {
     const std::string_view prefix = path.substr(0, path.find('/', begin));
-    if (is_full(3)) throw BadEvent("the trace has too many different scope paths");
-    const auto found = scopes_.find(prefix);
-    scope = found != scopes_.end() ? found->second : insert(prefix, begin, scope, true);
+    if (is_full(5)) throw BadEvent("the trace has too many different scope paths");
+    const LabelId known = scopes_.find(prefix);
+    scope = known != no_label ? known : insert(prefix, begin, scope, true);
     begin = prefix.size() + 1;
   }
   return scope;
@@ -157,15 +184,16 @@ LabelId LabelTable::add_scope(std::string_view path) {
 LabelId LabelTable::insert(std::string_view key, std::size_t text_offset, LabelId parent, bool is_scope) {
   NameParts parts = split_name(key.substr(text_offset));
   const int wanted = find_wanted(key, key.substr(text_offset), parts);
-  auto entry = family_ids_.find(parts.family);
   if (wanted < 0 && !is_scope && is_full(2)) return no_label;
-  if (entry == family_ids_.end()) {
+  std::uint32_t family_id = family_ids_.find(parts.family);
+  if (family_id == no_label) {
+    family_id = families.size();
     families.push_back(describe_family(std::move(parts.family)));
-    entry = family_ids_.emplace(families.back().name, families.size() - 1).first;
+    family_ids_.add(families.back().name, family_id);
   }
-  Family& family = families[entry->second];
+  Family& family = families[family_id];
   family.is_wanted = family.is_wanted || wanted >= 0;
-  if (!is_scope && family.labels >= 2 * max_layer_instances) {
+  if (!is_scope && family.labels >= max_layer_instances) {
     if (wanted >= 0) {
       throw BadEvent(
           fmt::format("{} matches more than {} layers", quote(wanted_[wanted].name), max_layer_instances));
@@ -178,7 +206,7 @@ LabelId LabelTable::insert(std::string_view key, std::size_t text_offset, LabelI
   const std::string_view kept = keys_.emplace_back(key);
   key_bytes_ += key.size();
   labels.push_back({.text = kept.substr(text_offset),
-                    .family = entry->second,
+                    .family = family_id,
                     .index = parts.index,
                     .pass = parts.pass,
                     .is_module = !is_scope && text_offset != 0,
@@ -186,7 +214,7 @@ LabelId LabelTable::insert(std::string_view key, std::size_t text_offset, LabelI
                     .parent = parent,
                     .wanted = wanted});
   const auto id = static_cast<LabelId>(labels.size() - 1);
-  (is_scope ? scopes_ : names_).emplace(kept, id);
+  (is_scope ? scopes_ : names_).add(kept, id);
   return id;
 }
 

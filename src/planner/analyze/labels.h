@@ -10,7 +10,7 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "planner/analyze/event.h"
@@ -18,7 +18,7 @@
 namespace collectives::detail {
 
 inline constexpr std::size_t max_name_bytes = 4096;
-inline constexpr std::size_t max_labels = 200'000;
+inline constexpr std::size_t max_labels = 100'000;
 /// More instances than this are operators or requests, not layers.
 inline constexpr std::size_t max_layer_instances = 10'000;
 inline constexpr std::string_view module_prefix = "nn.Module: ";
@@ -82,10 +82,37 @@ struct Label {
   // Of its forward spans.
   std::int64_t calls = 0;
   double time = 0;
-  Nanos first = std::numeric_limits<Nanos>::max();
+  Nanos first = max_trace_time;
+  Nanos last = -max_trace_time;
 
   /// Set if it is a layer.
   std::optional<pipeline::LayerKind> kind{};
+};
+
+/// Finds a text's number. Most misses stay in the cache: on a trace whose names all differ, misses in a
+/// std::unordered_map took 60% of the time.
+class TextIndex {
+ public:
+  /// no_label if it is absent.
+  std::uint32_t find(std::string_view text) const;
+  /// `text` is new, and must outlive this.
+  void add(std::string_view text, std::uint32_t number);
+
+ private:
+  struct Slot {
+    std::uint32_t hash = 0;
+    /// One more than an index into entries_.
+    std::uint32_t entry = 0;
+  };
+
+  void place(Slot slot);
+
+  static constexpr int filter_bits = 20;
+
+  /// Which beginnings of a hash occur.
+  std::vector<bool> filter_ = std::vector<bool>(1 << filter_bits);
+  std::vector<Slot> slots_ = std::vector<Slot>(64);
+  std::vector<std::pair<std::string_view, std::uint32_t>> entries_;
 };
 
 class LabelTable {
@@ -118,9 +145,9 @@ class LabelTable {
   std::span<const WantedName> wanted_;
   std::deque<std::string> keys_;
   std::size_t key_bytes_ = 0;
-  std::unordered_map<std::string_view, LabelId> names_;
-  std::unordered_map<std::string_view, LabelId> scopes_;
-  std::unordered_map<std::string_view, std::uint32_t> family_ids_;
+  TextIndex names_;
+  TextIndex scopes_;
+  TextIndex family_ids_;
 };
 
 }  // namespace collectives::detail

@@ -10,7 +10,7 @@
 namespace collectives::detail {
 namespace {
 
-/// Any layer's output tells more than a transfer, which also holds the micro-batch's parameters.
+/// The earliest layer's output says most about a micro-batch's size, and a transfer least.
 constexpr std::int64_t transfer_witness = std::numeric_limits<std::int64_t>::max();
 
 std::int64_t read_span_argument(std::string_view field, std::string_view text) {
@@ -90,11 +90,17 @@ bool RecordedSpans::has_layers() const {
 std::vector<RecordedSpans::Trip> RecordedSpans::choose_trips(const Process& process, RankCosts& rank,
                                                              std::optional<double>& bytes) {
   std::vector<Trip> trips;
-  for (const auto& passes : process.layers.begin()->second.calls) {
-    for (const Call& call : passes[0]) trips.push_back(call.trip);
+  for (const auto& [index, layer] : process.layers) {
+    const auto known = std::ssize(trips);
+    for (const auto& passes : layer.calls) {
+      for (const Call& call : passes[0]) {
+        if (!std::binary_search(trips.begin(), trips.begin() + known, call.trip)) trips.push_back(call.trip);
+      }
+    }
+    if (std::ssize(trips) == known) continue;
+    std::ranges::sort(trips);
+    trips.erase(std::ranges::unique(trips).begin(), trips.end());
   }
-  std::ranges::sort(trips);
-  trips.erase(std::ranges::unique(trips).begin(), trips.end());
   const auto size_of = [&](const Trip& trip) {
     const auto load = process.loads.find(trip);
     return load == process.loads.end() ? -1 : load->second.bytes;

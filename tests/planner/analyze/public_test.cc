@@ -43,6 +43,7 @@ TEST_F(PublicTrace, TransformersOnAGpu) {
 
 TEST_F(PublicTrace, MindSpore) {
   EXPECT_EQ(body("msprof_0_2_3.json"), "5 Conv2d 103.8");
+  expect_within(summary(analysis_), "tail Dense 552.97");
   EXPECT_EQ(body("mindspore_timeline_display_1.json.gz"), "5 DenseLayer 473.1");
   EXPECT_EQ(analysis_.steps, 11);
 }
