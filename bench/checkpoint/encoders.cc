@@ -28,6 +28,7 @@ struct Shape {
   template <class Shard>
   std::vector<Shard> cut(void* block, int per_stripe, Device device) const {
     std::vector<Shard> shards;
+    shards.reserve(stripes * per_stripe);
     for (std::size_t at = 0; at < stripes * per_stripe; ++at) {
       shards.emplace_back(static_cast<std::byte*>(block) + at * shard_bytes, shard_bytes, DataType::uint8,
                           device);
