@@ -31,6 +31,11 @@ target_link_options(collectives_torch PRIVATE
   "LINKER:--push-state,--no-as-needed,$<TARGET_LINKER_FILE:gloo>,--pop-state")
 target_link_libraries(collectives_torch PRIVATE collectives::collectives ${torch_libraries})
 
+# This check takes a stray declaration of Tensor in PyTorch's headers for one of ours. clang-tidy looks for its
+# settings above the unity file.
+file(CONFIGURE OUTPUT .clang-tidy CONTENT
+     "InheritParentConfig: true\nChecks: -bugprone-forward-declaration-namespace\n")
+
 # With these the build folder holds a package that can be imported.
 file(CONFIGURE OUTPUT "${package}/torch-version.txt" CONTENT "${torch_version}")
 foreach(file __init__.py _loader.py torch.py)

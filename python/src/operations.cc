@@ -53,7 +53,7 @@ bool all_equal(const Counts& counts) {
 }
 
 std::ptrdiff_t start_of(const Counts& counts, int rank) {
-  return std::accumulate(counts.begin(), counts.begin() + rank, std::ptrdiff_t{0});
+  return static_cast<std::ptrdiff_t>(std::accumulate(counts.begin(), counts.begin() + rank, std::size_t{0}));
 }
 
 Call in_turn(std::vector<Call> calls) {
