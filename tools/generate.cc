@@ -14,26 +14,26 @@ namespace collectives::tools {
 namespace {
 
 /// CLI11 would split a text such as "[a,b]", and take one that starts with a dash for a flag.
-std::vector<std::string> take_prompts(std::vector<std::string>& arguments) {
-  constexpr std::string_view joined = "--prompt=";
-  std::vector<std::string> prompts;
+void take_prompts(std::vector<std::string>& arguments, GenerateFlags& flags) {
   std::vector<std::string> rest;
-  bool in_list = false;
+  std::vector<std::string>* list = &rest;
   for (auto word = arguments.begin(); word != arguments.end(); ++word) {
-    if (*word == "--prompt") {
-      if (++word == arguments.end()) detail::throw_invalid("--prompt needs a text");
-      prompts.push_back(*word);
-      in_list = true;
-    } else if (word->starts_with(joined)) {
-      prompts.push_back(word->substr(joined.size()));
-      in_list = true;
+    const std::string flag = word->substr(0, word->find('='));
+    if (flag != "--prompt" && flag != "--prompt-file") {
+      if (word->starts_with("--") || *word == "-h") list = &rest;
+      list->push_back(*word);
+      continue;
+    }
+    list = flag == "--prompt" ? &flags.prompts : &flags.prompt_files;
+    if (*word != flag) {
+      list->push_back(word->substr(flag.size() + 1));
+    } else if (++word != arguments.end()) {
+      list->push_back(*word);
     } else {
-      in_list = in_list && !word->starts_with("--") && *word != "-h";
-      (in_list ? prompts : rest).push_back(*word);
+      detail::throw_invalid("{} needs a {}", flag, flag == "--prompt" ? "text" : "file");
     }
   }
   arguments = std::move(rest);
-  return prompts;
 }
 
 /// Anything that is not a number fails every comparison.
@@ -107,8 +107,8 @@ void add_sampling_flags(CLI::App& command, detail::Sampling& sampling) {
 
 void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
   const auto flags = std::make_shared<GenerateFlags>();
+  if (!arguments.empty() && arguments.front() == "generate") take_prompts(arguments, *flags);
   flags->arguments = arguments;
-  if (!arguments.empty() && arguments.front() == "generate") flags->prompts = take_prompts(arguments);
 
   CLI::App& command =
       *app.add_subcommand("generate", "Continue prompts with a language model split over stages");
@@ -117,8 +117,7 @@ void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
       ->required();
   command.add_option("--prompt", "The texts to continue, as they are, with no chat template")
       ->type_name("TEXT...");
-  command.add_option("--prompt-file", flags->prompt_files, "Files that each hold one more prompt")
-      ->type_name("FILE");
+  command.add_option("--prompt-file", "Files or pipes that each hold one more prompt")->type_name("FILE...");
   add_count(command, "--max-tokens", "K", 1, std::numeric_limits<std::int32_t>::max(), flags->max_tokens,
             "The most new tokens for each prompt (default: 128)");
   command.add_flag("--ignore-eos", flags->ignore_eos, "Go on after the model's end token");
@@ -132,8 +131,9 @@ void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
             "How many are in flight (default: one for each stage)");
   command
       .add_option("--plan", flags->plan,
-                  "A plan file, or equal layer counts (default: equal bytes of weights)")
-      ->type_name("FILE|even");
+                  "A plan file, a split planned from a short profile, or equal layer counts (default: "
+                  "equal bytes of weights, adjusted by a profile for long runs of several prompts)")
+      ->type_name("FILE|auto|even");
   add_value(command, "--device", "D[,D...]",
             "auto (the default), cpu, cuda or cuda:N, for all stages or for each",
             [flags](const std::string& text) { flags->devices = parse_stage_devices(text); });
@@ -146,9 +146,12 @@ void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
     if (flags->prompts.empty() && flags->prompt_files.empty()) {
       detail::throw_invalid("there is no prompt; give --prompt TEXT or --prompt-file FILE");
     }
-    if (command.count("--temperature") == 0 &&
-        command.count("--top-k") + command.count("--top-p") + command.count("--seed") > 0) {
-      flags->sampling.temperature = 1;
+    for (const char* flag : {"--top-k", "--top-p", "--seed"}) {
+      if (command.count(flag) == 0) continue;
+      if (command.count("--temperature") == 0) flags->sampling.temperature = 1;
+      if (flags->sampling.is_greedy()) {
+        flags->notes.push_back(fmt::format("{} has no effect, since --temperature 0 is greedy", flag));
+      }
     }
     run_generate(*flags);
   });

@@ -34,7 +34,9 @@ struct GenerateFlags {
 
   bool json = false;
   std::string logits_file;
-  /// All of them, for starting the ranks.
+  /// About flags that have no effect.
+  std::vector<std::string> notes;
+  /// All but the prompts and their files, for starting the ranks.
   std::vector<std::string> arguments;
 };
 

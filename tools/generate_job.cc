@@ -17,9 +17,11 @@
 #include "cuda/runtime.h"
 #include "generate.h"
 #include "generate_output.h"
+#include "generate_prompts.h"
 #include "launch/cores.h"
 #include "launch/launch.h"
 #include "models/files/hub.h"
+#include "models/memory_use.h"
 #include "models/split.h"
 #include "models/together.h"
 #include "rendezvous/address.h"
@@ -41,17 +43,21 @@ void catch_interrupt() {
   ::sigaction(SIGINT, &action, nullptr);
 }
 
+bool has_plan_file(const GenerateFlags& flags) {
+  return !flags.plan.empty() && flags.plan != "auto" && flags.plan != "even";
+}
+
 /// `ranks` is the size of the job, if it has been started.
-pipeline::Plan choose_plan(const GenerateFlags& flags, const detail::LlamaFiles& model,
-                           std::optional<int> ranks) {
+pipeline::Plan first_plan(const GenerateFlags& flags, const detail::LlamaFiles& model,
+                          std::optional<int> ranks, std::vector<std::string>& notes) {
   if (ranks && flags.stages && ranks != flags.stages) {
     detail::throw_invalid("--stages is {}, but the launcher started {} ranks", *flags.stages, *ranks);
   }
   const std::optional<int> wanted = ranks ? ranks : flags.stages;
   const int stages = wanted.value_or(static_cast<int>(flags.devices.size()));
-  pipeline::Plan plan = flags.plan.empty()     ? detail::plan_even_bytes(model, stages)
+  pipeline::Plan plan = has_plan_file(flags)   ? detail::plan_from_file(model, flags.plan, notes)
                         : flags.plan == "even" ? detail::plan_even_layers(model, stages)
-                                               : detail::plan_from_file(model, flags.plan);
+                                               : detail::plan_even_bytes(model, stages);
   if (wanted && std::ssize(plan.layers) != stages) {
     detail::throw_invalid("{}: \"stages\" has {} entries, but the job has {} stages", flags.plan,
                           plan.layers.size(), stages);
@@ -64,43 +70,48 @@ pipeline::Plan choose_plan(const GenerateFlags& flags, const detail::LlamaFiles&
   return plan;
 }
 
-std::vector<detail::Tokens> encode_prompts(const GenerateFlags& flags, const detail::Tokenizer& tokenizer) {
+std::vector<detail::Tokens> encode_prompts(const std::vector<Prompt>& texts,
+                                           const detail::Tokenizer& tokenizer) {
   std::vector<detail::Tokens> prompts;
-  const auto add = [&](const std::string& text, const std::string& source) {
-    const std::string name = fmt::format("prompt {} ({})", prompts.size() + 1, source);
-    if (text.empty()) detail::throw_invalid("{} is empty", name);
+  for (const Prompt& prompt : texts) {
+    const std::string name = fmt::format("prompt {} ({})", prompts.size() + 1, prompt.source);
+    if (prompt.text.empty()) detail::throw_invalid("{} is empty", name);
     try {
-      prompts.push_back(tokenizer.encode(text));
+      prompts.push_back(tokenizer.encode(prompt.text));
     } catch (const Error& error) {
       detail::throw_error(error.code(), "{}: {}", name, error.what());
     }
-  };
-  for (const std::string& text : flags.prompts) add(text, "--prompt");
-  for (const std::string& path : flags.prompt_files) {
-    const detail::InputFile file(path);
-    add(file.read_text(0, file.size()), path);
   }
   return prompts;
 }
 
-std::filesystem::path fetch_model(const std::string& name) {
+std::filesystem::path fetch_model(const std::string& name, detail::Progress& progress) {
   detail::HubOptions hub = detail::HubOptions::from_environment();
   hub.progress = detail::progress_bar();
-  return detail::locate_model(name, hub);
+  // A download that stalls ends by itself.
+  progress.excuse();
+  std::filesystem::path folder = detail::locate_model(name, hub);
+  progress.advance();
+  return folder;
 }
 
-/// All that can be checked without loading a weight. Only the first stage needs the prompts.
+/// All that can be checked without loading a weight. Only the first stage has `texts`.
 struct GenerateInputs {
-  GenerateInputs(const GenerateFlags& flags, std::optional<int> ranks, bool reads_prompts)
-      : folder(fetch_model(flags.model)), model(folder), plan(choose_plan(flags, model, ranks)) {
-    if (!reads_prompts) return;
+  GenerateInputs(const GenerateFlags& flags, std::optional<int> ranks, const std::vector<Prompt>& texts,
+                 detail::Progress& progress)
+      : folder(fetch_model(flags.model, progress)),
+        model(folder),
+        notes(flags.notes),
+        plan(first_plan(flags, model, ranks, notes)) {
+    if (texts.empty()) return;
+    progress.advance();
     tokenizer.emplace(folder);
     if (tokenizer->size() > model.config.vocabulary_size) {
       detail::throw_invalid("{} has ids up to {}, but vocab_size is {} in {}",
                             (folder / "tokenizer.json").string(), tokenizer->size() - 1,
                             model.config.vocabulary_size, model.config.path);
     }
-    prompts = encode_prompts(flags, *tokenizer);
+    prompts = encode_prompts(texts, *tokenizer);
     detail::check_prompts(model.config, prompts);
     // What parsing the tokenizer left free would otherwise stay resident beside the weights.
     ::malloc_trim(0);
@@ -108,6 +119,7 @@ struct GenerateInputs {
 
   std::filesystem::path folder;
   detail::LlamaFiles model;
+  std::vector<std::string> notes;
   pipeline::Plan plan;
   std::optional<detail::Tokenizer> tokenizer;
   std::vector<detail::Tokens> prompts;
@@ -155,10 +167,11 @@ class GenerateSession {
     for (const std::string& setting : config.decoding_settings) {
       say(fmt::format("generation_config.json has {}, which is not applied", setting));
     }
-    if (!flags.json) printer_.emplace(*inputs.tokenizer, inputs.prompts.size(), output_);
+    std::ranges::for_each(inputs.notes, say);
+    const std::size_t most_tokens = std::min(flags.max_tokens, config.context_length);
+    if (!flags.json) printer_.emplace(*inputs.tokenizer, inputs.prompts.size(), most_tokens, output_);
     if (!flags.logits_file.empty()) {
-      logits_.emplace(flags.logits_file, inputs.prompts.size(),
-                      std::min(flags.max_tokens, config.context_length), config.vocabulary_size);
+      logits_.emplace(flags.logits_file, inputs.prompts.size(), most_tokens, config.vocabulary_size);
     }
   }
 
@@ -196,11 +209,12 @@ class GenerateSession {
  private:
   const GenerateInputs& inputs_;
   StandardOutput output_;
-  std::optional<TextPrinter> printer_;
+  std::optional<BackgroundPrinter> printer_;
   std::optional<LogitsFile> logits_;
 };
 
-void run_stage(const GenerateFlags& flags, int rank) {
+/// Without `texts`, the first stage reads them.
+void run_stage(const GenerateFlags& flags, int rank, std::vector<Prompt> texts) {
   // A list of the wrong length is refused below, on every rank.
   const StageDevice& wanted = flags.devices[static_cast<std::size_t>(rank) % flags.devices.size()];
   GroupCoordinator world = join_with(wanted);
@@ -211,11 +225,20 @@ void run_stage(const GenerateFlags& flags, int rank) {
   std::optional<compute::ComputeDevice> device;
   std::optional<GenerateInputs> inputs;
   std::optional<GenerateSession> session;
-  detail::GenerationRequest request{
-      .max_tokens = flags.max_tokens, .ignores_end_tokens = flags.ignore_eos, .sampling = flags.sampling};
-  detail::fail_together(world, [&] {
+  detail::GenerationRequest request{.max_tokens = flags.max_tokens,
+                                    .ignores_end_tokens = flags.ignore_eos,
+                                    .sampling = flags.sampling,
+                                    .planning = flags.plan.empty()     ? detail::Planning::when_it_pays
+                                                : flags.plan == "auto" ? detail::Planning::always
+                                                                       : detail::Planning::never};
+  detail::fail_together(world, [&](detail::Progress& progress) {
+    if (world.is_first_rank() && texts.empty()) {
+      progress.excuse();
+      texts = read_prompts(flags);
+      progress.advance();
+    }
     device = open_stage_device(wanted, world.device(), flags.threads.value_or(cores));
-    inputs.emplace(flags, world.size(), world.is_first_rank());
+    inputs.emplace(flags, world.size(), texts, progress);
     if (world.is_first_rank()) session.emplace(flags, *inputs).attach(request);
     catch_interrupt();
   });
@@ -226,9 +249,11 @@ void run_stage(const GenerateFlags& flags, int rank) {
   if (session) session->finish({report, idle_memory});
 }
 
-void start_stages(const GenerateFlags& flags, int stages) {
+void start_stages(const GenerateFlags& flags, int stages, const std::vector<Prompt>& texts) {
+  const PromptFlags prompt_flags(texts);
   detail::JobSpec spec{.command = flags.arguments, .ranks = stages, .forward_signals = true, .notify = say};
   spec.command.insert(spec.command.begin(), detail::this_program());
+  std::ranges::copy(prompt_flags.words(), std::back_inserter(spec.command));
   // The model is in the cache by now.
   spec.environment = [](int) { return detail::EnvironmentChanges{{"HF_HUB_OFFLINE", "1"}}; };
   const auto shares = detail::share_cores(detail::allowed_cores(), stages);
@@ -248,14 +273,19 @@ void run_generate(const GenerateFlags& flags) {
   // The next file or socket to be opened would get the text.
   if (::fcntl(STDOUT_FILENO, F_GETFD) < 0) detail::throw_errno("write to standard output");
   const detail::Launch launch = detail::read_launch();
+  std::vector<Prompt> texts;
   if (launch.size == 1) {
-    const bool is_alone = flags.stages ? flags.stages == 1 : flags.devices.size() == 1 && flags.plan.empty();
+    texts = read_prompts(flags);
+    const bool is_alone =
+        flags.stages ? flags.stages == 1 : flags.devices.size() == 1 && !has_plan_file(flags);
     // Checking here gives one progress bar, and one message for a bad input.
-    const auto stages = is_alone ? 1 : std::ssize(GenerateInputs(flags, std::nullopt, true).plan.layers);
-    if (stages > 1) return start_stages(flags, static_cast<int>(stages));
+    detail::Progress unwatched;
+    const auto stages =
+        is_alone ? 1 : std::ssize(GenerateInputs(flags, std::nullopt, texts, unwatched).plan.layers);
+    if (stages > 1) return start_stages(flags, static_cast<int>(stages), texts);
   }
   try {
-    run_stage(flags, launch.rank);
+    run_stage(flags, launch.rank, std::move(texts));
   } catch (const Error& error) {
     const std::vector<int>& culprits = error.culprits();
     if (error.code() != ErrorCode::peer_lost || culprits.empty()) throw;

@@ -32,6 +32,21 @@ const char* name_of(detail::Ending ending) {
   return "interrupted";
 }
 
+std::vector<std::string> slow_stage_notes(const detail::GenerationReport& report) {
+  // A short profile finds smaller differences between equal machines.
+  constexpr double notable = 1.25;
+  std::vector<std::string> notes;
+  int layers = 0;
+  for (const detail::StageReport& stage : report.stages) layers += stage.layers;
+  for (std::size_t stage = 0; report.forecast && stage < report.stages.size(); ++stage) {
+    const double slowness = 1 / report.forecast->speeds[stage];
+    if (slowness < notable) continue;
+    notes.push_back(fmt::format("Stage {} is {:.1f}x slower than the fastest, and has {} of the {} layers.",
+                                stage, slowness, report.stages[stage].layers, layers));
+  }
+  return notes;
+}
+
 }  // namespace
 
 void StandardOutput::write(std::string_view text) {
@@ -88,6 +103,46 @@ void TextPrinter::print() {
   }
 }
 
+BackgroundPrinter::BackgroundPrinter(const detail::Tokenizer& tokenizer, std::size_t sequences,
+                                     std::size_t most_tokens, StandardOutput& output)
+    : printer_(tokenizer, sequences, output) {
+  queue_.reserve(sequences * most_tokens);
+  thread_ = detail::start_thread("coll-print", [this] { print_all(); });
+}
+
+void BackgroundPrinter::add(const detail::NewToken& token) {
+  {
+    const std::lock_guard lock(mutex_);
+    queue_.push_back({static_cast<std::uint32_t>(token.sequence), token.token, token.ending});
+  }
+  changed_.notify_one();
+}
+
+void BackgroundPrinter::finish() {
+  {
+    const std::lock_guard lock(mutex_);
+    is_complete_ = true;
+  }
+  changed_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+void BackgroundPrinter::print_all() {
+  for (std::size_t next = 0;; ++next) {
+    std::unique_lock lock(mutex_);
+    if (next == queue_.size()) {
+      queue_.clear();
+      next = 0;
+      changed_.wait(lock, [this] { return !queue_.empty() || is_complete_; });
+      if (queue_.empty()) break;
+    }
+    const Entry entry = queue_[next];
+    lock.unlock();
+    printer_.add({.sequence = entry.sequence, .token = entry.token, .ending = entry.ending});
+  }
+  printer_.finish();
+}
+
 LogitsFile::LogitsFile(std::string path, std::size_t sequences, std::size_t tokens, std::size_t vocabulary)
     : path_(std::move(path)),
       file_(::open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)),
@@ -125,14 +180,23 @@ std::string format_generation_table(const detail::GenerationReport& report) {
     return fmt::format("{}: {} tokens in {:.3f} s, {:.1f} tokens/s\n", name, figures.tokens, figures.seconds,
                        figures.tokens_per_second());
   };
-  std::string table = phase("prompt", report.prompt) + phase("decode", report.decode) +
-                      "stage  layers    busy s  waiting s  transfer s  peak MB  device\n";
+  std::string table = phase("prompt", report.prompt) + phase("decode", report.decode);
+  if (report.decode.tokens > 0) {
+    table += fmt::format("step: {:.2f} ms", report.step_seconds * 1000);
+    if (report.forecast) {
+      table += fmt::format(" measured, {:.2f} ms predicted; planning took {:.3f} s",
+                           report.forecast->step_seconds * 1000, report.profile_seconds);
+    }
+    table += '\n';
+  }
+  table += "stage  layers    busy s  waiting s  transfer s  peak MB  device\n";
   for (std::size_t index = 0; const detail::StageReport& stage : report.stages) {
     table +=
         fmt::format("{:5}  {:6}  {:8.3f}  {:9.3f}  {:10.3f}  {:7.1f}  {}\n", index++, stage.layers,
                     in_seconds(stage.times.busy), in_seconds(stage.times.waiting),
                     in_seconds(stage.times.transfer), in_megabytes(stage.peak_memory_bytes), stage.device);
   }
+  for (const std::string& note : slow_stage_notes(report)) table += note + '\n';
   return table;
 }
 
@@ -162,13 +226,20 @@ std::string format_generation_json(const GenerateOutcome& outcome, const std::ve
                       {"weight_bytes", stage.weight_bytes},
                       {"idle_memory_bytes", outcome.idle_memory_bytes[stages.size()]},
                       {"peak_memory_bytes", stage.peak_memory_bytes}});
+    if (report.forecast) stages.back()["speed"] = report.forecast->speeds[stages.size() - 1];
   }
-  const Json all{{"version", 1},
-                 {"sequences", sequences},
-                 {"prompt", phase(report.prompt)},
-                 {"decode", phase(report.decode)},
-                 {"micro_batches", report.micro_batches},
-                 {"stages", stages}};
+  Json all{{"version", 1},
+           {"sequences", sequences},
+           {"prompt", phase(report.prompt)},
+           {"decode", phase(report.decode)},
+           {"micro_batches", report.micro_batches},
+           {"stages", stages},
+           {"step_seconds", report.step_seconds},
+           {"notes", slow_stage_notes(report)}};
+  if (report.forecast) {
+    all["predicted_step_seconds"] = report.forecast->step_seconds;
+    all["planning_seconds"] = report.profile_seconds;
+  }
   return all.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 

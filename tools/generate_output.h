@@ -1,8 +1,12 @@
 // What the first stage of `collectives generate` writes.
 #pragma once
 
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "core/fd.h"
@@ -21,7 +25,7 @@ class StandardOutput {
   void check() const;
 
  private:
-  int error_ = 0;
+  std::atomic<int> error_ = 0;
 };
 
 /// Prints the sequences in order: the first unfinished one as it comes, and each later one once its turn
@@ -48,6 +52,40 @@ class TextPrinter {
   StandardOutput& output_;
   std::vector<Text> texts_;
   std::size_t current_ = 0;
+};
+
+/// A TextPrinter on a thread of its own, so that a slow reader, such as a pager, holds up no stage.
+class BackgroundPrinter {
+ public:
+  /// Each sequence gets at most `most_tokens`.
+  BackgroundPrinter(const detail::Tokenizer& tokenizer, std::size_t sequences, std::size_t most_tokens,
+                    StandardOutput& output);
+  BackgroundPrinter(const BackgroundPrinter&) = delete;
+  BackgroundPrinter& operator=(const BackgroundPrinter&) = delete;
+  ~BackgroundPrinter() { finish(); }
+
+  /// It neither waits for the reader nor allocates.
+  void add(const detail::NewToken& token);
+  /// Waits until all is printed.
+  void finish();
+
+ private:
+  struct Entry {
+    std::uint32_t sequence;
+    std::int32_t token;
+    detail::Ending ending;
+  };
+
+  void print_all();
+
+  TextPrinter printer_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  /// With room for the whole run. It starts over whenever the printer catches up, so little of that is
+  /// touched.
+  std::vector<Entry> queue_;
+  bool is_complete_ = false;
+  std::thread thread_;
 };
 
 /// A NumPy array of float32, [sequences, tokens, vocabulary], which is zero past a sequence's end.

@@ -1,16 +1,23 @@
 #include "models/generator.h"
 
 #include <bit>
-#include <fstream>
 
 #include "core/clock.h"
 #include "core/errors.h"
 #include "core/wire.h"
 #include "models/llama_stage.h"
+#include "models/memory_use.h"
 #include "models/together.h"
 
 namespace collectives::detail {
 namespace {
+
+/// A profile takes about as long as 4 steps, which is 3% of these.
+constexpr std::size_t least_tokens_for_planning = 128;
+
+double seconds_between(TimePoint start, TimePoint end) {
+  return std::chrono::duration<double>(end - start).count();
+}
 
 Batcher make_batcher(const ModelConfig& config, const pipeline::Plan& plan,
                      const GenerationRequest& request) {
@@ -28,22 +35,53 @@ Batcher make_batcher(const ModelConfig& config, const pipeline::Plan& plan,
            .batch_sequences = request.batch_sequences}};
 }
 
-/// Gives every rank the first one's settings, and makes sure that they have the same model.
-StageSettings share_settings(GroupCoordinator& group, const LlamaFiles& model, const StageSettings& own) {
+/// Nothing if the split is to stay as it is.
+std::optional<PlanGoal> choose_goal(const GenerationRequest& request, const pipeline::Plan& plan,
+                                    const BatchLimits& limits) {
+  const std::size_t lanes = std::min<std::size_t>(plan.micro_batches, limits.slots);
+  // With one micro-batch the stages take turns, so on equal machines every split is as quick.
+  const bool pays = plan.layers.size() > 1 && lanes > 1 && request.max_tokens >= least_tokens_for_planning;
+  if (request.planning == Planning::never || (request.planning == Planning::when_it_pays && !pays)) return {};
+  std::size_t prompt_tokens = 0;
+  for (const Tokens& prompt : request.prompts) prompt_tokens += prompt.size();
+  // A high max_tokens says little about where sequences will end.
+  const std::size_t position =
+      prompt_tokens / request.prompts.size() + std::min<std::size_t>(request.max_tokens, 256) / 2;
+  return PlanGoal{.lanes = static_cast<std::uint32_t>(lanes),
+                  .position = static_cast<std::uint32_t>(std::min(position, limits.positions - 1)),
+                  .may_fill_memory = request.planning == Planning::always};
+}
+
+struct SharedSettings {
+  StageSettings stage{};
+  std::optional<PlanGoal> goal{};
+};
+
+/// Gives every rank the first one's.
+SharedSettings share_settings(GroupCoordinator& group, const SharedSettings& own) {
   using SamplingWords = std::array<std::uint64_t, sizeof(Sampling) / sizeof(std::uint64_t)>;
   const std::string message =
-      group.broadcast_bytes(encode(own.limits, std::bit_cast<SamplingWords>(own.sampling),
-                                   static_cast<char>(own.returns_logits), model.fingerprint()),
+      group.broadcast_bytes(encode(own.stage.limits, std::bit_cast<SamplingWords>(own.stage.sampling),
+                                   static_cast<char>(own.stage.returns_logits)) +
+                                (own.goal ? encode(*own.goal) : ""),
                             0);
   WireReader reader(message);
-  const StageSettings settings{reader.get<BatchLimits>(),
-                               std::bit_cast<Sampling>(reader.get<SamplingWords>()), reader.get<char>() != 0};
-  fail_together(group, [&] {
-    if (reader.get<std::uint64_t>() != model.fingerprint()) {
-      throw_invalid("{} describes another model than stage 0 has", model.config.path);
-    }
-  });
+  SharedSettings settings{{reader.get<BatchLimits>(), std::bit_cast<Sampling>(reader.get<SamplingWords>()),
+                           reader.get<char>() != 0}};
+  if (!reader.done()) settings.goal = reader.get<PlanGoal>();
   return settings;
+}
+
+void check_same_files(GroupCoordinator& group, const LlamaFiles& model) {
+  if (group.size() == 1) return;
+  std::string own;
+  fail_together(group, [&](Progress& progress) { own = encode(model.fingerprint(progress)); });
+  const std::string first = group.broadcast_bytes(own, 0);
+  fail_together(group, [&](Progress&) {
+    if (own == first) return;
+    throw_invalid("{} has another configuration or other weights than the model of stage 0",
+                  std::filesystem::path(model.config.path).parent_path().string());
+  });
 }
 
 void announce_tokens(const Batch& batch, const pipeline::Tensors& outputs, const Batcher& batcher,
@@ -68,8 +106,11 @@ void lead_generation(pipeline::Pipeline& stages, Batcher& batcher, const Generat
                      GenerationReport& report) {
   pipeline::MicroBatch work;
   TimePoint last_result = Clock::now();
+  std::vector<TimePoint> started(report.micro_batches);
+  double between_tokens = 0;
   while (!request.should_stop || !request.should_stop()) {
     while (Batcher::Flight* flight = batcher.start()) {
+      started[flight->lane] = Clock::now();
       write_parameters(flight->batch, work.parameters);
       stages.submit(work, flight->step, flight->lane);
     }
@@ -81,11 +122,17 @@ void lead_generation(pipeline::Pipeline& stages, Batcher& batcher, const Generat
     const TimePoint now = Clock::now();
     PhaseReport& phase = flight->is_prompt ? report.prompt : report.decode;
     phase.tokens += flight->batch.tokens.size();
-    phase.seconds += std::chrono::duration<double>(now - std::exchange(last_result, now)).count();
+    phase.seconds += seconds_between(std::exchange(last_result, now), now);
+    if (!flight->is_prompt) {
+      between_tokens +=
+          seconds_between(started[flight->lane], now) * static_cast<double>(flight->batch.tokens.size());
+    }
     announce_tokens(flight->batch, outputs, batcher, request);
   }
   stages.stop();
   report.sequences = batcher.sequences();
+  if (report.decode.tokens > 0)
+    report.step_seconds = between_tokens / static_cast<double>(report.decode.tokens);
 }
 
 std::vector<StageReport> gather_stages(GroupCoordinator& group, const LlamaFiles& model,
@@ -132,32 +179,38 @@ GenerationReport generate(GroupCoordinator& group, const LlamaFiles& model,
                           const compute::ComputeDevice& device, const pipeline::Plan& plan,
                           const GenerationRequest& request) {
   std::optional<Batcher> batcher;
-  fail_together(group, [&] {
-    if (group.is_first_rank()) batcher.emplace(make_batcher(model.config, plan, request));
+  SharedSettings settings;
+  fail_together(group, [&](Progress&) {
+    if (!group.is_first_rank()) return;
+    const BatchLimits& limits = batcher.emplace(make_batcher(model.config, plan, request)).limits();
+    settings = {{limits, request.sampling, request.returns_logits}, choose_goal(request, plan, limits)};
   });
-  const StageSettings settings = share_settings(
-      group, model, {batcher ? batcher->limits() : BatchLimits(), request.sampling, request.returns_logits});
-  LlamaStage stage(group, model, device, plan, settings, request.records.value_or(device.device().is_cuda()));
+  settings = share_settings(group, settings);
+  check_same_files(group, model);
+  LlamaStage stage(group, model, device, settings.stage);
+  stage.load(plan);
 
   GenerationReport report;
   report.micro_batches = plan.micro_batches;
-  if (batcher) {
-    lead_generation(stage.pipeline(), *batcher, request, report);
-  } else {
-    stage.pipeline().serve();
+  pipeline::Plan chosen = plan;
+  if (settings.goal) {
+    const TimePoint start = Clock::now();
+    MeasuredPlan measured =
+        profile_and_plan(group, model, stage, plan, *settings.goal, request.profile_clock);
+    chosen = std::move(measured.plan);
+    stage.load(chosen);
+    report.forecast = std::move(measured.forecast);
+    report.profile_seconds = seconds_between(start, Clock::now());
   }
-  report.stages = gather_stages(group, model, device, plan, stage.pipeline().gather_statistics());
-  return report;
-}
 
-std::size_t peak_resident_bytes() {
-  // getrusage() would also count what the process held before it executed this program.
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") continue;
-  std::size_t kibibytes = 0;
-  status >> kibibytes;
-  return kibibytes * 1024;
+  pipeline::Pipeline& stages = stage.start(request.records.value_or(device.device().is_cuda()));
+  if (batcher) {
+    lead_generation(stages, *batcher, request, report);
+  } else {
+    stages.serve();
+  }
+  report.stages = gather_stages(group, model, device, chosen, stages.gather_statistics());
+  return report;
 }
 
 }  // namespace collectives::detail

@@ -12,6 +12,7 @@
 
 #include "models/batcher.h"
 #include "models/llama_files.h"
+#include "models/profile.h"
 #include "models/sampler.h"
 
 namespace collectives::detail {
@@ -26,13 +27,18 @@ struct NewToken {
   std::span<const float> logits{};
 };
 
-/// Only the first rank's is read, except for `records`.
+/// Whether to time the stages under the plan that was given, and then move layers between them. That needs a
+/// decoder layer on each.
+enum class Planning { never, when_it_pays, always };
+
+/// Only the first rank's is read, except for `records` and `profile_clock`.
 struct GenerationRequest {
   std::vector<Tokens> prompts{};
   std::size_t max_tokens = 128;
   bool ignores_end_tokens = false;
   Sampling sampling{};
   bool returns_logits = false;
+  Planning planning = Planning::never;
 
   std::function<void(const NewToken&)> on_token{};
   /// Asked after each micro-batch. The sequences that it cuts short have no ending.
@@ -44,6 +50,7 @@ struct GenerationRequest {
   /// Whether decode steps replay a recording. By default they do on a GPU; a CPU would gain nothing, and
   /// lose the layers' spans in the trace.
   std::optional<bool> records{};
+  std::function<TimePoint()> profile_clock = Clock::now;
 };
 
 struct PhaseReport {
@@ -71,6 +78,13 @@ struct GenerationReport {
   std::vector<Sequence> sequences;
   PhaseReport prompt;
   PhaseReport decode;
+  /// The mean time from one token of a sequence to its next.
+  double step_seconds = 0;
+
+  /// Set if the stages were profiled.
+  std::optional<Forecast> forecast;
+  /// With planning and moving layers.
+  double profile_seconds = 0;
 
   int micro_batches = 0;
   std::vector<StageReport> stages;
@@ -84,8 +98,5 @@ void check_prompts(const ModelConfig& config, std::span<const Tokens> prompts);
 GenerationReport generate(GroupCoordinator& group, const LlamaFiles& model,
                           const compute::ComputeDevice& device, const pipeline::Plan& plan,
                           const GenerationRequest& request);
-
-/// The most memory that this program has had resident so far, or 0 if the kernel does not say.
-std::size_t peak_resident_bytes();
 
 }  // namespace collectives::detail

@@ -1,5 +1,6 @@
 #include "models/llama_files.h"
 
+#include <algorithm>
 #include <bit>
 #include <set>
 
@@ -86,6 +87,16 @@ void append_as_floats(const StoredTensor& tensor, std::vector<float>& values) {
   for (const Stored element : elements) values.push_back(static_cast<float>(element));
 }
 
+/// Folds in the start of the first and of the middle row, and the end of the last.
+std::uint64_t mix_sample(std::uint64_t hash, const StoredTensor& tensor) {
+  const std::size_t size = tensor.size_bytes();
+  const std::size_t piece = std::min<std::size_t>(size / 2, 128);
+  for (const std::size_t start : {std::size_t{0}, tensor.rows / 2 * tensor.row_bytes, size - piece}) {
+    hash = hash_text(tensor.file->read_text(tensor.offset + start, piece), hash);
+  }
+  return mix(mix(hash, size), static_cast<std::uint64_t>(tensor.type));
+}
+
 }  // namespace
 
 std::size_t StoredDecoder::matrix_bytes() const {
@@ -112,7 +123,7 @@ LlamaFiles::LlamaFiles(const std::filesystem::path& folder) : config(read_model_
   tensors.refuse_the_rest(config);
 }
 
-std::uint64_t LlamaFiles::fingerprint() const {
+std::uint64_t LlamaFiles::fingerprint(Progress& progress) const {
   std::uint64_t hash = std::bit_cast<std::uint32_t>(config.norm_epsilon);
   for (const std::size_t size : {config.hidden_size, config.intermediate_size, config.heads, config.kv_heads,
                                  config.vocabulary_size, config.context_length}) {
@@ -121,11 +132,29 @@ std::uint64_t LlamaFiles::fingerprint() const {
   for (const float frequency : config.rotary_frequencies) {
     hash = mix(hash, std::bit_cast<std::uint32_t>(frequency));
   }
-  for (const StoredDecoder& decoder : decoders) hash = mix(hash, decoder.matrix_bytes());
+  const auto add = [&](const StoredTensor& tensor) {
+    hash = mix_sample(hash, tensor);
+    progress.advance();
+  };
+  const auto add_linear = [&](const StoredLinear& linear) {
+    std::ranges::for_each(linear.weights, add);
+    std::ranges::for_each(linear.biases, add);
+  };
+  add(embedding);
+  for (const StoredDecoder& decoder : decoders) {
+    add(decoder.attention_norm);
+    add_linear(decoder.query_key_value);
+    add_linear(decoder.attention_output);
+    add(decoder.mlp_norm);
+    add_linear(decoder.gate_up);
+    add_linear(decoder.down);
+  }
+  add(output_norm);
+  add_linear(output_head);
   return hash;
 }
 
-Linear load_linear(compute::ComputeDevice& device, const StoredLinear& stored) {
+Linear load_linear(compute::ComputeDevice& device, const StoredLinear& stored, Progress& progress) {
   const StoredTensor& first = stored.weights.front();
   const std::size_t inputs = first.row_bytes / size_of(first.type);
   std::size_t outputs = 0;
@@ -141,6 +170,7 @@ Linear load_linear(compute::ComputeDevice& device, const StoredLinear& stored) {
       matrix.read_rows(row, count, std::span(chunk).first(count * matrix.row_bytes));
       device.write_rows(linear.weights, written + row,
                         ConstBuffer(chunk.data(), count * inputs, matrix.type));
+      progress.advance();
     }
     written += matrix.rows;
   }

@@ -8,6 +8,7 @@
 
 #include "models/files/model_config.h"
 #include "models/files/safetensors.h"
+#include "models/together.h"
 
 namespace collectives::detail {
 
@@ -34,8 +35,9 @@ struct LlamaFiles {
   /// Throws invalid_argument, naming the file and the field or tensor.
   explicit LlamaFiles(const std::filesystem::path& folder);
 
-  /// Of the sizes, settings and types, but not of the weights' values.
-  std::uint64_t fingerprint() const;
+  /// Of the sizes, settings and types, and of a sample of every tensor. That tells two trainings apart, but
+  /// may miss a damaged byte.
+  std::uint64_t fingerprint(Progress& progress) const;
 
   ModelConfig config;
   StoredTensor embedding;
@@ -49,7 +51,7 @@ struct Linear {
   Tensor bias;
 };
 
-Linear load_linear(compute::ComputeDevice& device, const StoredLinear& stored);
+Linear load_linear(compute::ComputeDevice& device, const StoredLinear& stored, Progress& progress);
 /// One after another, as float32.
 Tensor load_vectors(compute::ComputeDevice& device, const std::vector<StoredTensor>& stored);
 

@@ -1,5 +1,7 @@
 #include "models/llama_layers.h"
 
+#include <bit>
+#include <cmath>
 #include <numeric>
 
 namespace collectives::detail {
@@ -61,14 +63,14 @@ class EmbeddingLayer final : public LlamaLayer {
 
 class DecoderLayer final : public LlamaLayer {
  public:
-  DecoderLayer(Workspace& workspace, const StoredDecoder& stored)
+  DecoderLayer(Workspace& workspace, const StoredDecoder& stored, Progress& progress)
       : LlamaLayer(workspace),
         attention_norm_(load_vectors(space_.device, {stored.attention_norm})),
-        query_key_value_(load_linear(space_.device, stored.query_key_value)),
-        attention_output_(load_linear(space_.device, stored.attention_output)),
+        query_key_value_(load_linear(space_.device, stored.query_key_value, progress)),
+        attention_output_(load_linear(space_.device, stored.attention_output, progress)),
         mlp_norm_(load_vectors(space_.device, {stored.mlp_norm})),
-        gate_up_(load_linear(space_.device, stored.gate_up)),
-        down_(load_linear(space_.device, stored.down)),
+        gate_up_(load_linear(space_.device, stored.gate_up, progress)),
+        down_(load_linear(space_.device, stored.down, progress)),
         cache_(space_.device.make_kv_cache({.sequences = space_.limits.slots,
                                             .capacity = space_.limits.positions,
                                             .kv_heads = space_.config.kv_heads,
@@ -126,18 +128,19 @@ class DecoderLayer final : public LlamaLayer {
 
 class OutputLayer final : public LlamaLayer {
  public:
-  OutputLayer(Workspace& workspace, const LlamaFiles& model, const Sampling& sampling, bool returns_logits)
+  OutputLayer(Workspace& workspace, const LlamaFiles& model, const Sampling& sampling, bool returns_logits,
+              Progress& progress)
       : LlamaLayer(workspace),
         vocabulary_(model.config.vocabulary_size),
         is_greedy_(sampling.is_greedy()),
         returns_logits_(returns_logits),
         norm_(load_vectors(space_.device, {model.output_norm})),
-        head_(load_linear(space_.device, model.output_head)),
+        head_(load_linear(space_.device, model.output_head, progress)),
         output_rows_(allocate_rows(space_.device, space_.limits.output_rows, 1, DataType::int32)),
         logits_(allocate_rows(space_.device, space_.limits.output_rows, vocabulary_)),
-        likeliest_(allocate_rows(space_.device, space_.limits.output_rows, 1, DataType::int32)),
+        likeliest_(allocate_rows(space_.device, 2, space_.limits.output_rows, DataType::int32)),
         cpu_logits_(is_greedy_ && !returns_logits ? 0 : logits_.data.count()),
-        tokens_(space_.limits.output_rows),
+        tokens_(likeliest_.data.count()),
         sampler_(sampling, vocabulary_) {}
 
   void prepare(const BatchView& batch) override {
@@ -158,7 +161,7 @@ class OutputLayer final : public LlamaLayer {
     }
     space_.device.rms_norm(chosen, norm_.data, space_.config.norm_epsilon, normalized);
     space_.device.multiply(normalized, head_.weights, logits);
-    if (is_greedy_) space_.device.arg_max(logits, first_elements(likeliest_, size.output_rows));
+    if (is_greedy_) find_likeliest(logits);
   }
 
   void finish(const BatchView& batch, pipeline::Tensors& outputs) override {
@@ -167,12 +170,15 @@ class OutputLayer final : public LlamaLayer {
     const std::span tokens(tokens_.data(), count);
     const std::span logits(cpu_logits_.data(), cpu_logits_.empty() ? 0 : count * vocabulary_);
     if (!logits.empty()) space_.device.copy(first_elements(logits_, logits.size()), logits);
-    if (is_greedy_) {
-      space_.device.copy(first_elements(likeliest_, count), tokens);
-    } else {
-      for (std::size_t row = 0; row < count; ++row) {
-        tokens[row] = sampler_.draw(logits.subspan(row * vocabulary_, vocabulary_),
-                                    batch.output_sequences[row], batch.positions[batch.output_rows[row]]);
+    if (is_greedy_)
+      space_.device.copy(first_elements(likeliest_, 2 * count), std::span(tokens_).first(2 * count));
+    for (std::size_t row = 0; row < count; ++row) {
+      const std::int32_t sequence = batch.output_sequences[row];
+      const std::int32_t position = batch.positions[batch.output_rows[row]];
+      if (!is_greedy_) {
+        tokens[row] = sampler_.draw(logits.subspan(row * vocabulary_, vocabulary_), sequence, position);
+      } else if (!std::isfinite(std::bit_cast<float>(tokens_[count + row]))) {
+        refuse_logits(sequence, position);
       }
     }
     outputs.add(Buffer(tokens));
@@ -180,6 +186,20 @@ class OutputLayer final : public LlamaLayer {
   }
 
  private:
+  /// Puts each row's token in likeliest_, and after those their logits, so that one copy brings both from a
+  /// GPU. A NaN wins, so a row is sound if its winner is finite.
+  void find_likeliest(Matrix logits) {
+    const std::size_t rows = logits.rows();
+    auto* const words = static_cast<std::int32_t*>(likeliest_.data.data());
+    const Device device = logits.device();
+    space_.device.arg_max(logits, first_elements(likeliest_, rows));
+    for (std::size_t row = 0; row < rows; ++row) {
+      space_.device.embed({logits.row_range(row, 1).data(), vocabulary_, DataType::float32, device},
+                          {words + row, 1, DataType::int32, device},
+                          {{words + rows + row, 1, DataType::float32, device}, 1, 1});
+    }
+  }
+
   std::size_t vocabulary_;
   bool is_greedy_;
   bool returns_logits_;
@@ -235,13 +255,15 @@ std::unique_ptr<LlamaLayer> make_embedding_layer(Workspace& workspace, const Sto
   return std::make_unique<EmbeddingLayer>(workspace, table);
 }
 
-std::unique_ptr<LlamaLayer> make_decoder_layer(Workspace& workspace, const StoredDecoder& stored) {
-  return std::make_unique<DecoderLayer>(workspace, stored);
+std::unique_ptr<LlamaLayer> make_decoder_layer(Workspace& workspace, const StoredDecoder& stored,
+                                               Progress& progress) {
+  return std::make_unique<DecoderLayer>(workspace, stored, progress);
 }
 
 std::unique_ptr<LlamaLayer> make_output_layer(Workspace& workspace, const LlamaFiles& model,
-                                              const Sampling& sampling, bool returns_logits) {
-  return std::make_unique<OutputLayer>(workspace, model, sampling, returns_logits);
+                                              const Sampling& sampling, bool returns_logits,
+                                              Progress& progress) {
+  return std::make_unique<OutputLayer>(workspace, model, sampling, returns_logits, progress);
 }
 
 }  // namespace collectives::detail

@@ -1,46 +1,66 @@
 #include "models/llama_stage.h"
 
 #include "models/together.h"
+#include "pipeline/layout.h"
 
 namespace collectives::detail {
 
 LlamaStage::LlamaStage(GroupCoordinator& group, const LlamaFiles& model, const compute::ComputeDevice& device,
-                       const pipeline::Plan& plan, const StageSettings& settings, bool records) {
-  fail_together(group, [&] { workspace_.emplace(device, model.config, settings.limits); });
-  pipeline::PipelineOptions options{.device = device.device()};
-  if (device.device().is_cuda()) options.stream = device.stream();
-  options.around_forward = [this](auto&... arguments) { forward(arguments...); };
-  pipeline_.emplace(group, describe_layers(model, settings), plan, options);
+                       const StageSettings& settings)
+    : group_(group), model_(model), settings_(settings) {
+  fail_together(group, [&](Progress&) { workspace_.emplace(device, model.config, settings.limits); });
+}
 
-  fail_together(group, [&] {
-    for (std::size_t rows = 1; records && rows <= settings.limits.output_rows; ++rows) {
-      recordings_.push_back(workspace_->device.record([this, rows] {
-        for (LlamaLayer* layer : layers_) layer->compute({rows, rows});
-      }));
+// A factory could load its layer too, but the pipeline would not see that a slow one is making progress.
+void LlamaStage::load(const pipeline::Plan& plan) {
+  fail_together(group_, [&](Progress& progress) {
+    const std::vector<PlacedLayer> own = place_layers(describe_layers(), plan, group_.size())[group_.rank()];
+    plan_ = plan;
+    layers_.clear();
+    std::erase_if(loaded_, [&](const auto& held) {
+      return held.first < own.front().index || held.first > own.back().index;
+    });
+    for (const PlacedLayer& place : own) {
+      std::unique_ptr<LlamaLayer>& layer = loaded_[place.index];
+      if (!layer) layer = make_layer(place.index, progress);
+      layers_.push_back(layer.get());
     }
-    workspace_->device.synchronize();
   });
 }
 
-std::vector<pipeline::LayerSpec> LlamaStage::describe_layers(const LlamaFiles& model,
-                                                             const StageSettings& settings) {
-  using pipeline::LayerKind;
-  std::vector<pipeline::LayerSpec> specs;
-  const auto add = [&](const char* name, LayerKind kind, const auto& make) {
-    const auto make_and_keep = [this, make](const pipeline::LayerSetup&) -> std::unique_ptr<pipeline::Layer> {
-      std::unique_ptr<LlamaLayer> layer = make();
-      layers_.push_back(layer.get());
-      return layer;
-    };
-    specs.push_back({name, make_and_keep, kind});
+pipeline::Pipeline& LlamaStage::start(bool records) {
+  compute::ComputeDevice& device = workspace_->device;
+  pipeline::PipelineOptions options{.device = device.device()};
+  if (device.device().is_cuda()) options.stream = device.stream();
+  options.around_forward = [this](auto&... arguments) { forward(arguments...); };
+  pipeline_.emplace(group_, describe_layers(), plan_, options);
+
+  fail_together(group_, [&](Progress&) {
+    for (std::size_t rows = 1; records && rows <= settings_.limits.output_rows; ++rows) {
+      recordings_.push_back(device.record([this, rows] {
+        for (LlamaLayer* layer : layers_) layer->compute({rows, rows});
+      }));
+    }
+    device.synchronize();
+  });
+  return *pipeline_;
+}
+
+std::vector<pipeline::LayerSpec> LlamaStage::describe_layers() {
+  const auto take = [this](const pipeline::LayerSetup& setup) -> std::unique_ptr<pipeline::Layer> {
+    return std::move(loaded_.at(setup.index));
   };
-  add("embedding", LayerKind::head, [&] { return make_embedding_layer(*workspace_, model.embedding); });
-  for (const StoredDecoder& stored : model.decoders) {
-    add("decoder", LayerKind::body, [&] { return make_decoder_layer(*workspace_, stored); });
-  }
-  add("output", LayerKind::tail,
-      [&] { return make_output_layer(*workspace_, model, settings.sampling, settings.returns_logits); });
+  std::vector<pipeline::LayerSpec> specs(model_.decoders.size() + 2, {"decoder", take});
+  specs.front() = {"embedding", take, pipeline::LayerKind::head};
+  specs.back() = {"output", take, pipeline::LayerKind::tail};
   return specs;
+}
+
+std::unique_ptr<LlamaLayer> LlamaStage::make_layer(std::size_t index, Progress& progress) {
+  if (index == 0) return make_embedding_layer(*workspace_, model_.embedding);
+  if (index <= model_.decoders.size())
+    return make_decoder_layer(*workspace_, model_.decoders[index - 1], progress);
+  return make_output_layer(*workspace_, model_, settings_.sampling, settings_.returns_logits, progress);
 }
 
 void LlamaStage::forward(const pipeline::Context& context, const pipeline::Tensors& inputs,

@@ -17,15 +17,19 @@ double uniform_for(std::uint64_t seed, std::int32_t sequence, std::int32_t posit
 
 }  // namespace
 
+void refuse_logits(std::int32_t sequence, std::int32_t position) {
+  throw_error(ErrorCode::system,
+              "the logits after position {} of prompt {} are not finite; check the weights", position,
+              sequence + 1);
+}
+
 Sampler::Sampler(const Sampling& sampling, std::size_t vocabulary_size)
     : sampling_(sampling), candidates_(sampling.is_greedy() ? 0 : vocabulary_size) {}
 
 std::int32_t Sampler::draw(std::span<const float> logits, std::int32_t sequence, std::int32_t position) {
   const float largest = std::ranges::max(logits);
   if (!std::isfinite(largest) || std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); })) {
-    throw_error(ErrorCode::system,
-                "the logits after position {} of prompt {} are not finite; check the weights", position,
-                sequence + 1);
+    refuse_logits(sequence, position);
   }
   std::span<Candidate> kept = candidates_;
   for (std::size_t token = 0; token < kept.size(); ++token) {

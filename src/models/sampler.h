@@ -20,6 +20,9 @@ struct Sampling {
   bool is_greedy() const noexcept { return temperature == 0; }
 };
 
+/// Throws the error for logits that are not finite.
+[[noreturn]] void refuse_logits(std::int32_t sequence, std::int32_t position);
+
 class Sampler {
  public:
   Sampler(const Sampling& sampling, std::size_t vocabulary_size);

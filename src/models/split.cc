@@ -29,7 +29,8 @@ pipeline::Plan plan_even_bytes(const LlamaFiles& model, int stages) {
   return plan;
 }
 
-pipeline::Plan plan_from_file(const LlamaFiles& model, const std::string& path) {
+pipeline::Plan plan_from_file(const LlamaFiles& model, const std::string& path,
+                              std::vector<std::string>& notes) {
   const pipeline::Plan plan = pipeline::load_plan(path);
   std::size_t layers = 0;
   for (const std::vector<int>& chunks : plan.layers) {
@@ -42,6 +43,12 @@ pipeline::Plan plan_from_file(const LlamaFiles& model, const std::string& path) 
   if (layers != model.config.layers) {
     throw_invalid("{}: the stages' \"layers\" add up to {}, but num_hidden_layers is {} in {}", path, layers,
                   model.config.layers, model.config.path);
+  }
+  if (plan.schedule != pipeline::Schedule::forward_only) {
+    notes.push_back(
+        fmt::format("{} has the training schedule {}, which is not applied; its split may suit "
+                    "generation less than one planned with --schedule forward-only",
+                    path, to_string(plan.schedule)));
   }
   const auto stages = static_cast<int>(plan.layers.size());
   return {.layers = plan.layers, .micro_batches = plan.micro_batches > 1 ? plan.micro_batches : stages};

@@ -4,6 +4,7 @@
 #include <collectives/plan.h>
 
 #include <string>
+#include <vector>
 
 #include "models/llama_files.h"
 
@@ -17,7 +18,8 @@ pipeline::Plan plan_even_layers(const LlamaFiles& model, int stages);
 pipeline::Plan plan_even_bytes(const LlamaFiles& model, int stages);
 
 /// The split of a plan file, and its micro-batches if it has more than one. Throws invalid_argument, naming
-/// the file and the field, if it does not fit the model.
-pipeline::Plan plan_from_file(const LlamaFiles& model, const std::string& path);
+/// the file and the field, if it does not fit the model. What else the file asks for is told in `notes`.
+pipeline::Plan plan_from_file(const LlamaFiles& model, const std::string& path,
+                              std::vector<std::string>& notes);
 
 }  // namespace collectives::detail

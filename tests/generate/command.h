@@ -1,6 +1,8 @@
 // Runs `collectives generate` on a tiny model.
 #pragma once
 
+#include <fmt/core.h>
+
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -15,6 +17,19 @@ using Words = std::vector<std::string>;
 inline Words operator+(Words first, const Words& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
+}
+
+inline bool has_text(const std::string& text, const std::string& part) {
+  return text.find(part) != std::string::npos;
+}
+
+/// Whether a rank's lines, as the launcher marks them, hold every part.
+inline bool rank_said(const std::string& output, int rank, const Words& parts) {
+  std::string own;
+  for (const std::string& line : sorted_lines(output)) {
+    if (line.starts_with(fmt::format("[{}] ", rank))) own += line;
+  }
+  return std::ranges::all_of(parts, [&](const std::string& part) { return has_text(own, part); });
 }
 
 /// In a GPU bundle it lies beside the tests.

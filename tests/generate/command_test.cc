@@ -17,19 +17,6 @@ Words endless() {
   return {"--device", "cpu", "--prompt", "a", "b", "--ignore-eos", "--seed", "1", "--max-tokens", "250000"};
 }
 
-bool has_text(const std::string& text, const std::string& part) {
-  return text.find(part) != std::string::npos;
-}
-
-/// Whether a rank's lines, as the launcher marks them, hold every part.
-bool rank_said(const std::string& output, int rank, const Words& parts) {
-  std::string own;
-  for (const std::string& line : sorted_lines(output)) {
-    if (line.starts_with(fmt::format("[{}] ", rank))) own += line;
-  }
-  return std::ranges::all_of(parts, [&](const std::string& part) { return has_text(own, part); });
-}
-
 TEST(GenerateCommand, StreamsWhatItsJsonHolds) {
   const SlowModel model;
   const Words command = generate_command(model) + Words{"--device", "cpu", "--prompt",     "hello", "the end",
@@ -80,6 +67,64 @@ TEST(GenerateCommand, FollowsAPlanUnderALauncherAcrossHosts) {
                 Words{"--plan", plan});
   EXPECT_TRUE(report["stages"][1]["layers"] == 4 && report["micro_batches"] == 3) << report;
   EXPECT_TRUE(report["sequences"] == json_from(command)["sequences"]);
+}
+
+TEST(GenerateCommand, ReadsPromptsFromPipes) {
+  const SlowModel model;
+  const std::string plan = model.folder() / "plan.json";
+  test::write_file(plan, R"({"stages": [{"layers": 5}]})");
+  const Words command = generate_command(model) + Words{"--device", "cpu", "--max-tokens", "3"};
+  const Words piped = {"bash", "-c", R"(printf one | "$@" --prompt-file /dev/stdin <(printf two))", "bash"};
+  const nlohmann::json wanted = json_from(command + Words{"--prompt", "one", "two"})["sequences"];
+  for (const Words& stages : {Words{}, Words{"--stages", "2"}, Words{"--plan", plan}}) {
+    EXPECT_EQ(json_from(piped + command + stages)["sequences"].dump(), wanted.dump());
+  }
+}
+
+TEST(GenerateCommand, NotesWhatHasNoEffect) {
+  const SlowModel model;
+  const std::string plan = model.folder() / "plan.json";
+  test::write_file(plan, R"({"schedule": "1f1b", "stages": [{"layers": 1}, {"layers": 4}]})");
+  Process job(generate_command(model) + Words{"--device", "cpu", "--prompt", "a", "--max-tokens", "1",
+                                              "--plan", plan, "--temperature", "0", "--top-k", "5"});
+  EXPECT_EQ(job.wait(), 0);
+  for (const char* note : {"--top-k has no effect", "training schedule 1f1b, which is not applied"}) {
+    EXPECT_TRUE(has_text(job.err(), note) && job.err().find(note) == job.err().rfind(note)) << job.err();
+  }
+}
+
+TEST(GenerateCommand, PlansWhenAskedOrWhenItPays) {
+  const SlowModel model;
+  for (const auto& [flags, plans] : std::vector<std::pair<Words, bool>>{
+           {{"--stages", "2", "--prompt", "a", "b"}, true},
+           {{"--stages", "2", "--prompt", "a"}, false},
+           {{"--stages", "2", "--prompt", "a", "b", "--max-tokens", "127"}, false},
+           {{"--stages", "2", "--prompt", "a", "b", "--plan", "even"}, false},
+           {{"--prompt", "a", "b", "--micro-batches", "2"}, false},
+           {{"--prompt", "a", "--plan", "auto"}, true},
+           {{"--stages", "3", "--prompt", "a", "--plan", "auto"}, true}}) {
+    const nlohmann::json report =
+        json_from(generate_command(model) + flags + Words{"--device", "cpu", "--ignore-eos"});
+    EXPECT_EQ(report.value("predicted_step_seconds", 0.) > 0, plans) << flags.back();
+    EXPECT_TRUE(report["step_seconds"] > 0 && report["stages"][0].contains("speed") == plans) << flags.back();
+  }
+}
+
+TEST(GenerateCommand, GoesOnWhileItsOutputIsNotRead) {
+  const SlowModel model;
+  const Scratch folder;
+  // The pipe is full before the command starts, and is read only once the other stage has finished.
+  const std::string pager = R"(set -o pipefail
+    if [ "$RANK" = 1 ]; then "$@"; status=$?; : > finished; exit $status; fi
+    { dd if=/dev/zero of=/dev/stdout oflag=nonblock status=none 2> /dev/null; "$@"; } |
+      { until [ -e finished ]; do sleep 0.02; done; tr -d '\0' > text; })";
+  const Words command =
+      generate_command(model) + Words{"--device", "cpu", "--prompt", "a", "b", "--seed", "1"};
+  Process job(under_launcher(2) + Words{"bash", "-c", pager, "bash"} + command, folder.path());
+  EXPECT_EQ(job.wait(), 0) << job.err();
+  Process plain(command);
+  EXPECT_EQ(plain.wait(), 0);
+  EXPECT_EQ(folder.read("text"), plain.out());
 }
 
 struct BadInput {
@@ -166,6 +211,8 @@ TEST(GenerateCommand, RefusesWrongUsageOnce) {
            {{"--prompt", "a", "--stages", "3", "--device", "cpu,cpu"}, "--device has 2 entries"},
            {{"--prompt", "a", "--device", "cpu,"}, "--device has \"\""},
            {{"--prompt", "a", "--temperature", "nan"}, "--temperature is \"nan\""},
+           {{"--prompt-file", "no/such"}, "no/such: cannot open it"},
+           {{"--prompt-file", "/dev/zero"}, "at most 64 MiB"},
            {{"--prompt", "a", "--top-p", "0"}, "--top-p is \"0\""},
            {{"--prompt", "a", "--max-tokens", "0"}, "--max-tokens"}}) {
     Process job(generate_command(model) + flags);

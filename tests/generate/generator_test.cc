@@ -2,6 +2,7 @@
 
 #include <collectives/testing.h>
 
+#include <cstring>
 #include <fstream>
 #include <numeric>
 #include <thread>
@@ -99,6 +100,38 @@ COLLECTIVES_TEST(Generator, GivesTheSameBitsHoweverTheWorkIsDivided, 5) {
       if (!world.is_first_rank()) continue;
       EXPECT_EQ(made.tokens, wanted.tokens) << stages << " stages";
       EXPECT_TRUE(made.logits == wanted.logits) << stages << " stages";
+    }
+  }
+}
+
+COLLECTIVES_TEST(Generator, MovesLayersOffASlowStageAndKeepsTheBits, 2) {
+  const SlowModel slow({.layers = 12});
+  GroupCoordinator world = join_on_cpu();
+  GenerationRequest request = mixed_request();
+  const Generated wanted = generate_on(lone_rank(), slow, request);
+  request.planning = Planning::always;
+  for (const int slow_stage : {0, 1}) {
+    request.profile_clock = [time = TimePoint(),
+                             tick = Milliseconds(world.rank() == slow_stage ? 3 : 1)]() mutable {
+      return time += tick;
+    };
+    const Generated made = generate_on(world, slow, request, 1, {{.layers = {{6}, {6}}, .micro_batches = 2}});
+    ASSERT_TRUE(made.report.forecast);
+    EXPECT_NEAR(made.report.forecast->speeds[slow_stage], 1. / 3, 1e-3);
+    EXPECT_EQ(made.report.stages[slow_stage].layers, 0);
+    EXPECT_TRUE(!world.is_first_rank() || made.logits == wanted.logits);
+  }
+}
+
+TEST(Generator, RefusesLogitsThatAreNotFinite) {
+  const SlowModel slow({.tied_embeddings = false});
+  slow.spoil("lm_head.weight");
+  for (const double temperature : {0, 1}) {
+    try {
+      generate_on(lone_rank(), slow, {.prompts = {{1, 2}}, .sampling = {.temperature = temperature}});
+      ADD_FAILURE() << "no error at temperature " << temperature;
+    } catch (const Error& error) {
+      EXPECT_TRUE(std::strstr(error.what(), "position 1 of prompt 1 are not finite")) << error.what();
     }
   }
 }
@@ -205,8 +238,11 @@ COLLECTIVES_TEST(Generator, TellsEveryRankOfABadRequest, 2) {
   };
   EXPECT_TRUE(refusal({}, {}).starts_with("stage 0: prompt 2 has no tokens"));
   EXPECT_TRUE(refusal({}, {280}).starts_with("stage 0: prompt 2 has token 280, but vocab_size is 280"));
-  EXPECT_TRUE(refusal({.heads = world.is_first_rank() ? 4U : 2U}, {1})
-                  .ends_with("config.json describes another model than stage 0 has"));
+  const unsigned own = world.is_first_rank() ? 4 : 2;
+  for (const TinyModel& shape : {TinyModel{.heads = own}, TinyModel{.seed = own}}) {
+    EXPECT_TRUE(
+        refusal(shape, {1}).ends_with("another configuration or other weights than the model of stage 0"));
+  }
   EXPECT_EQ(generate_on(world, SlowModel(), {.prompts = {Tokens(128, 1)}}).report.stages.size(), 2U);
 }
 

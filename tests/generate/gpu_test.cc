@@ -15,9 +15,12 @@ struct GpuStages {
 
 void PrintTo(const GpuStages& stages, std::ostream* out) { *out << stages.name; }
 
-class GenerateOnGpu : public ::testing::TestWithParam<GpuStages> {};
+class GenerateOnGpu : public ::testing::TestWithParam<GpuStages> {
+ protected:
+  void SetUp() override;
+};
 
-TEST_P(GenerateOnGpu, AgreesWithTheCpu) {
+void GenerateOnGpu::SetUp() {
   const GpuStages& stages = GetParam();
   if (load_cuda().cuda == nullptr) {
     ASSERT_FALSE(stages.is_emulated) << load_cuda().problem;
@@ -27,6 +30,10 @@ TEST_P(GenerateOnGpu, AgreesWithTheCpu) {
       !problem.empty() && stages.backend == std::string("nccl")) {
     GTEST_SKIP() << "This needs NCCL: " << problem;
   }
+}
+
+/// The launcher and its command, up to the prompts.
+Words gpu_command(const GpuStages& stages, const test::SlowModel& model) {
   std::string script =
       "export NCCL_SOCKET_IFNAME=lo COLLECTIVES_DEVICE_BACKEND=" + std::string(stages.backend);
   if (load_cuda().device_count < std::ssize(stages.devices)) {
@@ -37,7 +44,12 @@ TEST_P(GenerateOnGpu, AgreesWithTheCpu) {
   }
   std::string devices;
   for (const std::string& device : stages.devices) devices += (devices.empty() ? "" : ",") + device;
+  return under_launcher(static_cast<int>(stages.devices.size()), script) + generate_command(model) +
+         Words{"--device", devices};
+}
 
+TEST_P(GenerateOnGpu, AgreesWithTheCpu) {
+  const GpuStages& stages = GetParam();
   // The long prompt fills the context early, so the micro-batches change size.
   const std::size_t length = stages.is_emulated ? 8 : 530;
   const test::SlowModel model({.style = test::TinyModel::Style::qwen2,
@@ -48,22 +60,55 @@ TEST_P(GenerateOnGpu, AgreesWithTheCpu) {
   for (std::size_t at = 0; at < length; ++at) long_prompt += "qwxyzkvj"[at * at % 13 % 8];
   const std::string logits = model.folder() / "logits.npy";
   for (const char* temperature : {"0", "1"}) {
-    const Words command = generate_command(model) + Words{"--max-tokens",  stages.is_emulated ? "5" : "24",
-                                                          "--temperature", temperature,
-                                                          "--top-k",       "4",
-                                                          "--prompt",      "hello",
-                                                          long_prompt,     "a",
-                                                          "12 the",        "é"};
-    const nlohmann::json report = json_from(under_launcher(static_cast<int>(stages.devices.size()), script) +
-                                            command + Words{"--device", devices, "--logits", logits});
+    const Words flags = Words{"--max-tokens",  stages.is_emulated ? "5" : "24",
+                              "--temperature", temperature,
+                              "--top-k",       "4",
+                              "--prompt",      "hello",
+                              long_prompt,     "a",
+                              "12 the",        "é"};
+    const Words plan = {"--plan", temperature == std::string("0") ? "even" : "auto"};
+    const nlohmann::json report =
+        json_from(gpu_command(stages, model) + flags + plan + Words{"--logits", logits});
     for (std::size_t stage = 0; stage < stages.devices.size(); ++stage) {
       EXPECT_TRUE(report["stages"][stage]["device"].get<std::string>().starts_with(stages.devices[stage]))
           << report;
     }
     EXPECT_LT(error_in_logits(model, report, logits), 1e-3);
-    EXPECT_EQ(report["sequences"].dump(), json_from(command + Words{"--device", "cpu"})["sequences"].dump());
+    EXPECT_EQ(report["sequences"].dump(),
+              json_from(generate_command(model) + flags + Words{"--device", "cpu"})["sequences"].dump());
   }
 }
+
+/// For what the layout of the stages has no bearing on.
+class GenerateOnGpuOnce : public GenerateOnGpu {};
+
+TEST_P(GenerateOnGpuOnce, RefusesGreedyLogitsThatAreNotFinite) {
+  const test::SlowModel model({.tied_embeddings = false, .layers = 2});
+  model.spoil("lm_head.weight");
+  Process job(gpu_command(GetParam(), model) + Words{"--prompt", "a", "--max-tokens", "2"});
+  EXPECT_EQ(job.wait(), 1);
+  EXPECT_TRUE(has_text(job.err(), "of prompt 1 are not finite")) << job.err();
+}
+
+/// The emulated GPU is sure to be much slower than the CPU.
+class GenerateOnGpuEmulation : public GenerateOnGpu {};
+
+TEST_P(GenerateOnGpuEmulation, NamesASlowStageAndGivesItFewerLayers) {
+  const test::SlowModel model({.layers = 4});
+  const nlohmann::json report = json_from(gpu_command(GetParam(), model) +
+                                          Words{"--prompt", "a", "b", "--max-tokens", "2", "--plan", "auto"});
+  EXPECT_TRUE(report["stages"][1]["layers"] < 2 && has_text(report["notes"].dump(), "Stage 1 is")) << report;
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, GenerateOnGpuOnce,
+                         ::testing::Values(GpuStages{"mixed", {"cpu", "cuda"}, "auto", true}),
+                         ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Emulated, GenerateOnGpuEmulation,
+                         ::testing::Values(GpuStages{"mixed", {"cpu", "cuda"}, "auto", true}),
+                         ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Gpu, GenerateOnGpuOnce,
+                         ::testing::Values(GpuStages{"mixed", {"cpu", "cuda"}, "auto"}),
+                         ::testing::PrintToStringParamName());
 
 auto stage_layouts(bool is_emulated) {
   return ::testing::Values(GpuStages{"alone", {"cuda"}, "auto", is_emulated},

@@ -132,4 +132,10 @@ double SlowModel::error_of(const std::vector<std::int32_t>& prompt, const std::v
   return worst;
 }
 
+void SlowModel::spoil(const std::string& name) const {
+  std::vector<TinyTensor> spoiled = tensors_;
+  spoiled.at(find(name) - tensors_.data()).values.back() = NAN;
+  write_safetensors(folder_ / "model.safetensors", spoiled, DataType::float32);
+}
+
 }  // namespace collectives::test

@@ -19,6 +19,9 @@ class SlowModel {
   const std::filesystem::path& folder() const noexcept { return folder_.path(); }
   const std::vector<TinyTensor>& tensors() const noexcept { return tensors_; }
 
+  /// Makes a tensor's last value NaN in the folder, which then has float32 in one file.
+  void spoil(const std::string& name) const;
+
   /// The logits that follow each token.
   std::vector<Vector> logits(const std::vector<std::int32_t>& tokens) const;
   /// `found` has the logits that each of `added` was chosen from. Returns the largest error in any of them,
