@@ -73,7 +73,11 @@ bool walk_container(ondemand::value& value, int depth, Members members, TraceEve
   }
   if (first == '{' || first == '[')
     return depth <= max_trace_nesting && walk_container(value, depth, members, event);
-  if (out != nullptr && !token.starts_with("null")) *out = without_spaces(token);
+  if (out != nullptr && !token.starts_with("null")) {
+    *out = without_spaces(token);
+    // Ids become 7.0 on their way through a data frame.
+    if (out->ends_with(".0")) out->remove_suffix(2);
+  }
   // Python writes NaN and Infinity, and C writes nan and inf.
   return (first >= '0' && first <= '9') || std::string_view("-tfnNIi").find(first) != std::string_view::npos;
 }

@@ -132,15 +132,13 @@ void note_gaps(const std::map<JoinKey, JoinedLayer>& layers, bool are_ours, std:
 
 /// Joins neighbours that have one name into a run.
 std::vector<pipeline::LayerCost> list_costs(const std::map<JoinKey, JoinedLayer>& layers) {
-  std::vector<const std::pair<const JoinKey, JoinedLayer>*> order;
-  order.reserve(layers.size());
-  for (const auto& entry : layers) order.push_back(&entry);
-  std::ranges::stable_sort(order, {}, [](const auto* entry) {
-    return std::tuple(std::get<0>(entry->first), std::get<1>(entry->first), entry->second.position);
-  });
+  std::multimap<JoinKey, const JoinedLayer*> order;
+  for (const auto& [key, layer] : layers) {
+    order.emplace(JoinKey{std::get<0>(key), std::get<1>(key), layer.position, ""}, &layer);
+  }
   std::vector<pipeline::LayerCost> costs;
-  for (const auto* entry : order) {
-    const auto& [key, layer] = *entry;
+  for (const auto& [key, entry] : order) {
+    const JoinedLayer& layer = *entry;
     if (costs.empty() || costs.back().name != layer.name || costs.back().kind != std::get<0>(key)) {
       costs.push_back({.name = layer.name, .kind = std::get<0>(key)});
     }
@@ -183,7 +181,11 @@ void extend_body(std::vector<pipeline::LayerCost>& costs, const WantedName& want
 
 pipeline::LayerCosts join_ranks(std::vector<RankCosts> ranks, std::span<const WantedName> wanted,
                                 std::vector<std::string>& notes) {
-  std::ranges::stable_sort(ranks, {}, &RankCosts::rank);
+  // Ranks without a number stay in the order of their files.
+  std::multimap<std::int64_t, RankCosts> by_number;
+  for (const RankCosts& rank : ranks) by_number.emplace(rank.rank, rank);
+  ranks.clear();
+  for (auto& [number, rank] : by_number) ranks.push_back(std::move(rank));
   pipeline::LayerCosts costs;
   costs.stage_speeds = infer_speeds(ranks);
   if (!costs.stage_speeds.empty()) {

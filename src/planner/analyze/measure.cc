@@ -91,14 +91,13 @@ class ProcessMeter {
     collect(device, backward);
     count_steps();
     number_body();
-    std::vector<LayerInstance*> ends;
+    std::multimap<Nanos, LayerInstance*> ends;
     for (auto& [key, instance] : instances_) {
       if (instance.label->kind != LayerKind::body && !instance.forward.times.empty())
-        ends.push_back(&instance);
+        ends.emplace(instance.first, &instance);
     }
-    std::ranges::stable_sort(ends, {}, &LayerInstance::first);
     std::map<std::pair<LayerKind, std::string>, std::size_t> places;
-    for (LayerInstance* instance : ends) {
+    for (const auto& [start, instance] : ends) {
       const MeasuredLayer part = summarise(*instance, std::ssize(places));
       const auto [place, is_new] = places.try_emplace({part.kind, part.name}, rank_.layers.size());
       if (is_new) {
@@ -276,13 +275,14 @@ class ProcessMeter {
     if (body.empty()) return;
     const bool is_numbered = numbers.size() == body.size() && *numbers.begin() >= 0;
     rank_.counts_from_zero = !is_numbered || (body[0]->label->is_module && *numbers.begin() == 0);
-    std::ranges::stable_sort(body, {}, [&](const LayerInstance* instance) {
+    std::multimap<std::pair<Nanos, std::int32_t>, LayerInstance*> order;
+    for (LayerInstance* instance : body) {
       const Label& label = *instance->label;
       // A graph compiler moves single operators far ahead of their layer.
-      return std::pair(label.is_scope ? list_starts[{label.family, label.parent}] : instance->first,
-                       label.index);
-    });
-    for (std::int64_t place = 0; LayerInstance * instance : body) {
+      const Nanos start = label.is_scope ? list_starts[{label.family, label.parent}] : instance->first;
+      order.emplace(std::pair(start, label.index), instance);
+    }
+    for (std::int64_t place = 0; const auto& [key, instance] : order) {
       rank_.layers.push_back(summarise(*instance, is_numbered ? instance->label->index : place++));
     }
   }

@@ -109,17 +109,22 @@ std::vector<RecordedSpans::Trip> RecordedSpans::choose_trips(const Process& proc
   for (const Trip& trip : trips) ++sizes[size_of(trip)];
   if (sizes.empty()) return trips;
 
-  // Where no size is common, as with sequences of any length, the mean of all is what a step costs.
+  // Prompt chunks and decode steps must not be mixed. Where no size is common, as with sequences of any
+  // length, the mean of all is what a step costs.
   const auto [common, count] = most_common(sizes);
   if (sizes.size() > 1 && count > 1 && 4 * count >= std::ssize(trips)) {
     rank.notes.push_back(
-        fmt::format("Micro-batches differ in size, as prompt chunks and decode steps do. Measured the {} of "
-                    "{} that have the "
-                    "most common size.",
-                    count, trips.size()));
+        fmt::format("Micro-batches differ in size. Measured the {} of {} that have the most common "
+                    "one, {} bytes.",
+                    count, trips.size(), common));
     std::erase_if(trips, [&, wanted = common](const Trip& trip) { return size_of(trip) != wanted; });
   }
-  if (common >= 0) bytes = static_cast<double>(common);
+  if (common >= 0) {
+    bytes = static_cast<double>(common);
+  } else {
+    rank.notes.emplace_back(
+        "The trace shows no sizes, so output bytes are unknown and all micro-batches count alike.");
+  }
 
   std::vector<std::int64_t> steps;
   for (std::int64_t in_step = 0; const Trip& trip : trips) {
@@ -171,7 +176,7 @@ std::vector<RankCosts> RecordedSpans::measure(std::span<const WantedName> wanted
       if (!layer.sizes.empty()) measured.output_bytes = static_cast<double>(most_common(layer.sizes).first);
       rank.layers.push_back(std::move(measured));
     }
-    if (process.stage_passes > 2 * std::ssize(first_calls[0][0])) {
+    if (has_device && process.stage_passes > 2 * std::ssize(first_calls[0][0])) {
       rank.notes.emplace_back(
           "Most micro-batches have no layer spans, as happens inside CUDA graphs. The costs are those of the "
           "rest.");

@@ -44,7 +44,7 @@ class TraceReader final : EventSink {
     const int first = peek();
     if (first == end_of_trace) return {"it is empty", {}};
     if (first != '[' && first != '{')
-      return {fmt::format("byte {} is neither {{ nor [", input_.position()), {}};
+      return {fmt::format("JSON starts with {{ or [, but byte {} is neither", input_.position()), {}};
     try {
       first == '[' ? read_events() : read_members();
     } catch (const EventFault& fault) {

@@ -104,7 +104,7 @@ TEST(PyTorchTrace, JoinsDeviceTimeByCorrelationOnTheSameThread) {
   trace.add("copy", 900, 2, "gpu_memcpy", R"("correlation":1)");
   trace.module("Block_1", 100, 100);
   trace.add("cudaLaunchKernel", 100, 1, "Runtime", R"("correlation":"99")");
-  trace.add("old", 950, 20, "Kernel", R"("correlation":99)");
+  trace.add("old", 950, 20, "Kernel", R"("correlation":99.0)");
   trace.launch(200, 1000);
   trace.tid = 2;
   trace.launch(50, 1000);

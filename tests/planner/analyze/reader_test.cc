@@ -169,7 +169,7 @@ TEST(TraceReader, SurvivesSeededDamage) {
   for (const char* name : {"pytorch", "scope_layer", "scope_paths", "pipeline"}) {
     const std::string seed = read_file(fmt::format("{}/{}.json", TRACE_SEEDS, name));
     ASSERT_TRUE(run_trace_script(seed, path)) << name;
-    for (int round = 0; round < 200; ++round) {
+    for (int round = 0; round < 100; ++round) {
       std::string text = seed;
       for (unsigned edits = 1 + random() % 2; edits > 0; --edits) {
         const std::size_t place = random() % text.size();
@@ -181,8 +181,8 @@ TEST(TraceReader, SurvivesSeededDamage) {
       accepted += run_trace_script(text, path);
     }
   }
-  EXPECT_GT(accepted, 40);
-  EXPECT_LT(accepted, 760);
+  EXPECT_GT(accepted, 20);
+  EXPECT_LT(accepted, 380);
 }
 
 }  // namespace

@@ -56,6 +56,17 @@ TEST(PipelineTrace, TellsASlowStageFromSlowLayersAlsoInOneFile) {
   EXPECT_EQ(analysis.costs.stage_speeds, (std::vector{1.0, 0.5}));
 }
 
+TEST(PipelineTrace, TakesSizesFromALayersOwnSpans) {
+  StageTrace out;
+  for (const int rows : {96, 1, 1}) {
+    out.add("forward", "decoder", rows, fmt::format(R"("layer":0,"kind":"body","bytes":{})", 8 * rows));
+    ++out.step;
+  }
+  const auto analysis = analyze_texts({out.trace.text()});
+  expect_costs(analysis, "body decoder 1");
+  EXPECT_EQ(analysis.costs.layers[0].output_bytes, 8);
+}
+
 TEST(PipelineTrace, PrefersTheGpuAndLeavesRecomputationOut) {
   StageTrace out;
   for (out.micro_batch = 0; out.micro_batch < 2; ++out.micro_batch) {
