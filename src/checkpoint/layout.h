@@ -22,8 +22,8 @@ struct Circle {
 /// Its ranks are those of the group that saves.
 class CodeLayout {
  public:
-  /// Of the layouts that bear as much of `wanted` as any, the one that takes the least memory. `hosts` gives
-  /// each rank's.
+  /// Bears as much of `wanted` as it can, in the number of circles that takes the least memory. `hosts`
+  /// gives each rank's.
   CodeLayout(std::vector<int> world_ranks, std::vector<int> hosts, checkpoint::Losses wanted);
 
   const std::vector<int>& world_ranks() const noexcept { return world_ranks_; }

@@ -104,6 +104,7 @@ std::optional<checkpoint::Restored> Vault::restore(const GroupCoordinator& survi
   stop_saving("called restore() during a save");
   parent_ = survivors;
   group_ = group;
+  saves_ = 0;
   next_layout_ = std::move(layout);
   return restore_from(shelf_, *group_, choose_heir);
 }

@@ -43,6 +43,7 @@ class Vault {
   /// The constructor does not make it, since that could succeed on some survivors and throw on others.
   std::optional<GroupCoordinator> group_;
   std::shared_ptr<const CodeLayout> next_layout_;
+  /// Begun on `group_`. Ranks name a checkpoint by it, and differ in it only once that group has failed.
   std::uint64_t saves_ = 0;
   Shelf shelf_;
   std::shared_future<void> saving_;

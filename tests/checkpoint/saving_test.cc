@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "checkpoint/states.h"
+#include "checkpoint/storage.h"
 
 namespace collectives::checkpoint::test {
 namespace {
@@ -50,6 +51,15 @@ COLLECTIVES_TEST(Saving, KeepsToItsMemoryAndReusesIt, 4) {
   EXPECT_LE(mib_held() - held_before, constant);
 }
 
+// An equal address does not show this, since a fresh mapping often gets that of the last.
+TEST(Saving, UsesTheSamePagesForAStateOfAboutTheSameSize) {
+  detail::Storage storage;
+  storage.prepare(3 << 20);
+  storage.bytes()[0] = std::byte{1};
+  storage.prepare((3 << 20) + 64);
+  EXPECT_TRUE(storage.bytes()[0] == std::byte{1});
+}
+
 COLLECTIVES_TEST(Saving, LeavesAStateThatIsHeldAlone, 2) {
   Checkpointer checkpoints(init());
   save_sample(checkpoints, 1, 2'000'000);
@@ -85,6 +95,13 @@ struct Stuck {
     group.barrier();
   }
 
+  /// Although the ranks have begun different numbers of saves, the next is one that all can restore.
+  void recover(const GroupCoordinator& survivors) {
+    expect_restored(checkpoints->restore(survivors), 1, {});
+    save_sample(*checkpoints, 2);
+    expect_restored(checkpoints->restore(survivors), 2, {});
+  }
+
   GroupCoordinator group = init({.timeout = no_timeout});
   std::optional<Checkpointer> checkpoints{std::in_place, group};
 };
@@ -105,14 +122,12 @@ TEST(StuckSave, ReportsADeathUntilTheRestore) {
 COLLECTIVES_TEST(StuckSave, EndsWhenARankShrinks, 3) {
   Stuck stuck;
   if (my_rank() == 0) expect_error(ErrorCode::aborted, "called shrink()", [&] { stuck.checkpoints->wait(); });
-  expect_restored(stuck.checkpoints->restore(stuck.group.shrink()), 1, {});
-  save_sample(*stuck.checkpoints, 2);
+  stuck.recover(stuck.group.shrink());
 }
 
 COLLECTIVES_TEST(StuckSave, EndsInARollback, 3) {
   Stuck stuck;
-  expect_restored(stuck.checkpoints->restore(stuck.group), 1, {});
-  save_sample(*stuck.checkpoints, 2);
+  stuck.recover(stuck.group);
 }
 
 COLLECTIVES_TEST(StuckSave, EndsWhenItsObjectIsDropped, 3) {

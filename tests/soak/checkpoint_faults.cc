@@ -110,8 +110,18 @@ class SavingRank {
                                        : is_second_victim(Moment::next_save);
       save(shrinks_ * versions_per_group + step, fatal);
     }
+    check_last_save();
     group_.barrier();
     report("finished", {});
+  }
+
+  /// A failure can leave the ranks unlike each other in ways that show only when a later save is restored.
+  void check_last_save() {
+    const std::uint64_t last = members_.rbegin()->first;
+    const std::optional<checkpoint::Restored> restored = checkpoints_.restore(group_);
+    if (!restored || !holds(restored->own, last, plan_.state(world_rank_, last))) {
+      report(Defect::result, fmt::format("the last save, of version {}, is wrong or missing", last));
+    }
   }
 
   bool is_second_victim(Moment moment) const {
