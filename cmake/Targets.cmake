@@ -77,14 +77,17 @@ function(collectives_add_program target)
   collectives_configure(${target})
 endfunction()
 
+# Tests are many and short, so they take longer to optimise than to run. With a sanitizer, -O1 takes twice as long to
+# compile as -O0.
+set(collectives_test_optimisation "$<IF:$<BOOL:${COLLECTIVES_SANITIZE}>,-O0,-O1>")
+
 # collectives_add_test(name SOURCES ... LIBRARIES ... [LABELS ...]): one ctest entry per GoogleTest test.
 function(collectives_add_test target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LABELS")
   collectives_add_program(${target} ${arg_SOURCES})
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/tests")
-  # Tests are many and short, so they take longer to optimise than to run.
-  target_compile_options(${target} PRIVATE -O1)
+  target_compile_options(${target} PRIVATE ${collectives_test_optimisation})
   target_link_libraries(${target} PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES TIMEOUT 300 LABELS "${arg_LABELS}")

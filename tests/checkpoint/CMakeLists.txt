@@ -2,7 +2,7 @@
 collectives_add_program(checkpoint_tests erasure_test.cc layout_test.cc losses_test.cc saving_test.cc)
 set_target_properties(checkpoint_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 target_include_directories(checkpoint_tests PRIVATE "${PROJECT_SOURCE_DIR}/tests")
-target_compile_options(checkpoint_tests PRIVATE -O1)
+target_compile_options(checkpoint_tests PRIVATE ${collectives_test_optimisation})
 target_link_libraries(checkpoint_tests PRIVATE collectives::checkpoint collectives::testing GTest::gtest_main)
 
 set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)

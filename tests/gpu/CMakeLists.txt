@@ -26,7 +26,7 @@ collectives_add_test(stand_in_test SOURCES stand_in_test.cc LIBRARIES gpu_stand_
 collectives_add_program(gpu_tests conformance_test.cc faults_test.cc groups_test.cc ../faults/stage.cc)
 set_target_properties(gpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 target_include_directories(gpu_tests PRIVATE "${PROJECT_SOURCE_DIR}/tests")
-target_compile_options(gpu_tests PRIVATE -O1)
+target_compile_options(gpu_tests PRIVATE ${collectives_test_optimisation})
 target_compile_definitions(gpu_tests PRIVATE STAND_IN_FOLDER="${stand_in_folder}")
 target_link_libraries(gpu_tests PRIVATE collectives_conformance collectives_cuda_headers GTest::gmock GTest::gtest_main)
 add_dependencies(gpu_tests gpu_stand_in)

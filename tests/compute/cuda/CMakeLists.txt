@@ -33,7 +33,7 @@ endforeach()
 collectives_add_program(cuda_compute_tests engine_test.cc)
 set_target_properties(cuda_compute_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 target_include_directories(cuda_compute_tests PRIVATE "${PROJECT_SOURCE_DIR}/tests")
-target_compile_options(cuda_compute_tests PRIVATE -O1)
+target_compile_options(cuda_compute_tests PRIVATE ${collectives_test_optimisation})
 target_link_libraries(cuda_compute_tests PRIVATE collectives_compute_suite collectives_kernels GTest::gtest_main)
 add_dependencies(cuda_compute_tests gpu_emulation)
 gtest_discover_tests(cuda_compute_tests TEST_FILTER "Emulated/*" DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
