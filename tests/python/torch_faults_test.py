@@ -91,6 +91,7 @@ class Absence(unittest.TestCase):
 
     @on_ranks(3, backend="gloo")
     def test_under_another_default_backend_errors_say_what_ranks_mean(self, rank: int) -> None:
+        meet("connected")  # gloo fails in a rank that is still connecting when another leaves
         pair = dist.new_group([1, 2], backend="collectives")
         if rank != 0:
             with self.assertRaisesRegex(DistBackendError, r"list of global ranks: \[1, 2\]"):
