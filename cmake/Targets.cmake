@@ -79,7 +79,10 @@ endfunction()
 
 # Tests are many and short, so they take longer to optimise than to run. With a sanitizer, -O1 takes twice as long to
 # compile as -O0.
-set(collectives_test_optimisation "$<IF:$<BOOL:${COLLECTIVES_SANITIZE}>,-O0,-O1>")
+set(collectives_test_optimisation -O1)
+if(COLLECTIVES_SANITIZE)
+  set(collectives_test_optimisation -O0)
+endif()
 
 # collectives_add_test(name SOURCES ... LIBRARIES ... [LABELS ...]): one ctest entry per GoogleTest test.
 function(collectives_add_test target)
