@@ -1,4 +1,4 @@
-"""Compares what the installed libraries export with what the installed headers declare, as Clang reads them."""
+"""Compares what the installed libraries export with what Clang finds declared in the installed headers."""
 
 import json
 import re
