@@ -40,8 +40,8 @@ def format_table(results: Json) -> str:
     lines = ["| Figure (tokens/s unless named) | Median | Beside | Median | Ratio | Target |"]
     lines.append("| --- | ---: | --- | ---: | ---: | --- |")
     for row in results["ratios"]:
-        target = f"at least {row['at_least']}" if row["at_least"] else ""
-        target += f"at most {row['at_most']}" if row["at_most"] else ""
+        bounds = [("at least", row["at_least"]), ("at most", row["at_most"])]
+        target = ", ".join(f"{words} {bound}" for words, bound in bounds if bound)
         target += "" if row["met"] else ": MISSED"
         lines.append(
             f"| {row['name']} | {row['value']:.1f} | {row['baseline'].partition(': ')[2]} "

@@ -53,6 +53,19 @@ def independent_speed(ours: Ours, cores: list[int], batch_size: int) -> float:
         return sum(pool.map(lambda core: decode_speed(ours.decode([core], sequences=batch_size)), cores))
 
 
+def measure_planning(ours: Ours, cores: list[int]) -> Iterator[tuple[str, float]]:
+    """Two sequences keep both stages at work."""
+    for plan in ("auto", "even", "even", "auto"):
+        report = ours.decode(cores, "--stages", "2", "--plan", plan, sequences=2)
+        yield f"decode: 2 stages, --plan {plan}", decode_speed(report)
+        if plan == "auto":
+            yield "ms: predicted step", 1000 * report["predicted_step_seconds"]
+            yield "ms: measured step", 1000 * report["step_seconds"]
+            yield "ms: planning", 1000 * report["planning_seconds"]
+            yield "ms: decoding after it", 1000 * report["decode"]["seconds"]
+            yield "MB: peak less idle, --plan auto", memory_in_use(report)
+
+
 def measure_round(
     ours: Ours, peer: LlamaCpp | None, cores: list[int], pipelines: list[Pipelining]
 ) -> Iterator[tuple[str, float]]:
@@ -69,13 +82,16 @@ def measure_round(
         size = pipeline.batch_size
         yield f"decode: 2 stages, micro-batches of {size}", pipeline.speed(ours, cores)
         yield f"decode: 2 independent runs, batches of {size}", independent_speed(ours, cores, size)
-    # The target here is close, so neither a drift nor a faster core may favour one side.
-    for own_cores in (cores[:1], cores, cores, cores[1:]):
-        name = "1 stage" if len(own_cores) == 1 else "2 stages"
-        report = ours.decode(own_cores, "--stages", str(len(own_cores)))
-        yield f"decode: one stream, {name} of 1 thread", decode_speed(report)
-        yield f"%: one stream's time in layers, {name}", 100 * share_in_layers(report)
-        yield f"MB: peak less idle, {name}", memory_in_use(report)
+    yield from measure_planning(ours, cores)
+    # The target here is close, so neither a drift nor a faster core may favour one side. Two cores of a
+    # virtual machine can differ by a quarter, and 2 stages do half of their work on each.
+    order = (cores[:1], cores, cores, cores[1:])
+    reports = [ours.decode(own_cores, "--stages", str(len(own_cores))) for own_cores in order]
+    for name, pair in (("1 stage", reports[::3]), ("2 stages", reports[1:3])):
+        yield f"decode: one stream, {name} of 1 thread", statistics.harmonic_mean(map(decode_speed, pair))
+        for report in pair:
+            yield f"%: one stream's time in layers, {name}", 100 * share_in_layers(report)
+            yield f"MB: peak less idle, {name}", memory_in_use(report)
 
 
 def ratios(samples: dict[str, list[float]]) -> list[Json]:
@@ -97,6 +113,10 @@ def ratios(samples: dict[str, list[float]]) -> list[Json]:
         ("decode: one stream, 2 stages of 1 thread", "decode: one stream, 1 stage", 0.97, None),
         ("%: one stream's time in layers, 2 stages", "%: one stream's time in layers, 1 stage", None, None),
         ("MB: peak less idle, 2 stages", "MB: peak less idle, 1 stage", None, 0.6),
+        ("decode: 2 stages, --plan auto", "decode: 2 stages, --plan even", 1.12, None),
+        ("ms: predicted step", "ms: measured step", 0.9, 1.1),
+        ("ms: planning", "ms: decoding after it", None, None),
+        ("MB: peak less idle, --plan auto", "MB: peak less idle, 1 stage", None, 0.6),
     ]
     rows = []
     for name, start, least, most in comparisons:

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,22 +16,47 @@ DECODE_TOKENS = 128
 # One token in the tokenizers of the Llama family.
 WORD = " hello"
 PROGRAM_SECONDS = 600
+IDLE_WAIT_SECONDS = 30
 
 
 def output_of(command: list[str], cores: list[int] | None = None, **variables: str) -> str:
     pinned = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
-    result = subprocess.run(
-        [*pinned, *command],
-        env=os.environ | variables,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=PROGRAM_SECONDS,
-        check=False,
-    )
+    try:
+        result = subprocess.run(
+            [*pinned, *command],
+            env=os.environ | variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=PROGRAM_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise ComparisonError(f"{command[0]} did not finish in {PROGRAM_SECONDS} s") from error
     if result.returncode != 0:
         raise ComparisonError(f"{command[0]} failed:\n{result.stderr[-2000:]}")
     return result.stdout
+
+
+def busy_share(cores: list[int]) -> float:
+    """Of the busiest of these cores, over a moment."""
+
+    def ticks() -> list[tuple[int, int]]:
+        rows = {name: rest for name, *rest in map(str.split, Path("/proc/stat").read_text().splitlines())}
+        counts = [[int(count) for count in rows[f"cpu{core}"][:8]] for core in cores]
+        return [(sum(row[3:5]), sum(row)) for row in counts]
+
+    before = ticks()
+    time.sleep(0.2)
+    return max(1 - (b[0] - a[0]) / max(b[1] - a[1], 1) for a, b in zip(before, ticks(), strict=True))
+
+
+def wait_for_idle(cores: list[int]) -> None:
+    """llama.cpp's threads spin for each other. When they share their cores, a token takes them seconds."""
+    deadline = time.monotonic() + IDLE_WAIT_SECONDS
+    while busy_share(cores) > 0.5:
+        if time.monotonic() > deadline:
+            raise ComparisonError(f"other programs keep CPUs {cores} busy; stop them, or use --no-peer")
 
 
 def installed(function: str) -> Path:
@@ -98,5 +124,6 @@ class LlamaCpp:
         """Tokens per second, by phase."""
         program = [str(self.tree / "build/bin/llama-bench"), "--model", str(self.files[kind])]
         flags = f"-p {PROMPT_TOKENS} -n {DECODE_TOKENS} --threads {len(cores)} --repetitions 1 --output json"
+        wait_for_idle(cores)
         tests = json.loads(output_of(program + flags.split(), cores))
         return {"prompt" if test["n_prompt"] else "decode": test["avg_ts"] for test in tests}
