@@ -84,6 +84,12 @@ if(COLLECTIVES_SANITIZE)
   set(collectives_test_optimisation -O0)
 endif()
 
+# Vector kernels are unusably slow without inlining, so they are optimised even where the sanitizers' presets are not.
+set(collectives_kernel_optimisation "")
+if(COLLECTIVES_SANITIZE)
+  set(collectives_kernel_optimisation -O1)
+endif()
+
 # collectives_add_test(name SOURCES ... LIBRARIES ... [LABELS ...]): one ctest entry per GoogleTest test.
 function(collectives_add_test target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LABELS")

@@ -7,6 +7,7 @@ target_compile_options(collectives_compute PRIVATE -ffp-contract=off)
 # Each target costs compile time. The kernels keep vectors in arrays, which SVE's cannot be.
 set_source_files_properties(cpu/kernels.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_OPTIONS "${collectives_kernel_optimisation}"
   COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 
 add_subdirectory(cuda)
