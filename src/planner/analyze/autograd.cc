@@ -14,7 +14,7 @@ constexpr auto id_and_time = [](const Moment& moment) { return std::pair(moment.
 /// Looks calls up by thread and time.
 class CallIndex {
  public:
-  explicit CallIndex(LayerCalls calls) : calls_(calls), order_(calls.size()) {
+  explicit CallIndex(const LayerCalls& calls) : calls_(calls), order_(calls.size()) {
     std::iota(order_.begin(), order_.end(), 0);
     std::ranges::sort(order_, {}, [&](std::uint32_t call) { return key(call); });
   }
@@ -95,7 +95,7 @@ const Moment* BackwardTimes::find_operator(const GradientNode& node, const Gradi
   return fallback;
 }
 
-std::vector<double> BackwardTimes::of_calls(LayerCalls calls, const DeviceTimes* device) const {
+std::vector<double> BackwardTimes::of_calls(const LayerCalls& calls, const DeviceTimes* device) const {
   if (trace_.gradient_nodes.empty()) return {};
   const auto time_of = [&](ThreadId thread, Nanos start, Nanos end) {
     return device != nullptr ? device->launched(thread, start, end) : static_cast<double>(end - start);

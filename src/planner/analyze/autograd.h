@@ -30,7 +30,7 @@ class BackwardTimes {
 
   /// In ns for each call, without recomputed layers, and negative where there is none. It is empty if the
   /// trace has no backward pass. `device` is null for the host's clock.
-  std::vector<double> of_calls(LayerCalls calls, const DeviceTimes* device) const;
+  std::vector<double> of_calls(const LayerCalls& calls, const DeviceTimes* device) const;
 
  private:
   const Moment* find_operator(const GradientNode& node, const GradientNode* outer) const;

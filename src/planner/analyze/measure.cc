@@ -80,7 +80,8 @@ struct LayerInstance {
 
 class ProcessMeter {
  public:
-  ProcessMeter(const Trace& trace, TraceDialect dialect, std::optional<int> micro_batches, LayerCalls calls)
+  ProcessMeter(const Trace& trace, TraceDialect dialect, std::optional<int> micro_batches,
+               const LayerCalls& calls)
       : names_(trace.names),
         dialect_(dialect),
         given_(dialect == TraceDialect::scope_paths ? micro_batches.value_or(1) : micro_batches),

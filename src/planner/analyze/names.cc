@@ -24,7 +24,7 @@ nlohmann::json parse_model_layers(const std::string& path) {
   return nlohmann::json::parse(text);
 }
 
-const nlohmann::json& pick_model(const nlohmann::json& root, const std::string& model) {
+const nlohmann::json& pick_model(nlohmann::json& root, const std::string& model) {
   if (root.is_object() && (model.empty() || root.value("name", "") == model)) return root;
   if (!root.is_array() || root.empty()) throw_invalid("it must be a list of models");
   if (model.empty() && root.size() == 1) return root[0];
@@ -37,7 +37,7 @@ const nlohmann::json& pick_model(const nlohmann::json& root, const std::string& 
 }
 
 WantedNames read_model_layers(const std::string& path, const std::string& model) {
-  const nlohmann::json root = parse_model_layers(path);
+  nlohmann::json root = parse_model_layers(path);
   const nlohmann::json& entry = pick_model(root, model);
   WantedNames wanted{{}, entry.value("name", "")};
   const auto for_each_number = [&](const char* table, const auto& visit) {

@@ -10,7 +10,7 @@ namespace {
 template <class Entry>
 auto entries_for(const Trace& trace, const std::deque<Entry>& entries, std::uint16_t process) {
   const auto process_of = [&](const Entry& entry) { return trace.process_of(entry.thread); };
-  const auto own = std::ranges::equal_range(entries, process, {}, process_of);
+  auto own = std::ranges::equal_range(entries, process, {}, process_of);
   if (!own.empty() || entries.empty()) return own;
   return std::ranges::equal_range(entries, process_of(entries.front()), {}, process_of);
 }
@@ -32,7 +32,7 @@ StepWindows steps_between_marks(const Trace& trace, std::uint16_t process) {
 }
 
 /// The outermost step spans that hold a forward pass of the body.
-StepWindows annotated_steps(const Trace& trace, std::uint16_t process, LayerCalls calls) {
+StepWindows annotated_steps(const Trace& trace, std::uint16_t process, const LayerCalls& calls) {
   const auto spans = entries_for(trace, trace.steps, process);
   const bool has_profiler_steps = std::ranges::any_of(spans, &StepSpan::is_profiler_step);
   StepWindows all;
@@ -82,7 +82,7 @@ void sort_steps(Trace& trace) {
   });
 }
 
-StepWindows find_steps(const Trace& trace, TraceDialect dialect, LayerCalls calls) {
+StepWindows find_steps(const Trace& trace, TraceDialect dialect, const LayerCalls& calls) {
   const std::uint16_t process = trace.process_of(calls.front().thread);
   if (dialect == TraceDialect::scope_layer && !trace.marks.empty())
     return steps_between_marks(trace, process);

@@ -31,6 +31,6 @@ struct StepWindows {
 void sort_steps(Trace& trace);
 
 /// `calls` are not empty.
-StepWindows find_steps(const Trace& trace, TraceDialect dialect, LayerCalls calls);
+StepWindows find_steps(const Trace& trace, TraceDialect dialect, const LayerCalls& calls);
 
 }  // namespace collectives::detail

@@ -93,7 +93,7 @@ TEST(ScopePathTrace, SumsOperatorsByScope) {
     trace.add(fmt::format("Iteration {}", step), step * 1000, 900);
     int start = step * 1000;
     const auto add = [&](const std::string& prefix, const std::string& path, double time) {
-      const std::string full = prefix + "Default/network-TrainOneStepCell/" + path;
+      const std::string full = fmt::format("{}Default/network-TrainOneStepCell/{}", prefix, path);
       step == 0 ? trace.add(full, start += 50, time)
                 : trace.add("Op-op1", start += 50, time, "", fmt::format(R"("fullname":"{}")", full));
     };
