@@ -1,6 +1,7 @@
 #include "call_queue.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <collectives/error.h>
 #include <pthread.h>
 
 #include "errors.h"
@@ -14,19 +15,32 @@ std::exception_ptr CallQueue::attempt(const Call& call, const CallOptions& optio
     const at::AutoDispatchBelowADInplaceOrView unrecorded;
     call(*group_, options);
     return nullptr;
-  } catch (...) {
+  } catch (const Error&) {
     return translate(std::current_exception(), note_);
+  } catch (...) {
+    // PyTorch could not copy a tensor, so the library may not have seen the call.
+    operations::refused()(*group_, options);
+    return std::current_exception();
   }
 }
 
 template <class Body>
 void CallQueue::in_turn(std::unique_lock<std::mutex>& lock, const Body& body) {
-  const std::thread::id outer = std::exchange(runner_, std::this_thread::get_id());
+  runner_ = std::this_thread::get_id();
+  ++depth_;
   lock.unlock();
   body();
   lock.lock();
-  runner_ = outer;
-  if (closed_ || !entries_.empty()) changed_.notify_all();
+  if (runner_ == std::this_thread::get_id() && --depth_ == 0) runner_ = {};
+  if (closed_) changed_.notify_all();
+}
+
+void CallQueue::end_turn_early() {
+  const std::lock_guard lock(mutex_);
+  if (depth_ > 1) return;
+  depth_ = 0;
+  runner_ = {};
+  changed_.notify_all();
 }
 
 void CallQueue::run_first(std::unique_lock<std::mutex>& lock) {
@@ -35,7 +49,10 @@ void CallQueue::run_first(std::unique_lock<std::mutex>& lock) {
   in_turn(lock, [&] {
     // The tensors are dropped here, without the lock, because that can take the GIL.
     const std::exception_ptr error = attempt(std::exchange(entry.call, nullptr), entry.options);
-    std::exchange(entry.work, {})->complete(error);
+    const WorkPtr work = std::move(entry.work);
+    work->complete(error);
+    const std::lock_guard briefly(mutex_);
+    if (latest_ == work.get()) latest_ = nullptr;
   });
 }
 
@@ -44,6 +61,7 @@ bool CallQueue::try_call(const Call& call, const CallOptions& options) {
   if (runner_ != std::this_thread::get_id() && (closed_ || !idle())) return false;
   std::exception_ptr error;
   in_turn(lock, [&] { error = attempt(call, options); });
+  if (!entries_.empty()) changed_.notify_one();
   lock.unlock();
   if (error) throw_to_caller(error);
   return true;
@@ -56,7 +74,10 @@ void CallQueue::submit(Call call, const CallOptions& options, WorkPtr work) {
     return run_first(lock);
   }
   require(!closed_, "the process group has been destroyed");
-  if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
+  std::thread& needed = threads_[latest_ == nullptr ? 0 : 1];
+  if (!needed.joinable()) needed = std::thread([this] { serve(); });
+  if (latest_ != nullptr) latest_->before_later_callbacks([this] { end_turn_early(); });
+  latest_ = work.get();
   // Many callers wait at once, and then they had better make the call themselves: passing it to another
   // thread and back took 75 microseconds on 2 cores.
   constexpr std::chrono::microseconds head_start(100);
@@ -64,7 +85,7 @@ void CallQueue::submit(Call call, const CallOptions& options, WorkPtr work) {
       {std::move(call), options, std::move(work), std::chrono::steady_clock::now() + head_start});
   if (napping_) return;
   lock.unlock();
-  changed_.notify_all();
+  changed_.notify_one();
 }
 
 void CallQueue::hurry() {
@@ -81,6 +102,7 @@ void CallQueue::help(TorchWork& work) {
     return runner_ == std::thread::id() || runner_ == std::this_thread::get_id();
   };
   while (!entries_.empty() && may_run() && !work.isCompleted()) run_first(lock);
+  if (!entries_.empty()) changed_.notify_one();
 }
 
 void CallQueue::serve() {
@@ -118,7 +140,9 @@ void CallQueue::close(Deadline deadline) {
   changed_.wait(lock, done);
   const std::optional<ProcessGroup> last_handle = std::exchange(group_, std::nullopt);
   lock.unlock();
-  if (thread_.joinable()) thread_.join();
+  for (std::thread& thread : threads_) {
+    if (thread.joinable()) thread.join();
+  }
 }
 
 }  // namespace collectives::pytorch

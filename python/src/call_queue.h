@@ -2,6 +2,7 @@
 
 #include <collectives/group.h>
 
+#include <array>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -15,8 +16,10 @@ namespace collectives::pytorch {
 /// Makes a group's collectives one at a time, in the order in which any threads submit them. A call runs on
 /// a thread that would otherwise wait for it, if there is one, and else on the queue's own.
 ///
-/// A future's callback runs in the turn of its call, and so do the calls that it makes. They thus come before
-/// whatever was submitted after the callback was attached, on every rank, whichever thread ran it.
+/// A callback runs at once on a rank whose call has finished, and later on another. The calls that it makes
+/// must take the same place on both: the place where it was attached. So one that was attached before the
+/// next call was submitted runs in the turn of its own call, as do the calls that it makes. One that was
+/// attached after that runs outside the turn, and its calls join the queue.
 class CallQueue {
  public:
   CallQueue(const ProcessGroup& group, std::string note) : group_(group), note_(std::move(note)) {}
@@ -49,6 +52,7 @@ class CallQueue {
   template <class Body>
   void in_turn(std::unique_lock<std::mutex>& lock, const Body& body);
   void run_first(std::unique_lock<std::mutex>& lock);
+  void end_turn_early();
   void serve();
 
   std::optional<ProcessGroup> group_;
@@ -56,10 +60,13 @@ class CallQueue {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Entry> entries_;
-  std::thread::id runner_;  // the thread whose turn it is
+  std::thread::id runner_;       // the thread whose turn it is
+  int depth_ = 0;                // how many calls of that thread are inside one another
+  TorchWork* latest_ = nullptr;  // the last that was queued, until it has finished
   bool closed_ = false;
   bool napping_ = false;  // whether the queue's own thread is going to wake by itself
-  std::thread thread_;
+  /// The second goes on with the calls while the first is in a callback, which may wait for one of them.
+  std::array<std::thread, 2> threads_;
 };
 
 }  // namespace collectives::pytorch

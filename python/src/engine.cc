@@ -25,11 +25,16 @@ void Engine::call(Call call, const CallOptions& options) {
   work->wait(kNoTimeout);
 }
 
-void Engine::submit(Call call, const CallOptions& options, const WorkPtr& work) {
+void Engine::refuse_if_forked() const {
   require(::getpid() == process_, "a forked child cannot use its parent's process group");
+}
+
+void Engine::submit(Call call, const CallOptions& options, const WorkPtr& work) {
+  refuse_if_forked();
   work->drive = [engine = weak_from_this(), &mine = *work](Deadline deadline) {
     const auto alive = engine.lock();
-    if (!alive) return;
+    if (!alive || mine.isCompleted()) return;
+    alive->refuse_if_forked();
     // A call cannot be left half-way, so a wait with a deadline makes none.
     if (deadline) return alive->calls_.hurry();
     alive->calls_.help(mine);

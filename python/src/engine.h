@@ -37,6 +37,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void close(Deadline deadline);
 
  private:
+  void refuse_if_forked() const;
+
   pid_t process_;
   std::vector<int> ranks_;
   int rank_;

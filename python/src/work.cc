@@ -6,7 +6,7 @@
 namespace collectives::pytorch {
 namespace {
 
-thread_local int callback_depth = 0;
+thread_local const TorchWork* completing = nullptr;
 
 }  // namespace
 
@@ -47,6 +47,7 @@ Tensors TorchWork::result() {
 c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
   // Whoever waits for the future does not come through wait().
   const WithoutGil released;
+  future_taken_ = true;
   if (drive) drive(std::chrono::steady_clock::now());
   return future_;
 }
@@ -57,16 +58,23 @@ int TorchWork::sourceRank() const {
 }
 
 void TorchWork::complete(const std::exception_ptr& error) {
-  ++callback_depth;
+  const TorchWork* const outer = std::exchange(completing, this);
   if (error) {
     future_->setError(error);
   } else {
     future_->markCompleted(results_.size() == 1 ? c10::IValue(results_[0]) : c10::IValue(results_));
   }
-  --callback_depth;
+  completing = outer;
   finish(error);
 }
 
-bool TorchWork::in_callback() { return callback_depth > 0; }
+void TorchWork::before_later_callbacks(std::function<void()> notice) {
+  // A future that has already completed runs this at once, outside complete().
+  future_->addCallback([this, notice = std::move(notice)](c10::ivalue::Future&) {
+    if (completing == this && future_taken_) notice();
+  });
+}
+
+bool TorchWork::in_callback() { return completing != nullptr; }
 
 }  // namespace collectives::pytorch

@@ -2,6 +2,7 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <torch/csrc/distributed/c10d/Work.hpp>
@@ -26,6 +27,8 @@ class TorchWork final : public c10d::Work {
 
   /// Runs the future's callbacks, and then ends the waits.
   void complete(const std::exception_ptr& error);
+  /// Has complete() call `notice` between the future's present callbacks and any that are attached later.
+  void before_later_callbacks(std::function<void()> notice);
   /// Whether this thread is inside complete(), of any work.
   static bool in_callback();
 
@@ -38,6 +41,7 @@ class TorchWork final : public c10d::Work {
   const char* title_;
   std::vector<Tensors> results_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
+  std::atomic<bool> future_taken_ = false;
 };
 
 using WorkPtr = c10::intrusive_ptr<TorchWork>;
