@@ -8,17 +8,24 @@
 namespace collectives::pytorch {
 
 struct Transfers::Entry {
+  using Clock = std::chrono::steady_clock;
+
   /// Returns whether the transfer has ended.
   bool wait(Deadline deadline) {
     try {
-      if (deadline) return transfer.wait_for(*deadline - std::chrono::steady_clock::now());
-      transfer.wait();
-    } catch (const Error&) {
-      // The work already has this error.
+      if (!deadline) transfer.wait();
+      // The caller's deadline takes the place of the group's timeout, which each wait_for() starts afresh.
+      while (deadline && !transfer.wait_for(std::min(*deadline - Clock::now(), Clock::duration(slice)))) {
+        if (Clock::now() >= *deadline) return false;
+      }
+    } catch (const Error& error) {
+      // The work already has the error, unless this is a forked child.
+      require(work->isCompleted(), error.what());
     }
     return true;
   }
 
+  std::chrono::milliseconds slice{};
   at::Tensor tensor;
   std::optional<Packed> data;
   WorkPtr work;
@@ -32,6 +39,8 @@ WorkPtr Transfers::post(c10d::OpType direction, const at::Tensor& tensor, int pe
   const bool sends = direction == c10d::OpType::SEND;
   const Wire wire = wire_of(tensor.scalar_type());
   const auto entry = std::make_shared<Entry>();
+  entry->slice =
+      std::min<std::chrono::milliseconds>(options.timeout.value_or(no_timeout) / 4, std::chrono::hours(1));
   entry->tensor = tensor;
   {
     const at::AutoDispatchBelowADInplaceOrView unrecorded;
@@ -56,6 +65,10 @@ WorkPtr Transfers::post(c10d::OpType direction, const at::Tensor& tensor, int pe
   } catch (const Error& error) {
     fail(error.what(), note_);
   }
+  {
+    const std::lock_guard lock(mutex_);
+    entries_.emplace(entry.get(), entry);
+  }
   entry->transfer.on_completion([this, &ended = *entry, sends](std::exception_ptr error) {
     try {
       const at::AutoDispatchBelowADInplaceOrView unrecorded;
@@ -64,9 +77,9 @@ WorkPtr Transfers::post(c10d::OpType direction, const at::Tensor& tensor, int pe
       error = std::current_exception();
     }
     ended.work->complete(translate(error, note_));
+    const std::lock_guard lock(mutex_);
+    finished_.push_back(&ended);
   });
-  const std::lock_guard lock(mutex_);
-  entries_.push_back(entry);
   return entry->work;
 }
 
@@ -76,17 +89,16 @@ std::optional<ProcessGroup> Transfers::group() {
 }
 
 void Transfers::forget_finished() {
-  decltype(entries_) finished;
+  std::vector<decltype(entries_)::node_type> dropped_without_lock;
   const std::lock_guard lock(mutex_);
-  for (auto next = entries_.begin(); next != entries_.end();) {
-    const auto entry = next++;
-    if ((*entry)->work->isCompleted()) finished.splice(finished.end(), entries_, entry);
-  }
+  dropped_without_lock.reserve(finished_.size());
+  for (const Entry* entry : finished_) dropped_without_lock.push_back(entries_.extract(entry));
+  finished_.clear();
 }
 
 bool Transfers::busy() {
   const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(entries_, [](const auto& entry) { return !entry->work->isCompleted(); });
+  return entries_.size() > finished_.size();
 }
 
 void Transfers::abort() {
@@ -102,7 +114,7 @@ void Transfers::close(std::chrono::steady_clock::time_point deadline) {
     last_handle = std::exchange(group_, std::nullopt);
     left.swap(entries_);
   }
-  for (const auto& entry : left) {
+  for (const auto& [key, entry] : left) {
     if (entry->wait(deadline)) continue;
     last_handle->abort();
     entry->wait({});

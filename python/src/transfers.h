@@ -2,9 +2,10 @@
 
 #include <collectives/group.h>
 
-#include <list>
 #include <memory>
 #include <mutex>
+#include <unordered_map>
+#include <vector>
 
 #include "work.h"
 
@@ -34,9 +35,10 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
   /// The library takes one submitter at a time. Posting can finish an earlier transfer, whose callback may
   /// post.
   std::recursive_mutex posting_;
-  /// For `group_` and `entries_`. Nothing that can take the GIL happens under it.
+  /// For `group_` and what follows. Nothing that can take the GIL happens under it.
   std::mutex mutex_;
-  std::list<std::shared_ptr<Entry>> entries_;
+  std::vector<const Entry*> finished_;
+  std::unordered_map<const Entry*, std::shared_ptr<Entry>> entries_;
 };
 
 }  // namespace collectives::pytorch
