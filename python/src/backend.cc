@@ -1,5 +1,7 @@
 #include "backend.h"
 
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
 #include "errors.h"
 #include "interpreter.h"
 
@@ -37,12 +39,14 @@ Result TorchBackend::start(OpType type, const char* title, const CallOpts& opts,
                     c10::make_intrusive<TorchWork>(rank_, type, nullptr, Lists()));
     fail("invalid argument in ", title, ": ", error.msg());
   }
-  if (!opts.asyncOp) {
+  // In that mode PyTorch keeps every call's work, and does not expect a null one.
+  if (!opts.asyncOp && !c10d::allow_inflight_collective_as_graph_input()) {
     engine_->call(std::move(call), options);
     return {};
   }
   auto work = c10::make_intrusive<TorchWork>(rank_, type, title, results.vec());
   engine_->submit(std::move(call), options, work);
+  if (!opts.asyncOp) work->wait(kNoTimeout);
   return work;
 }
 
@@ -118,7 +122,8 @@ Result TorchBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
 
 Result TorchBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                      const c10d::ReduceScatterOptions& opts) {
-  return start(OpType::REDUCE_SCATTER_TENSOR_COALESCED, "collectives:reduce_scatter_coalesced", opts, outputs,
+  // PyTorch 2.11 has no closer type.
+  return start(OpType::COALESCED, "collectives:reduce_scatter_coalesced", opts, outputs,
                [&] { return operations::reduce_scatter_each(place_, outputs, inputs, opts.reduceOp); });
 }
 
@@ -175,7 +180,8 @@ c10::intrusive_ptr<c10d::Backend> TorchBackend::split(const c10::intrusive_ptr<c
     members.push_back(engine_->ranks()[rank]);
   }
   if (std::ranges::count(ranks, rank_) == 0) return {};
-  return c10::make_intrusive<TorchBackend>(engine_->world()->form(members, opts->group_name), opts->timeout);
+  auto engine = engine_->world()->form(members, opts->group_name, library_timeout(opts->timeout));
+  return c10::make_intrusive<TorchBackend>(std::move(engine), opts->timeout);
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> TorchBackend::getBackendOptions() {

@@ -7,7 +7,8 @@
 
 namespace collectives::pytorch {
 
-/// The c10d backend. A call that is not asynchronous has finished when it returns, and returns no work.
+/// The c10d backend. A call that is not asynchronous has finished when it returns, and like NCCL's
+/// returns no work.
 class TorchBackend final : public c10d::Backend {
  public:
   using Result = c10::intrusive_ptr<c10d::Work>;

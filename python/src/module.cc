@@ -24,17 +24,20 @@ c10::intrusive_ptr<TorchBackend> join(const c10::intrusive_ptr<c10d::Store>& sto
   const auto world = World::join(store, rank, size, global_ranks, name, library_timeout(timeout));
   std::vector<int> everyone(size);
   std::iota(everyone.begin(), everyone.end(), 0);
-  return c10::make_intrusive<TorchBackend>(world->form(everyone, name), timeout);
+  return c10::make_intrusive<TorchBackend>(world->form(everyone, name, library_timeout(timeout)), timeout);
 }
 
 c10::intrusive_ptr<TorchBackend> subgroup(const TorchBackend& parent, const std::vector<int>& ranks,
                                           const std::string& name, double seconds) {
-  return c10::make_intrusive<TorchBackend>(parent.engine().world()->form(ranks, name), from_seconds(seconds));
+  const std::chrono::milliseconds timeout = from_seconds(seconds);
+  const auto world = parent.engine().world();
+  return c10::make_intrusive<TorchBackend>(world->form(ranks, name, library_timeout(timeout)), timeout);
 }
 
 void define(pybind11::module_& module) {
   pybind11::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
       .def("subgroup", subgroup)
+      .def_property_readonly("options", &TorchBackend::getBackendOptions)
       .def_property_readonly("transport", [](const TorchBackend& self) { return self.engine().transport(); });
   module.def("join", join);
   module.def("prepare_for_exit", prepare_for_exit);

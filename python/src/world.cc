@@ -68,13 +68,22 @@ std::shared_ptr<World> World::join(const c10::intrusive_ptr<c10d::Store>& store,
   });
 }
 
-std::shared_ptr<Engine> World::form(const std::vector<int>& ranks, const std::string& name) {
-  auto engine = interruptibly(note_, [this, self = shared_from_this(), ranks, name] {
+std::shared_ptr<Engine> World::form(const std::vector<int>& ranks, const std::string& name,
+                                    std::chrono::milliseconds timeout) {
+  auto engine = interruptibly(note_, [this, self = shared_from_this(), ranks, name, timeout] {
     const std::lock_guard lock(mutex_);
-    // No timeout is passed, since the library would want all ranks to have the same one.
-    const auto group = [&](const std::string& label) {
+    const auto attempt = [&](const GroupOptions& options) {
       const std::string key = c10::str(c10::ArrayRef<int>(ranks), " #", ++formed_[ranks]);
-      return ProcessGroup(root_.new_group(ranks, key, {.name = label}).cpu_group());
+      return ProcessGroup(root_.new_group(ranks, key, options).cpu_group());
+    };
+    const auto group = [&](const std::string& label) {
+      try {
+        return attempt({.name = label, .timeout = timeout});
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::contract_violation) throw;
+      }
+      // The library wants all to pass the same timeout. To find that they did not, all must have arrived.
+      return attempt({.name = label});
     };
     const ProcessGroup collectives = group(name);
     return std::make_shared<Engine>(self, collectives, group(name + "/p2p"), note_);

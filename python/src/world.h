@@ -24,8 +24,9 @@ class World : public std::enable_shared_from_this<World> {
                                      const std::vector<int>& global_ranks, const std::string& name,
                                      std::chrono::milliseconds timeout);
 
-  /// Called by the members alone.
-  std::shared_ptr<Engine> form(const std::vector<int>& ranks, const std::string& name);
+  /// Called by the members alone, whose timeouts may differ.
+  std::shared_ptr<Engine> form(const std::vector<int>& ranks, const std::string& name,
+                               std::chrono::milliseconds timeout);
 
  private:
   GroupCoordinator root_;
