@@ -1,7 +1,7 @@
 """Loads the extension module, after checking that it fits this process."""
 
 import ctypes
-import importlib
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -12,10 +12,11 @@ _GLOO_SYMBOL = "_ZNK4gloo7Context10getTimeoutEv"
 
 
 def _check_torch() -> None:
-    try:
-        wanted = Path(__file__).with_name("torch-version.txt").read_text().strip()
-    except FileNotFoundError:
-        raise ImportError(f"{Path(__file__).parent} is the source, not a build. Run: {_REBUILD}") from None
+    # After `pip install -e`, what was built is in another folder than this file.
+    module = importlib.util.find_spec("collectives._c10d")
+    if module is None or module.origin is None:
+        raise ImportError(f"{Path(__file__).parent} is the source, not a build. Run: {_REBUILD}")
+    wanted = Path(module.origin).with_name("torch-version.txt").read_text().strip()
     try:
         torch = importlib.import_module("torch")
     except ModuleNotFoundError as error:

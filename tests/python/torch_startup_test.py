@@ -94,6 +94,11 @@ class Loading(unittest.TestCase):
         with mock.patch.object(torch, "__version__", "1.2.3"), self.assertRaisesRegex(ImportError, text):
             _loader.load()
 
+    def test_the_sources_may_lie_apart_from_the_build(self) -> None:
+        # As after `pip install -e`.
+        with mock.patch.object(_loader, "__file__", "/elsewhere/_loader.py"):
+            _loader.load()
+
     def side_by_side(self, *modules: str, **environment: str) -> None:
         """The loader's own log shows which library each of Gloo's symbols was bound to."""
         with tempfile.TemporaryDirectory() as folder:
