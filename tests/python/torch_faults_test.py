@@ -1,5 +1,6 @@
 """Misuse, lost ranks, timeouts and Ctrl-C."""
 
+import itertools
 import os
 import signal
 import threading
@@ -7,6 +8,7 @@ import time
 import unittest
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DistBackendError, ReduceOp
 
-from torch_jobs import join, meet, on_ranks, run_ranks, same
+from torch_jobs import PATIENCE, join, meet, on_ranks, run_ranks, same
 
 BRIEF = timedelta(seconds=0.2)
 
@@ -53,11 +55,46 @@ class Misuse(unittest.TestCase):
 
     @on_ranks(2)
     def test_a_call_refused_on_one_rank_pairs_with_nothing(self, rank: int) -> None:
+        one = torch.ones(4, dtype=torch.uint8)
+        calls = {
+            "sparse": partial(dist.all_reduce, one.to_sparse()),
+            # These fail later, when they are copied.
+            "can't allocate memory": partial(dist.all_reduce, one[:1].expand(2**58)),
+            "not implemented": partial(dist.broadcast, one.view(torch.uint4)[::2], 0),
+        }
+        for (text, call), async_op in itertools.product(calls.items(), [False, True]):
+            group = dist.new_group()
+            if rank == 0:
+                with self.assertRaisesRegex(RuntimeError, text):
+                    call(group=group, async_op=async_op).wait()
+            with self.assertRaisesRegex(DistBackendError, "contract violation"):
+                still_works(group)
+
+    @on_ranks(2)
+    def test_a_forked_child_is_refused(self, rank: int) -> None:
+        if rank == 1:
+            meet("refused")
+        one = torch.ones(1)
+        works = [dist.barrier(async_op=True), [dist.irecv, dist.isend][rank](one, 1 - rank)]
+
+        def child(_: int, __: Path) -> None:
+            signal.alarm(30)  # in a hang, the rank that would end this process is killed first
+            calls: list[Callable[[], object]] = [
+                dist.barrier,
+                lambda: dist.barrier(async_op=True),
+                lambda: dist.isend(one, 1),
+                dist.new_group,
+                *(method for work in works for method in (work.wait, work.get_future)),
+            ]
+            for call in calls:
+                with self.assertRaisesRegex(DistBackendError, "a forked child cannot use"):
+                    call()
+
         if rank == 0:
-            with self.assertRaisesRegex(DistBackendError, "sparse"):
-                dist.all_reduce(torch.ones(1).to_sparse())
-        with self.assertRaisesRegex(DistBackendError, "contract violation"):
-            still_works()
+            run_ranks(1, child)
+            meet("refused")
+        for work in works:
+            work.wait()
 
     @on_ranks(3)
     def test_a_mismatch_reaches_waits_and_futures(self, rank: int) -> None:
@@ -99,7 +136,7 @@ class Absence(unittest.TestCase):
 
     @on_ranks(2)
     def test_timeouts_name_the_absent_rank(self, rank: int) -> None:
-        groups = [dist.new_group(timeout=BRIEF), dist.new_group(), dist.new_group()]
+        groups = [dist.new_group(timeout=10 * BRIEF), dist.new_group(), dist.new_group()]
         groups[1].set_timeout(BRIEF)
         calls: list[Callable[[], object]] = [
             lambda: dist.barrier(groups[0]),
@@ -110,6 +147,25 @@ class Absence(unittest.TestCase):
             with self.assertRaisesRegex(DistBackendError, "timeout in group .* waiting for world rank 1"):
                 call()
         meet("timed out")
+
+    @on_ranks(2)
+    def test_a_new_groups_timeout_covers_its_forming(self, rank: int) -> None:
+        meet("formed")
+        if rank == 0:
+            with self.assertRaisesRegex(DistBackendError, "no progress for 0.2 s .* for world rank 1"):
+                dist.new_group(timeout=BRIEF)
+        meet("timed out")
+        still_works()
+
+    @on_ranks(2)
+    def test_a_transfer_may_be_waited_for_beyond_the_groups_timeout(self, rank: int) -> None:
+        if rank == 0:
+            dist.group.WORLD.set_timeout(BRIEF)
+        for sender in (0, 1):
+            tensor = torch.full((1 << 20,), rank)
+            time.sleep(2 * BRIEF.total_seconds() * rank)
+            (dist.isend if rank == sender else dist.irecv)(tensor, 1 - rank).wait(PATIENCE)
+            same(tensor.unique(), [sender])
 
     @on_ranks(2)
     def test_a_wait_that_runs_out_harms_nothing(self, rank: int) -> None:

@@ -1,10 +1,12 @@
 """What the backend promises beyond giving gloo's results."""
 
 import gc
+import itertools
 import os
 import threading
 import unittest
 import weakref
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -159,6 +161,62 @@ class Asynchrony(unittest.TestCase):
             same(future.wait(), [4] * size)
 
     @on_ranks(2)
+    def test_a_callbacks_calls_stand_where_it_was_attached(self, rank: int) -> None:
+        # Rank 0 attaches it before its call has finished, and rank 1 after.
+        def check(before: int, after: int, blocking: bool) -> None:
+            tensors = [torch.tensor([10**index]) for index in range(before + after + 2)]
+            first, own, *others = tensors
+
+            def call_back(_: Any) -> None:
+                if work := dist.all_reduce(own, async_op=not blocking):
+                    work.get_future().wait()
+
+            if rank == 1:
+                meet(f"attached {before} {after} {blocking}")
+            work = dist.all_reduce(first, async_op=True)
+            for tensor in others[:before]:
+                dist.all_reduce(tensor, async_op=True)
+            if rank == 1:
+                work.wait()
+            called = work.get_future().then(call_back)
+            for tensor in others[before:][:after]:
+                dist.all_reduce(tensor, async_op=True)
+            if rank == 0:
+                meet(f"attached {before} {after} {blocking}")
+            called.wait()
+            dist.barrier()
+            same(torch.cat(tensors), [2 * 10**index for index in range(len(tensors))])
+
+        for counts, blocking in itertools.product([(0, 0), (0, 1), (0, 3), (1, 0), (3, 0)], [True, False]):
+            check(*counts, blocking)
+
+    @on_ranks(2)
+    def test_a_callback_may_wait_for_a_later_call(self, rank: int) -> None:
+        if rank == 1:
+            meet("attached")
+        first, _, last = (
+            dist.all_reduce(torch.tensor([n]), async_op=True).get_future() for n in (1, 10, 100)
+        )
+        total = first.then(lambda _: first.value()[0] + last.wait()[0])
+        if rank == 0:
+            meet("attached")
+        same(total.wait(), [202])
+
+    @on_ranks(2)
+    def test_blocking_calls_while_pytorch_keeps_every_work(self, rank: int) -> None:
+        mine, whole = torch.ones(1), torch.zeros(2)
+        with functional.allow_inflight_collective_as_graph_input_ctx():
+            dist.all_reduce(mine)
+            dist.broadcast(mine, 0)
+            dist.all_gather_single(whole, mine)
+            dist.reduce_scatter_single(mine, whole)
+            dist.barrier()
+            dist.monitored_barrier()
+            same(mine, [4])
+            dist.all_reduce(mine, async_op=True)
+            same(functional.wait_tensor(mine), [8])
+
+    @on_ranks(2)
     def test_tensors_are_held_until_the_end_and_no_longer(self, rank: int) -> None:
         tensor = torch.full((100_000,), 3.0)
         alive = weakref.ref(tensor)
@@ -267,6 +325,14 @@ class Groups(unittest.TestCase):
         tensor = torch.tensor([rank])
         part.allreduce([tensor]).wait()
         same(tensor, [[0], [3], [3]][rank])
+
+    @on_ranks(3)
+    def test_members_may_differ_in_their_timeouts(self, rank: int) -> None:
+        for seconds in ([100, 101, 102], [100, 100, 101], [100] * 3):
+            timeout = timedelta(seconds=seconds[rank])
+            group = dist.new_group(timeout=timeout)
+            self.assertEqual(group._get_backend(torch.device("cpu")).options._timeout, timeout)
+            dist.barrier(group)
 
     @on_ranks(4, environment=lambda rank: {"COLLECTIVES_HOST_ID": str(rank // 2)})
     def test_device_mesh_over_two_hosts(self, rank: int) -> None:
