@@ -76,6 +76,13 @@ function(collectives_install_library component description)
   endif()
   collectives_find_contents(collectives::${component} layers uses links)
   set_property(TARGET ${layers} PROPERTY COLLECTIVES_COMPONENT ${component})
+  # Some distributions turn on link-time optimisation for every package. In such objects nm cannot tell a variable
+  # from a function, so each library would keep its own copy of what VersionScripts.cmake must share.
+  set_property(TARGET ${layers} PROPERTY INTERPROCEDURAL_OPTIMIZATION OFF)
+  string(TOUPPER "${CMAKE_BUILD_TYPE}" build_type)
+  if("${CMAKE_CXX_FLAGS} ${CMAKE_CXX_FLAGS_${build_type}}" MATCHES "-flto")
+    set_property(TARGET ${layers} APPEND PROPERTY COMPILE_OPTIONS -fno-lto)
+  endif()
 
   set(shared collectives_shared_${component})
   string(REPLACE "collectives_collectives" "collectives" library "collectives_${component}")
