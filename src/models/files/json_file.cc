@@ -8,7 +8,7 @@
 #include <streambuf>
 
 #include "core/errors.h"
-#include "models/files/unicode.h"
+#include "core/json.h"
 
 namespace collectives::detail {
 namespace {
@@ -28,9 +28,8 @@ class FilePart : public std::streambuf {
   int_type underflow() override {
     if (next_ == end_) return traits_type::eof();
     chunk_ = file_.read_text(next_, std::min<std::uint64_t>(end_ - next_, 32768));
-    // The parser would take it for the end, and overlook what follows.
-    if (const std::size_t zero = chunk_.find('\0'); zero != std::string::npos) {
-      throw_invalid("{}: not valid JSON in UTF-8: byte {} is zero", file_.path(), next_ + zero);
+    if (const std::string zero = describe_zero_byte(chunk_, next_); !zero.empty()) {
+      throw_invalid("{}: not valid JSON in UTF-8: {}", file_.path(), zero);
     }
     next_ += chunk_.size();
     setg(chunk_.data(), chunk_.data(), chunk_.data() + chunk_.size());
@@ -88,9 +87,7 @@ class TreeBuilder {
     return finish(node);
   }
   bool parse_error(std::size_t, const std::string&, const std::exception& error) {
-    std::string_view reason = error.what();
-    reason.remove_prefix(reason.find(' ') + 1);  // the exception's name
-    throw_invalid("{}: not valid JSON: {}", root_.key, repair_utf8(reason.substr(0, 200)));
+    throw_invalid("{}: not valid JSON: {}", root_.key, describe_json_error(error));
   }
 
  private:

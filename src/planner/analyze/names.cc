@@ -1,12 +1,11 @@
 #include "planner/analyze/names.h"
 
 #include <algorithm>
-#include <fstream>
-#include <nlohmann/json.hpp>
 #include <numeric>
 #include <tuple>
 
 #include "core/errors.h"
+#include "core/json.h"
 #include "core/text.h"
 
 namespace collectives::detail {
@@ -14,49 +13,33 @@ namespace {
 
 using pipeline::LayerKind;
 
-nlohmann::json parse_model_layers(const std::string& path) {
-  constexpr std::size_t largest = 1 << 20;
-  std::ifstream file(path);
-  std::string text(largest + 1, '\0');
-  text.resize(file.read(text.data(), std::ssize(text)).gcount());
-  if (!file.is_open() || file.bad()) throw_invalid("it cannot be read");
-  if (text.size() > largest) throw_invalid("it is larger than 1 MiB");
-  return nlohmann::json::parse(text);
-}
+std::string name_of_model(const JsonValue& entry) { return entry["name"] ? entry["name"].text() : ""; }
 
-const nlohmann::json& pick_model(nlohmann::json& root, const std::string& model) {
-  if (root.is_object() && (model.empty() || root.value("name", "") == model)) return root;
-  if (!root.is_array() || root.empty()) throw_invalid("it must be a list of models");
-  if (model.empty() && root.size() == 1) return root[0];
+JsonValue pick_model(const JsonValue& root, const std::string& model) {
+  const std::vector<JsonValue> entries = root.is_object() ? std::vector<JsonValue>(1, root) : root.items();
+  if (entries.empty()) throw_invalid("it lists no model");
+  if (model.empty() && entries.size() == 1) return entries[0];
   std::string names;
-  for (const nlohmann::json& entry : root) {
-    if (!model.empty() && entry.value("name", "") == model) return entry;
-    names += (names.empty() ? "" : ", ") + quote(entry.value("name", ""));
+  for (const JsonValue& entry : entries) {
+    if (!model.empty() && name_of_model(entry) == model) return entry;
+    names += (names.empty() ? "" : ", ") + quote(name_of_model(entry));
   }
   throw_invalid("--model must be one of {}", names);
 }
 
-WantedNames read_model_layers(const std::string& path, const std::string& model) {
-  nlohmann::json root = parse_model_layers(path);
-  const nlohmann::json& entry = pick_model(root, model);
-  WantedNames wanted{{}, entry.value("name", "")};
-  const auto for_each_number = [&](const char* table, const auto& visit) {
-    if (!entry.contains(table)) return;
-    if (!entry[table].is_object()) throw_invalid("{} must map names to numbers", table);
-    for (const auto& [name, value] : entry[table].items()) {
-      const auto what = fmt::format("{} of {}", table, quote(name));
-      if (!value.is_primitive()) throw_invalid("{} must be a number", what);
-      visit(name, what, value.is_string() ? value.template get<std::string>() : value.dump());
+WantedNames read_model_layers(const JsonValue& model, const std::string& path) {
+  WantedNames wanted{{}, name_of_model(model)};
+  const JsonValue entry = model.known_as("model " + quote(wanted.model));
+  if (const JsonValue body = entry["auto_partition_layer"]) {
+    for (const auto& [name, count] : body.members()) {
+      wanted.names.push_back({name, LayerKind::body, path, count.whole_number(1, max_layer_instances)});
     }
-  };
-  for_each_number("auto_partition_layer", [&](const auto& name, const auto& what, const auto& text) {
-    const auto count = static_cast<int>(parse_in_range(what, text, 1, max_layer_instances));
-    wanted.names.push_back({name, LayerKind::body, path, count});
-  });
-  for_each_number("pre_defined_layer", [&](const auto& name, const auto& what, const auto& text) {
-    wanted.names.push_back(
-        {name, parse_in_range(what, text, -1, 0) == 0 ? LayerKind::head : LayerKind::tail, path});
-  });
+  }
+  if (const JsonValue ends = entry["pre_defined_layer"]) {
+    for (const auto& [name, end] : ends.members()) {
+      wanted.names.push_back({name, end.whole_number(-1, 0) == 0 ? LayerKind::head : LayerKind::tail, path});
+    }
+  }
   if (wanted.names.empty()) throw_invalid("it has neither pre_defined_layer nor auto_partition_layer");
   return wanted;
 }
@@ -85,11 +68,11 @@ bool look_alike(const std::string& a, const std::string& b) {
 WantedNames gather_wanted_names(const pipeline::AnalysisOptions& options, const std::string& model_layers) {
   WantedNames from_file;
   if (!model_layers.empty()) {
-    try {
-      from_file = read_model_layers(model_layers, options.model);
-    } catch (const std::exception& error) {
-      throw_invalid("{}: {}", model_layers, error.what());
-    }
+    constexpr std::string_view what = "file of layer names";
+    from_file =
+        read_json(what, model_layers, read_small_file(what, model_layers), [&](const JsonValue& root) {
+          return read_model_layers(pick_model(root, options.model), model_layers);
+        });
   } else if (!options.model.empty()) {
     throw_invalid("--model {} needs a model_layers.json; give it with --model-layers", quote(options.model));
   }

@@ -60,8 +60,29 @@ TEST(PyTorchTrace, TakesNamesFromFlagsOrAFile) {
   EXPECT_EQ(analysis.costs.name, "net");
   expect_within(refusal_of({folder.path()}), R"(--model must be one of "other", "net")");
   expect_within(refusal_of({folder.path()}, {.model = "other"}), "model_layers.json matches nothing");
-  folder.write("model_layers.json", R"([{"pre_defined_layer":{"Embedding":1}}])");
-  expect_within(refusal_of({folder.path()}), R"(pre_defined_layer of "Embedding")");
+  folder.write("model_layers.json", R"({"auto_partition_layer":{"Block":3.0}})");
+  expect_within(summary(pipeline::analyze_traces({folder.path()})), "Block 100 300 200;");
+}
+
+TEST(PyTorchTrace, SaysWhatIsWrongWithAFileOfNames) {
+  const Scratch folder;
+  folder.write("trace.json", stepped_trace({100}).text());
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {R"([{"name":"m","pre_defined_layer":{"In":1}}])", R"(pre_defined_layer["In"] of model "m" is 1)"},
+      {R"([{"pre_defined_layer":{"In":null}}])", "is null, but must be a whole number from -1 to 0"},
+      {R"([{"auto_partition_layer":{"Block":NaN}}])", R"(["Block"] of model "" is "NaN")"},
+      {R"([{"auto_partition_layer":["Block"]}])", "is an array, but must be an object"},
+      {R"([{"name":7}])", "[0].name is 7, but must be a string"},
+      {"[7]", "[0] is 7, but must be an object"},
+      {"[]", "it lists no model"},
+      {"[{}]", "it has neither"},
+      {"[{},]", "is wrong: it is not JSON: parse error at line 1"},
+      {R"({"auto_partition_layer":{"Block":2}})" + std::string("\0x", 2), "byte 36 is zero"}};
+  for (const auto& [text, reason] : cases) {
+    folder.write("model_layers.json", text);
+    expect_within(refusal_of({folder.path()}), reason);
+  }
+  expect_within(refusal_of({folder.path()}, {.model_layers = "/absent"}), "No such file");
 }
 
 TEST(PyTorchTrace, RefusesNamesThatGiveNoTime) {

@@ -1,0 +1,171 @@
+#include "core/json.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <system_error>
+
+#include "core/fd.h"
+
+namespace collectives::detail {
+namespace {
+
+constexpr std::size_t largest_small_file = std::size_t{16} << 20;
+/// Writing and copying a value recurse.
+constexpr int deepest_json_value = 64;
+
+bool is_non_finite(std::string_view word) {
+  double value = 0;
+  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
+  if (end != word.data() + word.size()) return false;
+  const bool is_tiny = word.find('-', 1) != std::string_view::npos;
+  return error == std::errc::result_out_of_range ? !is_tiny : !std::isfinite(value);
+}
+
+/// Also refuses what nests too deep, before the parser builds it.
+std::string quote_non_finite(std::string_view json) {
+  std::string text;
+  std::string_view outermost;
+  int depth = 0;
+  for (std::size_t at = 0, end = 0; at < json.size(); at = end) {
+    if (json[at] == '"') {
+      for (end = at + 1; end < json.size() && json[end] != '"';) end += json[end] == '\\' ? 2 : 1;
+      ++end;
+    } else {
+      end = std::max(json.find_first_of("\"{}[],: \t\r\n", at), at + 1);
+    }
+    const std::string_view word = json.substr(at, end - at);
+    if (depth == 0) outermost = word == "[" ? "array" : "object";
+    depth += word == "{" || word == "[" ? 1 : word == "}" || word == "]" ? -1 : 0;
+    if (depth > deepest_json_value) {
+      throw_invalid("the top level is an {} that nests more than {} deep", outermost, deepest_json_value);
+    }
+    text += is_non_finite(word) ? quote(word) : word;
+  }
+  return text;
+}
+
+}  // namespace
+
+JsonValue JsonValue::parse(std::string_view text) {
+  if (const std::string zero = describe_zero_byte(text); !zero.empty()) {
+    throw_invalid("it is not JSON in UTF-8: {}", zero);
+  }
+  JsonValue root;
+  try {
+    root.value_ = std::make_shared<const nlohmann::json>(nlohmann::json::parse(quote_non_finite(text)));
+  } catch (const nlohmann::json::exception& error) {
+    throw_invalid("it is not JSON: {}", describe_json_error(error));
+  }
+  return root;
+}
+
+bool JsonValue::is_object() const noexcept { return value_ && value_->is_object(); }
+
+std::string JsonValue::name() const {
+  if (path_.empty()) return owner_.empty() ? "the top level" : owner_;
+  return owner_.empty() ? path_ : fmt::format("{} of {}", path_, owner_);
+}
+
+JsonValue JsonValue::known_as(std::string_view owner) const {
+  JsonValue same = inner(value_.get(), "");
+  same.owner_ = owner;
+  return same;
+}
+
+JsonValue JsonValue::inner(const nlohmann::json* value, std::string path) const {
+  JsonValue result;
+  result.value_ = std::shared_ptr<const nlohmann::json>(value_, value);
+  result.path_ = std::move(path);
+  result.owner_ = owner_;
+  return result;
+}
+
+JsonValue JsonValue::operator[](const std::string& key) const {
+  if (!is_object()) refuse("an object");
+  const auto found = value_->find(key);
+  return inner(found == value_->end() ? nullptr : &*found, path_.empty() ? key : path_ + "." + key);
+}
+
+std::vector<std::pair<std::string, JsonValue>> JsonValue::members() const {
+  if (!is_object()) refuse("an object");
+  std::vector<std::pair<std::string, JsonValue>> list;
+  list.reserve(value_->size());
+  for (const auto& [key, value] : value_->get_ref<const nlohmann::json::object_t&>()) {
+    list.emplace_back(key, inner(&value, fmt::format("{}[{}]", path_, quote(key))));
+  }
+  return list;
+}
+
+std::vector<JsonValue> JsonValue::items() const {
+  if (!value_ || !value_->is_array()) refuse("an array");
+  std::vector<JsonValue> list;
+  list.reserve(value_->size());
+  for (const nlohmann::json& item : *value_) {
+    list.push_back(inner(&item, fmt::format("{}[{}]", path_, list.size())));
+  }
+  return list;
+}
+
+std::optional<double> JsonValue::number() const {
+  return value_ && value_->is_number() ? std::optional(value_->get<double>()) : std::nullopt;
+}
+
+int JsonValue::whole_number(int least, int most) const {
+  const double value = number().value_or(least - 1.0);
+  if (value < least || value > most || value != std::floor(value)) {
+    refuse(least == most ? std::to_string(least) : fmt::format("a whole number from {} to {}", least, most));
+  }
+  return static_cast<int>(value);
+}
+
+const std::string& JsonValue::text() const {
+  if (!value_ || !value_->is_string()) refuse("a string");
+  return value_->get_ref<const std::string&>();
+}
+
+std::string JsonValue::dump() const { return value_->dump(); }
+
+void JsonValue::refuse(std::string_view wanted) const {
+  const std::string found = !value_                   ? "missing"
+                            : value_->is_structured() ? fmt::format("an {}", value_->type_name())
+                                                      : value_->dump(-1, ' ', true).substr(0, 60);
+  throw_invalid("{} is {}, but must be {}", name(), found, wanted);
+}
+
+std::string read_small_file(std::string_view what, const std::string& path) {
+  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string text;
+  std::array<char, 4096> block{};
+  for (ssize_t got = 1; got != 0;) {
+    got = file ? ::read(file.get(), block.data(), block.size()) : -1;
+    if (got < 0 && (!file || errno != EINTR)) {
+      const std::string reason = std::generic_category().message(errno);
+      throw_invalid("cannot read the {} {}: {}", what, quote(path), reason);
+    }
+    text.append(block.data(), std::max<ssize_t>(got, 0));
+    if (text.size() > largest_small_file) {
+      throw_invalid("the {} {} is larger than {} MiB", what, quote(path), largest_small_file >> 20);
+    }
+  }
+  return text;
+}
+
+std::string describe_zero_byte(std::string_view text, std::uint64_t offset) {
+  const std::size_t zero = text.find('\0');
+  return zero == std::string_view::npos ? "" : fmt::format("byte {} is zero", offset + zero);
+}
+
+std::string describe_json_error(const std::exception& error) {
+  std::string_view reason = error.what();
+  reason.remove_prefix(reason.find(' ') + 1);  // the exception's name
+  // What follows quotes the input, at any length and in any encoding.
+  return std::string(reason.substr(0, std::min<std::size_t>(reason.find("; last read"), 200)));
+}
+
+}  // namespace collectives::detail
