@@ -45,10 +45,12 @@ struct LayerCost {
 };
 
 struct LayerCosts {
+  /// The model's, for titles. It may be empty.
   std::string name{};
   /// In the model's order: heads, body, tails.
   std::vector<LayerCost> layers{};
   /// Empty, or a StageHardware::speed for each stage that was measured. The times above are for speed 1.
+  /// The planner uses only the speeds in its request, so copy these there to plan for the same machines.
   std::vector<double> stage_speeds{};
   /// Empty, or the text of a JSON object that says how the costs were measured.
   std::string analysis{};

@@ -57,10 +57,6 @@ class TraceAnalyzer {
     summarise(ranks);
     result_.costs = join_ranks(std::move(ranks), wanted_.names, result_.notes);
     result_.costs.name = wanted_.model;
-    if (wanted_.model.empty()) {
-      result_.costs.name =
-          std::ranges::find(result_.costs.layers, LayerKind::body, &pipeline::LayerCost::kind)->name;
-    }
     std::set<std::string> said;
     std::erase_if(result_.notes, [&](const std::string& note) { return !said.insert(note).second; });
     result_.costs.analysis = describe_analysis();

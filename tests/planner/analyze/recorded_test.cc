@@ -40,6 +40,7 @@ TEST(PipelineTrace, MeasuresTheMostCommonSizeAndItsBytes) {
       analyze_texts({generation(1, 4, 12).trace.text(1), generation(0, 4, 12).trace.text(0)});
   expect_costs(analysis, "head my head 10; body my body 10 10 10 10; tail my tail 10");
   expect_note(analysis, "the 8 of 12");
+  EXPECT_EQ(analysis.costs.name, "");
   EXPECT_EQ(
       fmt::format("{} {} {}", analysis.steps, analysis.warm_up_steps, analysis.costs.layers[1].output_bytes),
       "6 2 64");
