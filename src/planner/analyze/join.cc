@@ -36,6 +36,12 @@ std::vector<std::size_t> infer_stages(const std::vector<RankCosts>& ranks, std::
       if (!is_body_layer(layer)) ends.back().emplace(layer.kind, layer.name);
     }
   }
+  // A replica may run more than the others, as when rank 0 computes a metric.
+  const bool all_share_a_tail = std::ranges::any_of(ends[0], [&](const auto& end) {
+    return end.first == LayerKind::tail &&
+           std::ranges::all_of(ends, [&](const auto& other) { return other.contains(end); });
+  });
+  if (all_share_a_tail) return stages;
   const auto second_stage = std::ranges::find_if(ends, [&](const auto& other) { return other != ends[0]; });
   if (second_stage == ends.end()) return stages;
   const std::size_t width = second_stage - ends.begin();
@@ -43,8 +49,7 @@ std::vector<std::size_t> infer_stages(const std::vector<RankCosts>& ranks, std::
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) stages[rank] = rank % period / width;
   notes.push_back(
       fmt::format("Each rank numbers its layers from 0 and their heads and tails differ, so they are taken "
-                  "as {} pipeline "
-                  "stages in the order of their ranks.",
+                  "as {} pipeline stages in the order of their ranks.",
                   std::ranges::max(stages) + 1));
   return stages;
 }

@@ -197,6 +197,21 @@ TEST(PyTorchTrace, KeepsSeveralKindsOfLayerInOrder) {
   expect_costs(analyze_texts({trace.text()}), "body DenseLayer 10; body MoeLayer 20 30; body DenseLayer 40");
 }
 
+TEST(PyTorchTrace, TakesRanksWithOneTailForReplicasWhateverElseTheyRun) {
+  for (const int busy_rank : {0, 1, 2}) {
+    for (const int start : {500, 5000}) {
+      std::vector<std::string> texts;
+      for (int rank = 0; rank < 3; ++rank) {
+        TestTrace trace;
+        add_model(trace, 1000);
+        if (rank == busy_rank) trace.module("Metric_0", start, 1);
+        texts.push_back(trace.text(rank));
+      }
+      expect_within(summary(analyze_texts(texts)), "; body Block 100 300; ");
+    }
+  }
+}
+
 TEST(PyTorchTrace, AveragesReplicasAndJoinsStages) {
   const auto rank = [](int number, const char* end, double time) {
     TestTrace trace;
