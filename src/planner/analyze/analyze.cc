@@ -163,7 +163,14 @@ class TraceAnalyzer {
     note(&LayerChoice::found_body, "repeated block", "--layers");
     note(&LayerChoice::found_head, "head", "--head");
     note(&LayerChoice::found_tail, "tail", "--tail");
-    for (const FileFindings& file : files_) std::ranges::copy(file.notes, std::back_inserter(result_.notes));
+    for (const FileFindings& file : files_) {
+      for (const std::string& name : file.choice.between) {
+        result_.notes.push_back(fmt::format(
+            "{} runs between layers, but is counted in the tail; name it with --layers to keep its place.",
+            quote(name)));
+      }
+      std::ranges::copy(file.notes, std::back_inserter(result_.notes));
+    }
   }
 
   void summarise(const std::vector<RankCosts>& ranks) {

@@ -36,6 +36,7 @@ struct BodyCandidate {
   int instances = 0;
   bool is_block = false;
   bool is_repeated = false;
+  bool is_module = false;
   std::set<LabelId> parents{};
 
   /// The time, weighted so that blocks beat both the one module around them and the projections inside them.
@@ -61,6 +62,7 @@ std::vector<BodyCandidate> list_body_candidates(const LabelTable& names) {
     candidate.family = label.family;
     candidate.time += label.time;
     candidate.is_block = family.is_block;
+    candidate.is_module = label.is_module;
     const std::int64_t holders = label.parent == no_label ? 1 : names.labels[label.parent].calls;
     candidate.is_repeated = ++candidate.instances > 1 || (label.index < 0 && label.calls > holders);
     candidate.parents.insert(label.parent);
@@ -73,17 +75,43 @@ std::vector<BodyCandidate> list_body_candidates(const LabelTable& names) {
   return candidates;
 }
 
-/// The best candidate, and those that stand beside it as other kinds of layer.
+/// The families of all that holds its instances.
+std::set<std::uint32_t> families_around(const LabelTable& names, const BodyCandidate& candidate) {
+  std::set<std::uint32_t> families;
+  for (const LabelId parent : candidate.parents) {
+    has_ancestor(names, {.text = {}, .parent = parent}, [&](const Label& above) {
+      families.insert(above.family);
+      return false;
+    });
+  }
+  return families;
+}
+
+/// The best candidate, and other kinds of layer: those beside it, and blocks in modules of their own, such as
+/// an encoder's before a decoder's.
 void find_body(const LabelTable& names, LayerChoice& choice) {
   const std::vector<BodyCandidate> candidates = list_body_candidates(names);
   if (candidates.empty()) return;
-  const BodyCandidate& best = *std::ranges::max_element(candidates, {}, &BodyCandidate::score);
+  std::multimap<double, const BodyCandidate*> by_score;
+  for (const BodyCandidate& candidate : candidates) by_score.emplace(-candidate.score(), &candidate);
+  const BodyCandidate& best = *by_score.begin()->second;
   choice.is_plausible = best.is_block;
-  for (const BodyCandidate& other : candidates) {
+  std::set<std::uint32_t> taken;
+  std::set<std::uint32_t> holders;
+  for (const auto& entry : by_score) {
+    const BodyCandidate& other = *entry.second;
+    std::set<std::uint32_t> around = families_around(names, other);
     const bool is_beside =
         std::ranges::all_of(other.parents, [&](LabelId id) { return best.parents.contains(id); });
     const bool is_alike = best.is_block ? other.is_block : other.time >= best.time / 10;
-    if (is_beside && is_alike) choice.found_body.push_back(names.families[other.family].name);
+    const bool is_apart =
+        best.is_block && best.is_module && other.is_module && other.is_repeated &&
+        !holders.contains(other.family) &&
+        std::ranges::none_of(around, [&](std::uint32_t family) { return taken.contains(family); });
+    if (!is_alike || !(is_beside || is_apart)) continue;
+    choice.found_body.push_back(names.families[other.family].name);
+    taken.insert(other.family);
+    holders.merge(around);
   }
 }
 
@@ -92,6 +120,7 @@ void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice&
   std::vector<bool> holds_layer(names.labels.size());
   Nanos body_start = max_trace_time;
   Nanos body_end = -max_trace_time;
+  Nanos last_layer_start = -max_trace_time;
   std::set<LabelId> body_scopes;
   bool body_is_module = false;
   for (const Label& label : names.labels) {
@@ -105,13 +134,15 @@ void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice&
     if (label.is_scope) body_scopes.insert(label.parent);
     body_end = std::max(body_end, label.last);
     body_start = std::min(body_start, label.first);
+    last_layer_start = std::max(last_layer_start, label.first);
     body_is_module = body_is_module || label.is_module;
   }
+  const bool has_body = body_start <= body_end;
   const auto qualifies = [&](const Label& label) {
-    return label.calls > 0 && !holds_layer[&label - names.labels.data()] && !lies_in_overhead(names, label) &&
-           (body_is_module
-                ? label.is_module
-                : names.family_of(label).is_end || (label.is_scope && body_scopes.contains(label.parent)));
+    if (label.calls == 0 || holds_layer[&label - names.labels.data()] || lies_in_overhead(names, label))
+      return false;
+    if (body_is_module || (has_body && label.is_module)) return label.is_module;
+    return names.family_of(label).is_end || (label.is_scope && body_scopes.contains(label.parent));
   };
   std::set<std::string> heads;
   std::set<std::string> tails;
@@ -121,12 +152,12 @@ void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice&
       continue;
     const Family& family = names.family_of(label);
     // Graph compilers move some of a late scope's operators to the front.
-    const bool is_early =
-        label.first < body_start && body_start <= body_end && (!label.is_scope || label.last < body_end);
+    const bool is_early = has_body && label.first < body_start && (!label.is_scope || label.last < body_end);
     const bool is_head = family.is_embedding || is_early;
     if (!(is_head ? finds_head : finds_tail)) continue;
     label.kind = is_head ? LayerKind::head : LayerKind::tail;
     (is_head ? heads : tails).insert(family.name);
+    if (!is_head && !label.is_scope && label.first < last_layer_start) choice.between.insert(family.name);
   }
   choice.found_head.assign(heads.begin(), heads.end());
   choice.found_tail.assign(tails.begin(), tails.end());

@@ -197,6 +197,49 @@ TEST(PyTorchTrace, KeepsSeveralKindsOfLayerInOrder) {
   expect_costs(analyze_texts({trace.text()}), "body DenseLayer 10; body MoeLayer 20 30; body DenseLayer 40");
 }
 
+TEST(PyTorchTrace, FindsKindsOfLayerThatLieInDifferentModules) {
+  // Whichever is the longer, and neither what holds them nor what they hold.
+  for (const int encoder : {150, 250}) {
+    TestTrace trace;
+    trace.module("LayerStack_0", 0, 2 * encoder + 410);
+    for (int start = 1; const std::string kind : {"Encoder", "Decoder"}) {
+      const int time = start == 1 ? encoder : 200;
+      trace.module(kind + "_0", start++, 2 * time + 1);
+      for (const int index : {0, 1}) {
+        trace.module(fmt::format("{}Layer_{}", kind, index), start, time);
+        trace.module(fmt::format("{}MlpBlock_{}", kind, index), start + 1, 90);
+        start += time;
+      }
+    }
+    expect_costs(analyze_texts({trace.text()}),
+                 fmt::format("body EncoderLayer {0} {0}; body DecoderLayer 200 200", encoder));
+  }
+}
+
+TEST(PyTorchTrace, FindsModulesBeforeAndAfterAnnotatedLayers) {
+  TestTrace trace;
+  add_model(trace, 0);
+  trace.add("layer_0", 19, 101, "user_annotation");
+  trace.add("layer_1", 120, 301, "user_annotation");
+  expect_costs(analyze_texts({trace.text()}),
+               "head Embedding 10; body layer 101 301; tail Norm 7; tail Linear 250");
+}
+
+TEST(PyTorchTrace, SaysWhenPartOfTheTailRunsBetweenLayers) {
+  TestTrace trace;
+  for (const int start : {0, 1000}) {
+    trace.module("Block_0", start, 100);
+    trace.module("Merger_0", start + 100, 5);
+    trace.module("Block_1", start + 200, 100);
+    trace.module("Linear_0", start + 300, 50);
+  }
+  const std::string notes = fmt::format("{}", fmt::join(analyze_texts({trace.text()}).notes, "\n"));
+  expect_within(notes, R"("Merger" runs between layers)");
+  EXPECT_EQ(notes.find(R"("Linear" runs between)"), std::string::npos);
+  expect_costs(analyze_texts({trace.text()}, {.layers = {"Block", "Merger"}}),
+               "body Block 100; body Merger 5; body Block 100; tail Linear 50");
+}
+
 TEST(PyTorchTrace, TakesRanksWithOneTailForReplicasWhateverElseTheyRun) {
   for (const int busy_rank : {0, 1, 2}) {
     for (const int start : {500, 5000}) {
