@@ -99,7 +99,8 @@ class ProcessMeter {
     }
     std::map<std::pair<LayerKind, std::string>, std::size_t> places;
     for (const auto& [start, instance] : ends) {
-      const MeasuredLayer part = summarise(*instance, std::ssize(places));
+      MeasuredLayer part = summarise(*instance, std::ssize(places));
+      spread_if_rare(part, std::ssize(instance->forward.times));
       const auto [place, is_new] = places.try_emplace({part.kind, part.name}, rank_.layers.size());
       if (is_new) {
         rank_.layers.push_back(part);
@@ -156,10 +157,13 @@ class ProcessMeter {
       }
     }
     const bool merges = dialect_ == TraceDialect::scope_paths;
+    std::map<LabelId, bool> is_measured;
     for (std::size_t number = 0; number < calls_.size(); ++number) {
       const NamedSpan& call = calls_[number];
       const Label& label = names_.labels[call.label];
       const std::int64_t step = steps_.step_of(call);
+      if (label.kind == LayerKind::body && call.pass == LayerPass::forward)
+        is_measured[call.label] |= step >= 0;
       if (step < 0) continue;
       rank_.recomputed += call.pass == LayerPass::recompute;
       ends_seen_ += label.kind != LayerKind::body;
@@ -182,11 +186,16 @@ class ProcessMeter {
         instance.backward.add(step, backward[number], false);
       }
     }
+    for (const auto& [label, measured] : is_measured) {
+      if (measured) continue;
+      rank_.notes.push_back(
+          fmt::format("{} has no whole forward pass in the measured steps, and is left out.",
+                      quote(names_.labels[label].text)));
+    }
     if (most_in_run_ > 1) {
       rank_.notes.emplace_back(
           "The layers' names have no numbers, so they are told apart by their order. If that gives too many, "
-          "give "
-          "--micro-batches.");
+          "give --micro-batches.");
     }
   }
 
@@ -257,6 +266,17 @@ class ProcessMeter {
     if (!instance.backward.times.empty())
       layer.backward = rank_.average(times_per_micro_batch(instance.backward));
     return layer;
+  }
+
+  /// What runs once in a step is not paid for by every micro-batch. Without steps, a call may just be cut
+  /// off.
+  void spread_if_rare(MeasuredLayer& end, std::int64_t calls) {
+    if (given_ || steps_.measured.empty() || 2 * calls > trips_) return;
+    const double share = static_cast<double>(calls) / static_cast<double>(trips_);
+    end.forward *= share;
+    if (end.backward) *end.backward *= share;
+    rank_.notes.push_back(fmt::format("{} runs in {} of {} micro-batches, so its time is spread over all.",
+                                      quote(end.name), calls, trips_));
   }
 
   /// Numbers that are all different are the model's. Otherwise each kind counts for itself, and the order in

@@ -6,18 +6,28 @@
 namespace collectives::detail {
 namespace {
 
-/// The process's own entries, or else those of the first process that has any.
+/// The process's own entries, or else those of `other`.
 template <class Entry>
-auto entries_for(const Trace& trace, const std::deque<Entry>& entries, std::uint16_t process) {
+auto entries_for(const Trace& trace, const std::deque<Entry>& entries, std::uint16_t process,
+                 std::uint16_t other) {
   const auto process_of = [&](const Entry& entry) { return trace.process_of(entry.thread); };
   auto own = std::ranges::equal_range(entries, process, {}, process_of);
-  if (!own.empty() || entries.empty()) return own;
-  return std::ranges::equal_range(entries, process_of(entries.front()), {}, process_of);
+  return own.empty() ? std::ranges::equal_range(entries, other, {}, process_of) : own;
+}
+
+/// The host's copies of an operator or a step come long before the device's, and so before its scopes.
+template <class Entry>
+std::uint16_t leading_process(const Trace& trace, const std::deque<Entry>& entries, Nanos Entry::* time) {
+  if (entries.empty()) return 0;
+  const auto first = std::ranges::min_element(entries, {}, [&](const Entry& entry) {
+    return std::pair(!trace.processes[trace.process_of(entry.thread)].is_ascend_hardware, entry.*time);
+  });
+  return trace.process_of(first->thread);
 }
 
 /// The first MatMul marks a step each time it recurs.
 StepWindows steps_between_marks(const Trace& trace, std::uint16_t process) {
-  const auto operators = entries_for(trace, trace.marks, process);
+  const auto operators = entries_for(trace, trace.marks, process, trace.process_with_marks);
   std::vector<Nanos> marks;
   for (const Moment& mark : operators) {
     if (mark.id == operators.front().id && (marks.empty() || marks.back() != mark.time))
@@ -33,7 +43,7 @@ StepWindows steps_between_marks(const Trace& trace, std::uint16_t process) {
 
 /// The outermost step spans that hold a forward pass of the body.
 StepWindows annotated_steps(const Trace& trace, std::uint16_t process, const LayerCalls& calls) {
-  const auto spans = entries_for(trace, trace.steps, process);
+  const auto spans = entries_for(trace, trace.steps, process, trace.process_with_steps);
   const bool has_profiler_steps = std::ranges::any_of(spans, &StepSpan::is_profiler_step);
   StepWindows all;
   for (const StepSpan& span : spans) {
@@ -80,6 +90,8 @@ void sort_steps(Trace& trace) {
   std::ranges::sort(trace.marks, {}, [&](const Moment& mark) {
     return std::tuple(trace.process_of(mark.thread), mark.time, mark.id);
   });
+  trace.process_with_steps = leading_process(trace, trace.steps, &StepSpan::start);
+  trace.process_with_marks = leading_process(trace, trace.marks, &Moment::time);
 }
 
 StepWindows find_steps(const Trace& trace, TraceDialect dialect, const LayerCalls& calls) {

@@ -83,6 +83,9 @@ struct Trace {
   std::deque<StepSpan> steps;
   /// Operators with "MatMul-op" in their name, by its hash.
   std::deque<Moment> marks;
+  /// Whose steps and marks serve a process that has none. sort_steps() chooses them.
+  std::uint16_t process_with_steps = 0;
+  std::uint16_t process_with_marks = 0;
   /// Runtime and driver calls, by correlation id.
   std::deque<Moment> launches;
   std::deque<DeviceWork> device_work;

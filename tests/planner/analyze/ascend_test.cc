@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "planner/analyze/traces.h"
 
 namespace collectives::detail {
@@ -50,6 +52,33 @@ TEST(ScopeLayerTrace, ChoosesTheWindowByTheNumberOfMarks) {
     expect_costs(analyze_texts({trace.text()}, {.layers = {"X"}, .micro_batches = 1}),
                  fmt::format("body X {}", time));
   }
+}
+
+TEST(ScopeLayerTrace, TakesTheDevicesMarksInAnyOrderOfEvents) {
+  TestTrace trace = marked_trace(4);
+  trace.events.emplace_back(R"({"ph":"M","name":"process_name","pid":3,"args":{"name":"Ascend Hardware"}})");
+  for (int step = 0; step < 4; ++step) {
+    add_scope(trace, 0, "Default", step * 1000, 500);
+    add_scope(trace, 1, "0-X", step * 1000 + 10, 100 + 10 * step);
+  }
+  trace.pid = 9;
+  for (int step = 0; step < 4; ++step) trace.add("Launch::MatMul-op7", step * 1000 - 900, 1);
+  for (int round = 0; round < 2; ++round) {
+    expect_costs(analyze_texts({trace.text()}, {.layers = {"X"}}), "body X 120");
+    std::ranges::reverse(trace.events);
+  }
+}
+
+TEST(ScopeLayerTrace, NamesALayerThatTheMarksCut) {
+  TestTrace trace = marked_trace(4);
+  for (int step = 0; step < 4; ++step) {
+    add_scope(trace, 0, "Default", step * 1000 - 50, 500);
+    add_scope(trace, 1, "0-X", step * 1000 - 50, 100);
+    add_scope(trace, 1, "1-X", step * 1000 + 50, 100);
+  }
+  const auto analysis = analyze_texts({trace.text()});
+  expect_costs(analysis, "body X 100");
+  expect_note(analysis, R"("0-X" has no whole forward pass)");
 }
 
 TEST(ScopeLayerTrace, CountsOnlyWholeOutermostForwardSpans) {

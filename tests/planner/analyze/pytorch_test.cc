@@ -117,6 +117,18 @@ TEST(PyTorchTrace, DividesAStepAmongTheMicroBatchesGiven) {
   expect_note(halved, "divided among 2");
 }
 
+TEST(PyTorchTrace, SpreadsWhatRunsOnceInAStepOverItsMicroBatches) {
+  for (const int count : {2, 4}) {
+    TestTrace trace = stepped_trace({100, 100}, count);
+    for (const double step : {0.0, 1e5}) trace.module("Metric_0", step + 8e4, 80);
+    const std::string wanted = fmt::format("{}; tail Metric {}", whole_model, 80 / count);
+    const auto analysis = analyze_texts({trace.text()});
+    expect_costs(analysis, wanted);
+    expect_note(analysis, fmt::format(R"("Metric" runs in 2 of {} micro-batches)", 2 * count));
+    expect_costs(analyze_texts({trace.text()}, {.micro_batches = count}), wanted);
+  }
+}
+
 TEST(PyTorchTrace, JoinsDeviceTimeByCorrelationOnTheSameThread) {
   TestTrace trace;
   trace.module("Block_0", 0, 100);
