@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -21,6 +22,8 @@ using pipeline::TraceClock;
 /// All that is kept of a file, so that memory does not grow with their number.
 struct FileFindings {
   bool is_trace = false;
+  /// What the file says that it is, if it holds one rank.
+  std::optional<std::int64_t> rank;
   std::vector<RankCosts> ranks;
   LayerChoice choice;
   std::vector<std::string> notes;
@@ -55,6 +58,7 @@ class TraceAnalyzer {
     check_names(ranks);
     note_choices();
     summarise(ranks);
+    note_repeated_ranks();
     result_.costs = join_ranks(std::move(ranks), wanted_.names, result_.notes);
     result_.costs.name = wanted_.model;
     std::set<std::string> said;
@@ -83,6 +87,7 @@ class TraceAnalyzer {
       throw_invalid("{}: {}", path.path, error.what());
     }
     for (RankCosts& rank : file.ranks) rank.rank = trace.file.rank.value_or(0);
+    if (file.ranks.size() == 1) file.rank = trace.file.rank;
     const auto note = [&](bool applies, std::string_view text) {
       if (applies) file.notes.push_back(fmt::format("{} {}.", path.path, text));
     };
@@ -201,6 +206,19 @@ class TraceAnalyzer {
       result_.notes.push_back(fmt::format(
           "Left {} recomputed span(s) out of both the forward and the backward times.", recomputed));
     }
+  }
+
+  void note_repeated_ranks() {
+    std::map<std::int64_t, int> files_of_rank;
+    for (const FileFindings& file : files_) {
+      if (file.rank && ++files_of_rank[*file.rank] > 1) --result_.ranks;
+    }
+    const auto repeated =
+        std::ranges::find_if(files_of_rank, [](const auto& entry) { return entry.second > 1; });
+    if (repeated == files_of_rank.end()) return;
+    result_.notes.push_back(fmt::format(
+        "Rank {} is in {} files, which are averaged. If they are of different runs, give those of one.",
+        repeated->first, repeated->second));
   }
 
   std::string describe_analysis() const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <set>
 
 #include "core/errors.h"
 #include "planner/analyze/labels.h"
@@ -36,12 +37,15 @@ std::vector<std::string> list_folder(const std::string& folder) {
 
 TracePaths list_trace_files(const std::vector<std::string>& paths) {
   TracePaths found;
+  std::set<std::filesystem::path> seen;
   const auto add = [&](const std::string& path, bool was_found) {
     if (std::filesystem::path(path).filename() == "model_layers.json") {
       if (found.model_layers.empty()) found.model_layers = path;
       return;
     }
     std::error_code error;
+    const std::filesystem::path real = std::filesystem::canonical(path, error);
+    if (!error && !seen.insert(real).second) return;
     const std::uintmax_t bytes = std::filesystem::file_size(path, error);
     found.traces.push_back({path, error ? 0 : bytes, was_found});
   };

@@ -20,7 +20,8 @@ struct TracePaths {
   std::string model_layers;
 };
 
-/// Replaces each folder by the JSON and gzip files anywhere below it, rank2 before rank10.
+/// Replaces each folder by the JSON and gzip files anywhere below it, rank2 before rank10. Each file
+/// comes once.
 TracePaths list_trace_files(const std::vector<std::string>& paths);
 
 }  // namespace collectives::detail

@@ -74,7 +74,11 @@ std::vector<double> infer_speeds(const std::vector<RankCosts>& ranks) {
     return {};
   std::vector<double> speeds;
   for (auto& [stage, times] : stages) {
-    if (times.size() < 2 || std::ranges::max(times) >= distinct * std::ranges::min(times)) return {};
+    if (times.size() < 2) return {};
+    // A busy machine disturbs some layers, and a stage's first starts with a cold cache.
+    std::ranges::sort(times);
+    const std::size_t odd_ones = times.size() / 4;
+    if (times[times.size() - 1 - odd_ones] >= distinct * times[odd_ones]) return {};
     speeds.push_back(1 / median_of(times));
   }
   const auto [slowest, fastest] = std::ranges::minmax(speeds);

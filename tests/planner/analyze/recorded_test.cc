@@ -57,6 +57,39 @@ TEST(PipelineTrace, TellsASlowStageFromSlowLayersAlsoInOneFile) {
   EXPECT_EQ(analysis.costs.stage_speeds, (std::vector{1.0, 0.5}));
 }
 
+TEST(PipelineTrace, FindsASlowStageAlthoughAFewLayersStandOut) {
+  const auto speeds = [](const std::vector<double>& times) {
+    StageTrace out;
+    for (int index = 0; index < std::ssize(times); ++index) {
+      out.stage = 2 * index / static_cast<int>(times.size());
+      out.add("forward", "decoder", times[index], fmt::format(R"("layer":{},"kind":"body")", index));
+    }
+    return analyze_texts({out.trace.text()}).costs.stage_speeds;
+  };
+  for (std::size_t odd = 0; odd < 10; ++odd) {
+    for (const double factor : {0.5, 2.0}) {
+      std::vector<double> times = {10, 10, 10, 10, 10, 40, 40, 40, 40, 40};
+      times[odd] *= factor;
+      EXPECT_EQ(speeds(times), (std::vector{1.0, 0.25})) << odd << ' ' << factor;
+    }
+  }
+  EXPECT_TRUE(speeds({10, 20, 30, 40, 50, 60, 70, 80, 90, 100}).empty());
+}
+
+TEST(PipelineTrace, CountsARankOnceAndSaysWhenAFolderHoldsSeveralRuns) {
+  const std::string first = generation(0, 0, 3).trace.text(0);
+  const std::string second = generation(1, 0, 3).trace.text(1);
+  const auto two_runs = analyze_texts({first, second, first, second});
+  EXPECT_EQ(two_runs.ranks, 2);
+  expect_note(two_runs, "Rank 0 is in 2 files");
+
+  const Scratch folder;
+  folder.write("0.json", first);
+  folder.write("1.json", second);
+  const auto named_twice = pipeline::analyze_traces({folder.path(), folder.path() + "/./1.json"});
+  EXPECT_TRUE(named_twice.ranks == 2 && named_twice.notes.empty());
+}
+
 TEST(PipelineTrace, TakesSizesFromALayersOwnSpans) {
   StageTrace out;
   for (const int rows : {96, 1, 1}) {
