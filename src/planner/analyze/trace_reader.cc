@@ -45,6 +45,9 @@ class TraceReader final : EventSink {
     if (first == end_of_trace) return {"it is empty", {}};
     if (first != '[' && first != '{')
       return {fmt::format("JSON starts with {{ or [, but byte {} is neither", input_.position()), {}};
+    input_.consume(1);
+    // Such as a list of numbers, or a log whose lines start with "[rank0]".
+    if (first == '[' && peek() != '{' && peek() != end_of_trace) return {"it has no trace events", {}};
     try {
       first == '[' ? read_events() : read_members();
     } catch (const EventFault& fault) {
@@ -104,7 +107,6 @@ class TraceReader final : EventSink {
   }
 
   void read_members() {
-    input_.consume(1);
     bool has_list = false;
     for (bool is_first = true; has_item('}', is_first); is_first = false) {
       if (peek() != '"') fail_expecting("a key in quotes");
@@ -114,7 +116,7 @@ class TraceReader final : EventSink {
       if (!take(':')) fail_expecting("a colon");
       if (key == "traceEvents") {
         if (std::exchange(has_list, true)) input_.fail(0, "this is a second \"traceEvents\"");
-        if (peek() != '[') fail_expecting("a list of events");
+        if (!take('[')) fail_expecting("a list of events");
         read_events();
       } else if (peek() == '{' && key == "distributedInfo") {
         in_header_ = true;
@@ -127,22 +129,10 @@ class TraceReader final : EventSink {
   }
 
   void read_events() {
-    input_.consume(1);
     for (bool is_first = true; has_item(']', is_first); is_first = false) {
-      if (peek() != '{') {
-        // A list of other things is no trace, and not a broken one.
-        if (is_first && peek() != end_of_trace) return skip_list();
-        fail_expecting("an event");
-      }
+      if (peek() != '{') fail_expecting("an event");
       while (input_.position() >= careful_until_ && read_batch()) continue;
       read_one();
-    }
-  }
-
-  void skip_list() {
-    for (bool is_first = true; has_item(']', is_first); is_first = false) {
-      if (peek() == '{') input_.fail(0, "this list mixes events with other values");
-      input_.consume(scan_value(false));
     }
   }
 

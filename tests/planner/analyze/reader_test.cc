@@ -131,6 +131,9 @@ TEST(TraceReader, SkipsOtherFilesInAFolderButNotBrokenTraces) {
   folder.write("config.json", R"({"layers": 2})");
   folder.write("log.json", "{\"a\":1}\n{\"a\":2}\n");
   folder.write("list.json", "[1, [2]]");
+  for (int index = 0; const char* line : {"[2026-01-01 10:00:00] start\n", "[INFO: a]\n", "['a', {}]"}) {
+    folder.write(fmt::format("{}.log.gz", index++), gzipped(line));
+  }
   folder.write("table.csv.gz", gzipped("a,b\n"));
   std::uint64_t left = 1;
   const auto analysis = pipeline::analyze_traces(
