@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <charconv>
 #include <memory>
 
@@ -108,13 +109,17 @@ std::vector<pipeline::StageHardware> read_hardware(const PlanFlags& flags,
   return stages;
 }
 
+bool is_for_vllm(const PlanFlags& flags) {
+  return flags.format && detail::parse_choice("--export", *flags.format, export_names) == 0;
+}
+
 pipeline::PlanRequest read_plan_request(const PlanFlags& flags, const pipeline::LayerCosts& costs) {
   using pipeline::Schedule;
   if (!flags.stages && !flags.split) detail::throw_invalid("--stages is required, unless --split gives them");
   pipeline::PlanRequest request;
-  request.schedule = flags.schedule    ? pipeline::parse_schedule(*flags.schedule)
-                     : flags.objective ? Schedule::forward_only
-                                       : Schedule::one_f_one_b;
+  request.schedule = flags.schedule                          ? pipeline::parse_schedule(*flags.schedule)
+                     : flags.objective || is_for_vllm(flags) ? Schedule::forward_only
+                                                             : Schedule::one_f_one_b;
   if (flags.objective) {
     request.objective = static_cast<pipeline::Objective>(
         detail::parse_choice("--objective", *flags.objective, objective_names));
@@ -129,6 +134,10 @@ pipeline::PlanRequest read_plan_request(const PlanFlags& flags, const pipeline::
   request.micro_batches = plan_count("--micro-batches", flags.micro_batches,
                                      request.objective == pipeline::Objective::latency ? 1 : stages);
   request.stages = read_hardware(flags, costs.stage_speeds, stages);
+  if (flags.link_bandwidth &&
+      std::ranges::max(costs.layers, {}, &pipeline::LayerCost::output_bytes).output_bytes == 0) {
+    say("--link-bandwidth has no effect, because no layer in the file has output_bytes");
+  }
   return request;
 }
 
@@ -174,7 +183,7 @@ void check_split_fits(const PlanReport& report) {
 }
 
 void run_plan(const PlanFlags& flags) {
-  const bool for_vllm = flags.format && detail::parse_choice("--export", *flags.format, export_names) == 0;
+  const bool for_vllm = is_for_vllm(flags);
   if (flags.format && flags.json) detail::throw_invalid("--export and --json both print; choose one");
   PlanReport report{pipeline::load_layer_costs(flags.costs), {}, {}, !flags.split};
   report.request = read_plan_request(flags, report.costs);

@@ -78,6 +78,24 @@ TEST_F(PlanCommand, SimulatesASplitThatTheUserTypes) {
   EXPECT_PRED2(contains, run("costs.json --stages 2 --memory-limit 400", 1), "would do is 500 MB");
 }
 
+TEST_F(PlanCommand, PlansInferenceForVllm) {
+  // Training would need activations, which this file lacks, and would balance the slow backward passes.
+  folder_.write("served.json", R"({"layers_description": [
+      {"name": "A", "type": "BODY", "nb_layer": 4, "time": 1, "backward_time": 50, "memory_parameter": 1},
+      {"name": "B", "type": "BODY", "nb_layer": 4, "time": 1, "memory_parameter": 1}]})");
+  const std::string flags = "served.json --stages 2 --micro-batches 8 --export vllm";
+  EXPECT_EQ(run(flags), "VLLM_PP_LAYER_PARTITION=4,4\n");
+  EXPECT_EQ(run(flags + " --memory-limit 9"), "VLLM_PP_LAYER_PARTITION=4,4\n");
+  EXPECT_EQ(run(flags + " --schedule 1f1b"), "VLLM_PP_LAYER_PARTITION=2,6\n");
+}
+
+TEST_F(PlanCommand, SaysWhenABandwidthHasNoSizesToActOn) {
+  EXPECT_PRED2(contains, run("costs.json --stages 2 --link-bandwidth 1"), "has no effect");
+  folder_.write("sized.json", R"({"layers_description": [
+      {"name": "Block", "type": "BODY", "nb_layer": 2, "time": 1, "output_bytes": 8}]})");
+  EXPECT_FALSE(contains(run("sized.json --stages 2 --link-bandwidth 1"), "has no effect"));
+}
+
 TEST_F(PlanCommand, ExportsToOtherFrameworks) {
   EXPECT_EQ(run("costs.json --stages 2 --objective throughput --export vllm"),
             "VLLM_PP_LAYER_PARTITION=6,3\n");
