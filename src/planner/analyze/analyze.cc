@@ -59,6 +59,7 @@ class TraceAnalyzer {
     note_choices();
     summarise(ranks);
     note_repeated_ranks();
+    note_busy_rank(ranks);
     result_.costs = join_ranks(std::move(ranks), wanted_.names, result_.notes);
     result_.costs.name = wanted_.model;
     std::set<std::string> said;
@@ -86,7 +87,10 @@ class TraceAnalyzer {
     } catch (const Error& error) {
       throw_invalid("{}: {}", path.path, error.what());
     }
-    for (RankCosts& rank : file.ranks) rank.rank = trace.file.rank.value_or(0);
+    for (RankCosts& rank : file.ranks) {
+      rank.path = path.path;
+      rank.rank = trace.file.rank.value_or(0);
+    }
     if (file.ranks.size() == 1) file.rank = trace.file.rank;
     const auto note = [&](bool applies, std::string_view text) {
       if (applies) file.notes.push_back(fmt::format("{} {}.", path.path, text));
@@ -219,6 +223,19 @@ class TraceAnalyzer {
     result_.notes.push_back(fmt::format(
         "Rank {} is in {} files, which are averaged. If they are of different runs, give those of one.",
         repeated->first, repeated->second));
+  }
+
+  /// A rank that shares its core is slow, but only in the calls that were interrupted.
+  void note_busy_rank(const std::vector<RankCosts>& ranks) {
+    const auto lost_share = [](const RankCosts& rank) {
+      const bool are_common = rank.outliers > 1 && 50 * rank.outliers >= rank.samples;
+      return are_common ? rank.outlier_time / (rank.outlier_time + rank.sample_time) : 0;
+    };
+    const RankCosts& worst = *std::ranges::max_element(ranks, {}, lost_share);
+    if (lost_share(worst) < 0.1) return;
+    result_.notes.push_back(fmt::format(
+        "Outliers took {:.0f}% of the time in {}, so that rank is slower than its costs say. Was it busy?",
+        100 * lost_share(worst), worst.path));
   }
 
   std::string describe_analysis() const {

@@ -21,10 +21,13 @@ double RankCosts::average(std::vector<double> times) {
     std::vector<double> distances(times.size());
     std::ranges::transform(times, distances.begin(), [&](double time) { return std::abs(time - median); });
     const double limit = std::max(2 * median, median + deviations * median_of(distances));
+    for (const double time : times) outlier_time += time > limit ? time : 0;
     outliers += static_cast<std::int64_t>(std::erase_if(times, [&](double time) { return time > limit; }));
   }
   samples += std::ssize(times);
-  return std::accumulate(times.begin(), times.end(), 0.0) / static_cast<double>(times.size()) / 1e6;
+  const double sum = std::accumulate(times.begin(), times.end(), 0.0);
+  sample_time += sum;
+  return sum / static_cast<double>(times.size()) / 1e6;
 }
 
 }  // namespace collectives::detail

@@ -23,6 +23,7 @@ struct MeasuredLayer {
 
 struct RankCosts {
   std::string dialect{};
+  std::string path{};
   std::int64_t rank = 0;
   /// Known in our own traces, where `position` is the index in the whole model.
   std::optional<std::int64_t> stage{};
@@ -36,6 +37,9 @@ struct RankCosts {
   std::int64_t micro_batches = 0;
   std::int64_t samples = 0;
   std::int64_t outliers = 0;
+  /// The sums of those two, in ns.
+  double sample_time = 0;
+  double outlier_time = 0;
   std::int64_t recomputed = 0;
   std::vector<std::string> notes{};
 

@@ -110,6 +110,15 @@ TEST(PyTorchTrace, DropsWarmUpAndOutliers) {
   expect_costs(analyze_texts({unmarked.text()}, {.micro_batches = 2}), whole_model);
 }
 
+TEST(PyTorchTrace, NamesARankThatLosesMuchTimeToOutliers) {
+  const std::string quiet = stepped_trace({100, 100, 100, 100, 100, 100, 9000}).text(0);
+  EXPECT_EQ(fmt::format("{}", fmt::join(analyze_texts({quiet}).notes, "")).find("busy"), std::string::npos);
+  const std::string busy = stepped_trace({100, 100, 100, 1567, 100, 1568, 100}).text(1);
+  const auto analysis = analyze_texts({quiet, busy});
+  expect_note(analysis, "Outliers took 50% of the time in ");
+  expect_note(analysis, "/1.json, so that rank is slower");
+}
+
 TEST(PyTorchTrace, DividesAStepAmongTheMicroBatchesGiven) {
   expect_costs(analyze_texts({stepped_trace({100}, 4).text()}, {.micro_batches = 4}), whole_model);
   const auto halved = analyze_texts({stepped_trace({100}).text()}, {.micro_batches = 2});
