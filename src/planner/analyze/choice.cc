@@ -157,7 +157,7 @@ void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice&
     if (!(is_head ? finds_head : finds_tail)) continue;
     label.kind = is_head ? LayerKind::head : LayerKind::tail;
     (is_head ? heads : tails).insert(family.name);
-    if (!is_head && !label.is_scope && label.first < last_layer_start) choice.between.insert(family.name);
+    if (!is_head && !label.is_scope && label.first < last_layer_start) choice.between.emplace(label.text);
   }
   choice.found_head.assign(heads.begin(), heads.end());
   choice.found_tail.assign(tails.begin(), tails.end());

@@ -294,7 +294,10 @@ class ProcessMeter {
       start = std::min(start, instance.first);
     }
     if (body.empty()) return;
-    const bool is_numbered = numbers.size() == body.size() && *numbers.begin() >= 0;
+    // PyTorch counts each class of module for itself.
+    const bool has_several_classes =
+        body[0]->label->is_module && list_starts.begin()->first.first != list_starts.rbegin()->first.first;
+    const bool is_numbered = numbers.size() == body.size() && *numbers.begin() >= 0 && !has_several_classes;
     rank_.counts_from_zero = !is_numbered || (body[0]->label->is_module && *numbers.begin() == 0);
     std::multimap<std::pair<Nanos, std::int32_t>, LayerInstance*> order;
     for (LayerInstance* instance : body) {

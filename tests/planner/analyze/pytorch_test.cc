@@ -250,15 +250,15 @@ TEST(PyTorchTrace, SaysWhenPartOfTheTailRunsBetweenLayers) {
   TestTrace trace;
   for (const int start : {0, 1000}) {
     trace.module("Block_0", start, 100);
-    trace.module("Merger_0", start + 100, 5);
+    trace.module("Linear_7", start + 100, 5);
     trace.module("Block_1", start + 200, 100);
-    trace.module("Linear_0", start + 300, 50);
+    trace.module("Linear_8", start + 300, 50);
   }
   const std::string notes = fmt::format("{}", fmt::join(analyze_texts({trace.text()}).notes, "\n"));
-  expect_within(notes, R"("Merger" runs between layers)");
-  EXPECT_EQ(notes.find(R"("Linear" runs between)"), std::string::npos);
-  expect_costs(analyze_texts({trace.text()}, {.layers = {"Block", "Merger"}}),
-               "body Block 100; body Merger 5; body Block 100; tail Linear 50");
+  expect_within(notes, R"("Linear_7" runs between layers)");
+  EXPECT_EQ(notes.find(R"("Linear_8" runs between)"), std::string::npos);
+  expect_costs(analyze_texts({trace.text()}, {.layers = {"Block", "Linear_7"}}),
+               "body Block 100; body Linear_7 5; body Block 100; tail Linear 50");
 }
 
 TEST(PyTorchTrace, TakesRanksWithOneTailForReplicasWhateverElseTheyRun) {
