@@ -13,7 +13,7 @@ namespace {
 /// leaves the group working.
 template <class Steps>
 auto in_step(GroupCoordinator& group, const Steps& steps) {
-  return finish_or_fail(group, OpKind::exchange, steps);
+  return finish_or_fail(group, OpKind::restore_checkpoint, steps);
 }
 
 /// This rank's shares of the versions that all survivors have, newest first.
@@ -43,7 +43,7 @@ std::vector<Share> common_shares(const Shelf& shelf, GroupCoordinator& group) {
   if (!shares.empty() || !any_stored) return shares;
   team.fail(opinions.violation("the ranks have no checkpoint in common",
                                "Only ranks that saved together can restore together."));
-  throw team.error({.kind = OpKind::all_gather});
+  throw team.error({.kind = OpKind::restore_checkpoint});
 }
 
 /// The newest version that can be rebuilt, or else the oldest.
@@ -76,7 +76,7 @@ std::map<int, int> agree_on_heirs(GroupCoordinator& group, const Damage& damage,
     for (int rank = 0; rank < group.size(); ++rank) opinions.add(rank, all[rank]);
     throw team.word(
         opinions.violation("the ranks disagree on the heirs", "choose_heir must say the same on every rank."),
-        {.kind = OpKind::all_gather});
+        {.kind = OpKind::restore_checkpoint});
   }
   for (const auto& [member, heir] : heirs) {
     if (heir >= 0 && heir < group.size()) continue;

@@ -33,7 +33,7 @@ std::vector<std::uint64_t> announce_save(GroupCoordinator& group, checkpoint::Lo
   if (opinions.unanimous()) return sizes;
   team.fail(
       opinions.violation("the ranks disagree on the checkpoint", "Every rank must save the same versions."));
-  throw team.error({.kind = OpKind::all_gather});
+  throw team.error({.kind = OpKind::save_checkpoint});
 }
 
 std::vector<RemoteStripe> stripes_to_encode(Share& share, const Image* unwritten) {

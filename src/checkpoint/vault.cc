@@ -62,9 +62,9 @@ void Vault::save(std::uint64_t version, const std::vector<checkpoint::NamedBuffe
   const auto image = std::make_shared<const Image>(state, stream);
   if (!group_) group_ = split_off(parent_);
   share_parents_failure();
-  if (team_of(*group_).failed()) throw team_of(*group_).error({.kind = OpKind::exchange});
+  if (team_of(*group_).failed()) throw team_of(*group_).error({.kind = OpKind::save_checkpoint});
 
-  finish_or_fail(*group_, OpKind::exchange, [&] {
+  finish_or_fail(*group_, OpKind::save_checkpoint, [&] {
     Share share = shelf_.take_spare();
     share.id = mix(team_of(*group_).id(), ++saves_);
     share.version = version;
@@ -79,7 +79,7 @@ void Vault::save(std::uint64_t version, const std::vector<checkpoint::NamedBuffe
 
     const auto task = std::make_shared<std::packaged_task<void()>>(
         [this, share = std::move(share), unwritten = when == Return::when_saved ? image : nullptr]() mutable {
-          finish_or_fail(*group_, OpKind::exchange,
+          finish_or_fail(*group_, OpKind::save_checkpoint,
                          [&] { spread_share(*group_, wanted_, std::move(share), unwritten.get(), shelf_); });
         });
     std::shared_future<void> result = task->get_future();

@@ -7,12 +7,13 @@
 namespace collectives::detail {
 
 std::string_view to_string(OpKind kind) noexcept {
-  static constexpr auto names = std::to_array<std::string_view>(
-      {"all_reduce",   "reduce",           "reduce_scatter",  "reduce_scatter_v", "broadcast",
-       "all_gather",   "all_gather_v",     "gather",          "scatter",          "all_to_all",
-       "all_to_all_v", "barrier",          "allocate_shared", "split_group",      "send",
-       "recv",         "exchange",         "async",           "synchronize",      "new_group",
-       "shrink",       "forming the group"});
+  // clang-format off
+  static constexpr auto names = std::to_array<std::string_view>({
+      "all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v", "broadcast", "all_gather", "all_gather_v",
+      "gather", "scatter", "all_to_all", "all_to_all_v", "barrier", "allocate_shared", "split_group",
+      "send", "recv", "exchange", "async", "synchronize", "new_group", "shrink",
+      "forming the group", "saving a checkpoint", "restoring a checkpoint"});
+  // clang-format on
   return name_in(names, kind);
 }
 
@@ -27,7 +28,7 @@ Signature signature_of(const Transfer& transfer) noexcept {
 std::string describe(const Signature& call) {
   const std::string_view name = to_string(call.kind);
   const std::string_view type = to_string(call.data_type());
-  if (call.kind == OpKind::form_group) return std::string(name);
+  if (call.kind >= OpKind::form_group) return std::string(name);
   if (call.kind == OpKind::send || call.kind == OpKind::recv) {
     return fmt::format("{}({} x {}, {} rank {}, tag {})", name, type, call.count,
                        call.kind == OpKind::send ? "to" : "from", call.detail, call.sequence);

@@ -36,7 +36,10 @@ enum class OpKind : std::uint8_t {
   synchronize,
   new_group,
   shrink,
+  // Tasks of several calls.
   form_group,
+  save_checkpoint,
+  restore_checkpoint,
 };
 
 std::string_view to_string(OpKind kind) noexcept;

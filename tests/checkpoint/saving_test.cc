@@ -185,8 +185,10 @@ COLLECTIVES_TEST(CheckpointArguments, AreRefusedByNameAndHarmNothing, 3) {
   const std::optional<GroupCoordinator> group = world.split_group({{0, 1}});
   if (!group) return;
   refused("heir of world rank 2 is 2", [&] { checkpoints.restore(*group, [](int) { return 2; }); });
-  expect_error(ErrorCode::contract_violation, "world rank 2 to rank 1",
-               [&] { checkpoints.restore(*group, [](int) { return my_rank(); }); });
+  for (const char* part : {"restoring a checkpoint: the ranks disagree", "world rank 2 to rank 1"}) {
+    expect_error(ErrorCode::contract_violation, part,
+                 [&] { checkpoints.restore(*group, [](int) { return my_rank(); }); });
+  }
   expect_error(ErrorCode::system, "undecided", [&] {
     checkpoints.restore(*group,
                         [](int) { return my_rank() == 0 ? 0 : throw std::runtime_error("undecided"); });
