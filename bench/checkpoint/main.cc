@@ -2,9 +2,8 @@
 #include <array>
 #include <cstdio>
 
-#include "core/errors.h"
-#include "core/text.h"
 #include "launch/launch.h"
+#include "launch/program.h"
 #include "modes.h"
 
 namespace collectives::bench {
@@ -25,74 +24,51 @@ struct Options {
   int rounds = 9;
   int ranks = 4;
   std::string folder = ".";
-  bool help = false;
   bool is_rank = false;
 };
 
-Options parse(std::span<const std::string> arguments) {
+Options parse(detail::Flags& flags) {
   Options options;
-  for (auto next = arguments.begin(); next != arguments.end();) {
-    const std::string& flag = *next++;
-    const auto value = [&]() -> std::string_view {
-      if (next == arguments.end()) detail::throw_invalid("{} needs a value", flag);
-      return *next++;
-    };
-    if (flag == "--only") {
-      options.save =
-          detail::parse_choice(flag, value(), std::to_array<std::string_view>({"encode", "save"})) == 1;
+  while (flags.next()) {
+    if (flags.is("--only")) {
+      options.save = flags.choice(std::to_array<std::string_view>({"encode", "save"})) == 1;
       options.encode = !options.save;
-    } else if (flag == "--mib") {
-      options.mib = static_cast<std::size_t>(detail::parse_in_range(flag, value(), 1, 1 << 20));
-    } else if (flag == "--rounds") {
-      options.rounds = static_cast<int>(detail::parse_in_range(flag, value(), 1, 1000));
-    } else if (flag == "--ranks") {
-      options.ranks = static_cast<int>(detail::parse_in_range(flag, value(), 2, detail::most_local_ranks));
-    } else if (flag == "--folder") {
-      options.folder = value();
-    } else if (flag == "--as-rank") {
+    } else if (flags.is("--mib")) {
+      options.mib = static_cast<std::size_t>(flags.number(1, 1 << 20));
+    } else if (flags.is("--rounds")) {
+      options.rounds = static_cast<int>(flags.number(1, 1000));
+    } else if (flags.is("--ranks")) {
+      options.ranks = static_cast<int>(flags.number(2, detail::most_local_ranks));
+    } else if (flags.is("--folder")) {
+      options.folder = flags.value();
+    } else if (flags.is("--as-rank")) {
       options.is_rank = true;
-    } else if (flag == "--help") {
-      options.help = true;
     } else {
-      detail::throw_invalid("there is no option {}", detail::quote(flag));
+      flags.refuse();
     }
   }
   return options;
 }
 
-int run(const std::vector<std::string>& arguments) {
-  Options options;
-  try {
-    options = parse(arguments);
-  } catch (const Error& error) {
-    fmt::print(stderr, "checkpoint_bench: {}\n{}", error.what(), usage);
-    return 2;
-  }
-  if (options.help) {
-    fmt::print("{}", usage);
-    return 0;
-  }
-  if (options.is_rank) return measure_saves(options.mib, options.rounds, options.folder) ? 0 : 1;
-  if (options.encode && !measure_encoders(options.mib, options.rounds)) return 1;
-  if (!options.save) return 0;
+bool run(detail::Flags& flags) {
+  const Options options = parse(flags);
+  if (options.is_rank) return measure_saves(options.mib, options.rounds, options.folder);
+  if (options.encode && !measure_encoders(options.mib, options.rounds)) return false;
+  if (!options.save) return true;
 
   if (options.encode) fmt::print("\n");
   (void)std::fflush(stdout);
   detail::JobSpec job{.command = {detail::this_program(), "--as-rank"}, .ranks = options.ranks};
-  job.command.insert(job.command.end(), arguments.begin(), arguments.end());
+  job.command.insert(job.command.end(), flags.words().begin(), flags.words().end());
   const detail::JobResult result = detail::run_job(job);
   if (!result.succeeded()) throw std::runtime_error(result.failure);
-  return 0;
+  return true;
 }
 
 }  // namespace
 }  // namespace collectives::bench
 
 int main(int argc, char** argv) {
-  try {
-    return collectives::bench::run({argv + 1, argv + argc});
-  } catch (const std::exception& error) {
-    fmt::print(stderr, "checkpoint_bench: {}\n", error.what());
-    return 1;
-  }
+  using namespace collectives;
+  return detail::run_program("checkpoint_bench", bench::usage, argc, argv, bench::run);
 }

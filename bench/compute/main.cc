@@ -11,6 +11,7 @@
 #include "core/clock.h"
 #include "core/errors.h"
 #include "core/text.h"
+#include "launch/program.h"
 
 namespace collectives::bench {
 namespace {
@@ -34,23 +35,27 @@ struct ComputeOptions {
   std::optional<std::string> json;
 };
 
-ComputeOptions parse_compute_options(const std::vector<std::string>& words) {
-  constexpr auto flags =
-      std::to_array<std::string_view>({"--device", "--threads", "--model", "--type", "--only", "--json"});
+ComputeOptions parse_compute_options(detail::Flags& flags) {
   constexpr auto models = std::to_array<std::string_view>({"small", "large", "both"});
   constexpr auto type_names = std::to_array<std::string_view>({"bfloat16", "float16", "float32"});
   constexpr std::array types{DataType::bfloat16, DataType::float16, DataType::float32};
   ComputeOptions options;
-  for (std::size_t at = 0; at < words.size(); at += 2) {
-    const std::string_view flag = flags[detail::parse_choice("an option", words[at], flags)];
-    if (at + 1 == words.size()) detail::throw_invalid("{} needs a value", flag);
-    const std::string& value = words[at + 1];
-    if (flag == "--device") options.device = value;
-    if (flag == "--threads") options.threads = static_cast<int>(detail::parse_in_range(flag, value, 1, 1024));
-    if (flag == "--type") options.type = types[detail::parse_choice(flag, value, type_names)];
-    if (flag == "--only") options.only = value;
-    if (flag == "--json") options.json = value;
-    if (flag == "--model") options.model = models[detail::parse_choice(flag, value, models)];
+  while (flags.next()) {
+    if (flags.is("--device")) {
+      options.device = flags.value();
+    } else if (flags.is("--threads")) {
+      options.threads = static_cast<int>(flags.number(1, 1024));
+    } else if (flags.is("--type")) {
+      options.type = types[flags.choice(type_names)];
+    } else if (flags.is("--only")) {
+      options.only = flags.value();
+    } else if (flags.is("--json")) {
+      options.json = flags.value();
+    } else if (flags.is("--model")) {
+      options.model = models[flags.choice(models)];
+    } else {
+      flags.refuse();
+    }
   }
   return options;
 }
@@ -134,16 +139,8 @@ void run_compute_bench(const ComputeOptions& options) {
 
 int main(int argc, char** argv) {
   using namespace collectives;
-  const std::vector<std::string> words(argv + 1, argv + argc);
-  if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0) {
-    std::cout << bench::usage;
-    return 0;
-  }
-  try {
-    bench::run_compute_bench(bench::parse_compute_options(words));
-    return 0;
-  } catch (const Error& error) {
-    std::cerr << "compute_bench: " << error.what() << '\n';
-    return error.code() == ErrorCode::invalid_argument ? 2 : 1;
-  }
+  return detail::run_program("compute_bench", bench::usage, argc, argv, [](detail::Flags& flags) {
+    bench::run_compute_bench(bench::parse_compute_options(flags));
+    return true;
+  });
 }

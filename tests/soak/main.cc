@@ -4,8 +4,7 @@
 #include <future>
 #include <mutex>
 
-#include "core/errors.h"
-#include "core/text.h"
+#include "launch/program.h"
 #include "soak/supervisor.h"
 
 namespace collectives::soak {
@@ -32,49 +31,38 @@ struct Options {
   std::int64_t jobs = 1;
   Milliseconds limit{60'000};
   bool verbose = false;
-  bool help = false;
   bool is_rank = false;
 };
 
-Options parse(std::span<const std::string> arguments) {
+Options parse(detail::Flags& flags) {
   Options options;
-  for (auto next = arguments.begin(); next != arguments.end();) {
-    const std::string& flag = *next++;
-    const auto value = [&]() -> std::string_view {
-      if (next == arguments.end()) detail::throw_invalid("{} needs a value", flag);
-      return *next++;
-    };
-    const auto number = [&](std::int64_t least, std::int64_t most) {
-      return detail::parse_in_range(flag, value(), least, most);
-    };
-    if (flag == "--scenario") {
-      options.scenario = detail::parse_choice(flag, value(), scenario_names);
-    } else if (flag == "--faults") {
-      options.faults = number(1, 1'000'000'000);
-    } else if (flag == "--seed") {
-      options.first.seed = number(0, INT64_MAX);
-    } else if (flag == "--jobs") {
-      options.jobs = number(1, 64);
-    } else if (flag == "--deadline") {
-      options.first.deadline = Milliseconds(number(1, 3'600'000));
-    } else if (flag == "--limit") {
-      options.limit = Milliseconds(number(1, 3'600'000));
-    } else if (flag == "--plant") {
-      options.first.plant = static_cast<Defect>(detail::parse_choice(flag, value(), defect_names));
-    } else if (flag == "--verbose") {
+  while (flags.next()) {
+    if (flags.is("--scenario")) {
+      options.scenario = flags.choice(scenario_names);
+    } else if (flags.is("--faults")) {
+      options.faults = flags.number(1, 1'000'000'000);
+    } else if (flags.is("--seed")) {
+      options.first.seed = flags.number(0, INT64_MAX);
+    } else if (flags.is("--jobs")) {
+      options.jobs = flags.number(1, 64);
+    } else if (flags.is("--deadline")) {
+      options.first.deadline = Milliseconds(flags.number(1, 3'600'000));
+    } else if (flags.is("--limit")) {
+      options.limit = Milliseconds(flags.number(1, 3'600'000));
+    } else if (flags.is("--plant")) {
+      options.first.plant = static_cast<Defect>(flags.choice(defect_names));
+    } else if (flags.is("--verbose")) {
       options.verbose = true;
-    } else if (flag == "--help") {
-      options.help = true;
-    } else if (flag == "--as-rank") {
+    } else if (flags.is("--as-rank")) {
       options.is_rank = true;
     } else {
-      detail::throw_invalid("there is no option {}", detail::quote(flag));
+      flags.refuse();
     }
   }
   return options;
 }
 
-bool run_trials(const Options& options, const std::vector<std::string>& arguments) {
+bool run_trials(const Options& options, std::span<const std::string> arguments) {
   std::atomic<std::int64_t> started = 0;
   std::mutex mutex;
   Tally tally;
@@ -107,31 +95,17 @@ bool run_trials(const Options& options, const std::vector<std::string>& argument
   return tally.clean();
 }
 
-int run(const std::vector<std::string>& arguments) {
-  Options options;
-  try {
-    options = parse(arguments);
-  } catch (const Error& error) {
-    fmt::print(stderr, "soak: {}\n{}", error.what(), usage);
-    return 2;
-  }
-  if (options.help) {
-    fmt::print("{}", usage);
-    return 0;
-  }
-  if (!options.is_rank) return run_trials(options, arguments) ? 0 : 1;
+bool run(detail::Flags& flags) {
+  const Options options = parse(flags);
+  if (!options.is_rank) return run_trials(options, flags.words());
   act_as_rank(*scenario_makers.at(options.scenario)(options.first), options.first);
-  return 0;
+  return true;
 }
 
 }  // namespace
 }  // namespace collectives::soak
 
 int main(int argc, char** argv) {
-  try {
-    return collectives::soak::run({argv + 1, argv + argc});
-  } catch (const std::exception& error) {
-    fmt::print(stderr, "soak: {}\n", error.what());
-    return 1;
-  }
+  using namespace collectives;
+  return detail::run_program("soak", soak::usage, argc, argv, soak::run);
 }
