@@ -32,8 +32,9 @@ class Arithmetic(unittest.TestCase):
         self.assertEqual(levels, {"near": near, "far": far})
         self.assertEqual(results.find_levels([1.0, 1.2, 1.5]), {})
 
-        ours = Samples(placed_batches=[(1, near, near)] * 3 + [(4, far, far)] * 9 + [(99, near, far)] * 20)
-        peer = Samples(placed_batches=[(2, near, near)] * 9 + [(12, far, far)] * 3)
+        moved = [(99.0, near, far)] * 20
+        ours = Samples(placed_batches=[(1.0, near, near)] * 3 + [(4.0, far, far)] * 9 + moved)
+        peer = Samples(placed_batches=[(2.0, near, near)] * 9 + [(12.0, far, far)] * 3)
         self.assertEqual(results.ratios_by_level(ours, [peer], levels), {"near": 2, "far": 3})
         peer.placed_batches.pop()
         self.assertEqual(results.ratios_by_level(ours, [peer], levels), {"near": 2})

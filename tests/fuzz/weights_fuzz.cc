@@ -6,7 +6,7 @@
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer chooses the name.
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  static const collectives::test::ScratchFolder folder;
+  static const collectives::detail::Scratch folder;
   collectives::detail::run_weights_script({reinterpret_cast<const char*>(data), size}, folder.path());
   return 0;
 }

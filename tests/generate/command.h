@@ -2,6 +2,7 @@
 #pragma once
 
 #include <fmt/core.h>
+#include <gtest/gtest.h>
 
 #include <cstring>
 #include <nlohmann/json.hpp>

@@ -16,7 +16,7 @@ class SlowModel {
 
   explicit SlowModel(const TinyModel& shape = {});
 
-  const std::filesystem::path& folder() const noexcept { return folder_.path(); }
+  std::filesystem::path folder() const { return folder_.path(); }
   const std::vector<TinyTensor>& tensors() const noexcept { return tensors_; }
 
   /// Makes a tensor's last value NaN in the folder, which then has float32 in one file.
@@ -38,7 +38,7 @@ class SlowModel {
                 const std::vector<Vector>& values) const;
 
   TinyModel shape_;
-  ScratchFolder folder_;
+  detail::Scratch folder_;
   std::vector<TinyTensor> tensors_;
 };
 

@@ -9,6 +9,8 @@
 #include "backends/staging/staging_backend.h"
 #include "gpu/fixture.h"
 #include "groups/group.h"
+#include "launch/scratch.h"
+#include "support/spy_backend.h"
 
 namespace collectives::test {
 namespace {
@@ -24,42 +26,10 @@ TEST_P(GpuGroups, ASplitIntoOneListOfBoth) {
   });
 }
 
-/// Notes the arguments of each split.
-class SplitSpy : public detail::Backend {
- public:
-  SplitSpy(std::unique_ptr<Backend> real, std::vector<int>& log) : real_(std::move(real)), log_(log) {}
-
-  std::string_view name() const noexcept override { return real_->name(); }
-  void run(const detail::Op& op, Stream stream, detail::Watch& watch) override {
-    real_->run(op, stream, watch);
-  }
-  void exchange(std::span<const Transfer> transfers, Stream stream, detail::Watch& watch) override {
-    real_->exchange(transfers, stream, watch);
-  }
-  std::shared_ptr<detail::Completion> post(const Transfer& transfer, Stream stream,
-                                           detail::Watch& watch) override {
-    return real_->post(transfer, stream, watch);
-  }
-  std::unique_ptr<Backend> split(const detail::SplitRanks& lists, const detail::BackendRequest& request,
-                                 detail::Watch* child, detail::Watch& parent) override {
-    for (const std::vector<int>& list : lists) {
-      log_.insert(log_.end(), list.begin(), list.end());
-      log_.push_back(request.for_device_group ? -1 : -2);
-    }
-    return real_->split(lists, request, child, parent);
-  }
-
- private:
-  std::unique_ptr<Backend> real_;
-  std::vector<int>& log_;
-};
-
 TEST_P(GpuGroups, ASplitIntoPairsIsTwoBackendSplitsWithTheSameArguments) {
   run({.ranks = 4}, [](GpuRank& self) {
-    std::vector<int> log;
-    const detail::GroupPair groups = detail::Access::groups_of(self.world);
-    for (const auto& group : {groups.cpu, groups.device})
-      group->backend = std::make_unique<SplitSpy>(std::move(group->backend), log);
+    std::vector<std::string> splits;
+    note_splits(self.world, splits);
     GroupCoordinator pair = *self.world.split_group({{0, 1}, {2, 3}});
     EXPECT_EQ(pair.size(), 2);
     EXPECT_EQ(pair.ranks(), (self.rank < 2 ? std::vector{0, 1} : std::vector{2, 3}));
@@ -67,10 +37,7 @@ TEST_P(GpuGroups, ASplitIntoPairsIsTwoBackendSplitsWithTheSameArguments) {
     self.expect_sum(pair.device_group());
     self.expect_sum(pair.cpu_group());
 
-    ASSERT_EQ(log, (std::vector{0, 1, -1, 2, 3, -1, 0, 1, -2, 2, 3, -2}));
-    std::vector<int> all(4 * log.size());
-    self.world.all_gather(log, all);
-    EXPECT_TRUE(std::equal(all.begin() + std::ssize(log), all.end(), all.begin()));
+    EXPECT_EQ(splits, (std::vector<std::string>{"device {0, 1} {2, 3}", "cpu {0, 1} {2, 3}"}));
     if (GetParam() == Rig::stand_in) {
       EXPECT_EQ(calls_to("ncclCommSplit"), 1);
       EXPECT_EQ(calls_to("ncclCommInitRankConfig"), 1);
@@ -281,14 +248,12 @@ TEST(StandInChoice, ALibraryIsFoundInAPipWheel) {
     namespace fs = std::filesystem;
     const std::string soname = "libwheel.so.2";
     EXPECT_NE(detail::open_toolkit_library(soname).problem.find("LD_LIBRARY_PATH"), std::string::npos);
-    std::string environment = fs::temp_directory_path() / "wheel-XXXXXX";
-    ASSERT_NE(::mkdtemp(environment.data()), nullptr);
-    const fs::path folder = fs::path(environment) / "lib/python3.12/site-packages/nvidia/nccl/lib";
+    const detail::Scratch environment;
+    const fs::path folder = environment / "lib/python3.12/site-packages/nvidia/nccl/lib";
     fs::create_directories(folder);
     fs::create_symlink(STAND_IN_FOLDER "/libnccl.so.2", folder / soname);
-    ::setenv("VIRTUAL_ENV", environment.c_str(), 1);
+    ::setenv("VIRTUAL_ENV", environment.path().c_str(), 1);
     detail::SharedLibrary library = detail::open_toolkit_library(soname);
-    fs::remove_all(environment);
     EXPECT_EQ(library.path, folder / soname);
     EXPECT_NE(library.symbol("ncclCommSplit"), nullptr);
     EXPECT_EQ(library.symbol("ncclNoSuchCall"), nullptr);

@@ -2,8 +2,8 @@
 #include <random>
 #include <thread>
 
-#include "groups/child.h"
 #include "groups/support.h"
+#include "support/spy_backend.h"
 
 namespace collectives::test {
 namespace {
@@ -42,42 +42,10 @@ TEST_P(Split, TwoPairs) {
   });
 }
 
-/// Stands in front of a group's backend, and notes each split.
-class Spy : public detail::Backend {
- public:
-  Spy(std::unique_ptr<Backend> real, std::string role, std::vector<std::string>& splits)
-      : real_(std::move(real)), role_(std::move(role)), splits_(splits) {}
-
-  std::string_view name() const noexcept override { return real_->name(); }
-  void run(const detail::Op& op, Stream stream, detail::Watch& watch) override {
-    real_->run(op, stream, watch);
-  }
-  void exchange(std::span<const Transfer> transfers, Stream stream, detail::Watch& watch) override {
-    real_->exchange(transfers, stream, watch);
-  }
-  std::shared_ptr<detail::Completion> post(const Transfer& transfer, Stream stream,
-                                           detail::Watch& watch) override {
-    return real_->post(transfer, stream, watch);
-  }
-  std::unique_ptr<Backend> split(const Lists& lists, const detail::BackendRequest& request,
-                                 detail::Watch* child, detail::Watch& parent) override {
-    std::string& note = splits_.emplace_back(role_);
-    for (const std::vector<int>& list : lists) note += ' ' + detail::describe_list(list);
-    return real_->split(lists, request, child, parent);
-  }
-
- private:
-  std::unique_ptr<Backend> real_;
-  std::string role_;
-  std::vector<std::string>& splits_;
-};
-
 TEST_P(Split, EveryRankMakesTwoBackendSplitsWithTheSameArguments) {
   std::vector<std::string> splits;
   on_ranks(4, [&](GroupCoordinator& world) {
-    const detail::GroupPair groups = detail::Access::groups_of(world);
-    groups.cpu->backend = std::make_unique<Spy>(std::move(groups.cpu->backend), "cpu", splits);
-    groups.device->backend = std::make_unique<Spy>(std::move(groups.device->backend), "device", splits);
+    note_splits(world, splits);
 
     EXPECT_THROW(world.split_group({{world.rank()}}), Error);
     EXPECT_THROW(world.split_group({{0, 4}}), Error);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <gtest/gtest.h>
-
 #include <filesystem>
 #include <fstream>
 #include <sstream>
@@ -30,13 +28,14 @@ class Scratch {
   }
 
   const std::string& path() const { return path_; }
+  std::filesystem::path operator/(const std::filesystem::path& name) const { return path_ / name; }
   std::string read(const std::string& name) const { return read_file(path_ + "/" + name); }
   void write(const std::string& name, const std::string& text) const {
     std::ofstream(path_ + "/" + name) << text;
   }
 
  private:
-  std::string path_ = ::testing::TempDir() + "collectives-" + random_hex(8);
+  std::string path_ = std::filesystem::temp_directory_path() / ("collectives-" + random_hex(8));
 };
 
 }  // namespace collectives::detail

@@ -19,7 +19,7 @@ class ModelConfigFile : public ::testing::Test {
     return read_model_config(folder.path());
   }
 
-  test::ScratchFolder folder;
+  Scratch folder;
 };
 
 TEST_F(ModelConfigFile, GivesSizesAndBiases) {
@@ -119,7 +119,7 @@ TEST(ModelJson, EveryReaderRefusesWhatIsNoPlainObject) {
            {"[]", "must be an object"},
            {R"({"a": 1, "a": 2})", "a is 2, but that field appears twice"},
        }) {
-    const test::ScratchFolder folder;
+    const Scratch folder;
     for (const char* name : {"config.json", "tokenizer.json", weights_index_name}) {
       test::write_file(folder / name, bad.input);
     }

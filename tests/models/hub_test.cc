@@ -72,14 +72,14 @@ class Hub : public ::testing::Test {
     server.take_requests();
   }
 
-  test::ScratchFolder source;
-  test::ScratchFolder home;
+  Scratch source;
+  Scratch home;
   MockHub server{source.path()};
   fs::path repository = home / "hub/models--owner--tiny";
 };
 
 TEST(Checksum, MatchesSha256sumAndGit) {
-  const test::ScratchFolder folder;
+  const Scratch folder;
   test::write_file(folder / "file", std::string(1'000'000, 'a'));
   EXPECT_EQ(checksum_of(InputFile(folder / "file"), ChecksumKind::sha256),
             "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0");
@@ -277,7 +277,7 @@ TEST_F(Hub, ReadsItsVariables) {
 }
 
 TEST(ProgressBar, WritesFewLinesToALog) {
-  const test::ScratchFolder folder;
+  const Scratch folder;
   const Fd log = open_for_update(folder / "log");
   const ProgressCallback bar = progress_bar(log.get());
   for (std::uint64_t megabytes = 1; megabytes <= 200; ++megabytes)

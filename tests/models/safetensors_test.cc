@@ -15,7 +15,7 @@ namespace {
 
 TEST(Safetensors, ReadsRowsOfEveryTypeFromOneFileOrShards) {
   for (const DataType type : {DataType::float32, DataType::float16, DataType::bfloat16}) {
-    const test::ScratchFolder folder;
+    const Scratch folder;
     const std::size_t shards = type == DataType::float16 ? 3 : 1;
     const auto written = test::write_tiny_model(
         folder.path(), {.style = test::TinyModel::Style::qwen2, .type = type, .shards = shards, .layers = 1});
@@ -35,7 +35,7 @@ TEST(Safetensors, ReadsRowsOfEveryTypeFromOneFileOrShards) {
 }
 
 TEST(Safetensors, RefusesAWrongRequestAndAFileThatShrank) {
-  const test::ScratchFolder folder;
+  const Scratch folder;
   const auto path = folder / single_weights_name;
   test::write_file(path, encode(R"({"w": {"dtype": "F16", "shape": [3, 2], "data_offsets": [0, 12]},
                                     "q": {"dtype": "I8", "shape": [], "data_offsets": [12, 13]}})") +
@@ -53,7 +53,7 @@ TEST(Safetensors, RefusesAWrongRequestAndAFileThatShrank) {
 }
 
 TEST(Safetensors, RefusesAnInconsistentHeader) {
-  const test::ScratchFolder folder;
+  const Scratch folder;
   for (const BadInput& bad : std::initializer_list<BadInput>{
            {R"("b": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]})", R"("a" and "b" overlap)"},
            {R"("b": {"dtype": "U8", "shape": [3], "data_offsets": [5, 8]})", R"(gap of 1 bytes before "b")"},
@@ -75,7 +75,7 @@ TEST(Safetensors, RefusesAnInconsistentHeader) {
 }
 
 TEST(Safetensors, RefusesWhatIsNoWholeFile) {
-  const test::ScratchFolder folder;
+  const Scratch folder;
   const auto path = folder / single_weights_name;
   const auto open = [&] { WeightFiles{folder.path()}; };
   expect_refusal(open, {"neither model.safetensors nor"});
@@ -100,7 +100,7 @@ TEST(Safetensors, RefusesWhatIsNoWholeFile) {
 }
 
 TEST(Safetensors, RefusesAnIndexThatDisagreesWithItsShards) {
-  const test::ScratchFolder folder;
+  const Scratch folder;
   test::write_safetensors(folder / "1.safetensors", {{"a", {1}, {1}}, {"b", {1}, {2}}}, DataType::float32);
   test::write_safetensors(folder / "2.safetensors", {{"b", {1}, {3}}}, DataType::float32);
   for (const BadInput& bad : std::initializer_list<BadInput>{
@@ -119,7 +119,7 @@ TEST(Safetensors, RefusesAnIndexThatDisagreesWithItsShards) {
 }
 
 TEST(Safetensors, SurvivesSeededDamage) {
-  const test::ScratchFolder folder;
+  const Scratch folder;
   int accepted = 0;
   constexpr int scripts = 3000;
   for (int seed = 0; seed < scripts; ++seed) {

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <cstdlib>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <sstream>
@@ -182,17 +181,6 @@ void patch_json(const std::filesystem::path& path, std::string_view patch) {
   Json value = Json::parse(read_file(path));
   value.merge_patch(Json::parse(std::string(patch)));
   write_file(path, value.dump());
-}
-
-ScratchFolder::ScratchFolder() {
-  std::string name = std::filesystem::temp_directory_path() / "collectives-XXXXXX";
-  if (::mkdtemp(name.data()) == nullptr) detail::throw_errno("make a scratch folder");
-  path_ = name;
-}
-
-ScratchFolder::~ScratchFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
 }
 
 }  // namespace collectives::test

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "launch/scratch.h"
+
 namespace collectives::test {
 
 /// Its tokenizer has the 256 bytes, with their values for ids, then a few merges, then these two.
@@ -51,20 +53,5 @@ std::string read_file(const std::filesystem::path& path);
 void write_file(const std::filesystem::path& path, std::string_view content);
 /// Applies a JSON merge patch, in which null removes a field: R"({"hidden_act": "gelu"})".
 void patch_json(const std::filesystem::path& path, std::string_view patch);
-
-/// An empty folder, removed with all in it.
-class ScratchFolder {
- public:
-  ScratchFolder();
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder();
-
-  const std::filesystem::path& path() const noexcept { return path_; }
-  std::filesystem::path operator/(const std::filesystem::path& name) const { return path_ / name; }
-
- private:
-  std::filesystem::path path_;
-};
 
 }  // namespace collectives::test

@@ -27,7 +27,7 @@ enum Merged : std::int32_t {
 };
 
 Tokenizer tiny_tokenizer(Style style, std::string_view patch = "{}") {
-  const test::ScratchFolder folder;
+  const Scratch folder;
   test::write_tiny_model(folder.path(), {.style = style, .layers = 0, .hidden_size = 2});
   // Patching also sorts the keys, which puts the merges before the vocabulary.
   test::patch_json(folder / "tokenizer.json", patch);
