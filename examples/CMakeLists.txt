@@ -1,7 +1,11 @@
+add_custom_target(examples)
+add_dependencies(examples collectives_cli)
+
 # Builds NAME.cc, runs it on some ranks, and checks what it prints.
 function(collectives_add_example name expected)
   collectives_add_program(example_${name} ${name}.cc)
   target_link_libraries(example_${name} PRIVATE collectives::collectives)
+  add_dependencies(examples example_${name})
   add_test(NAME example.${name} COMMAND collectives_cli run ${ARGN} -- $<TARGET_FILE:example_${name}>)
   set_tests_properties(example.${name} PROPERTIES PASS_REGULAR_EXPRESSION "${expected}" TIMEOUT 120)
 endfunction()
