@@ -9,7 +9,7 @@
 #include "backends/staging/staging_backend.h"
 #include "gpu/fixture.h"
 #include "groups/group.h"
-#include "launch/scratch.h"
+#include "support/scratch.h"
 #include "support/spy_backend.h"
 
 namespace collectives::test {

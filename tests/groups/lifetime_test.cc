@@ -8,8 +8,8 @@
 
 #include "groups/group.h"
 #include "groups/support.h"
-#include "launch/scratch.h"
 #include "rendezvous/store/server.h"
+#include "support/scratch.h"
 
 namespace collectives::test {
 namespace {

@@ -7,8 +7,8 @@
 #include <fstream>
 
 #include "core/config.h"
-#include "launch/scratch.h"
 #include "rendezvous/join.h"
+#include "support/scratch.h"
 
 namespace collectives::detail {
 namespace {

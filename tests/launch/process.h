@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/scratch.h"
+#include "support/scratch.h"
 
 namespace collectives::detail {
 

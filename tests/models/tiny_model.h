@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "launch/scratch.h"
+#include "support/scratch.h"
 
 namespace collectives::test {
 

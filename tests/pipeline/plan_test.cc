@@ -1,7 +1,7 @@
 #include <collectives/plan.h>
 
-#include "launch/scratch.h"
 #include "pipeline/stamp.h"
+#include "support/scratch.h"
 
 namespace collectives::pipeline::test {
 namespace {

@@ -6,8 +6,8 @@
 #include <set>
 #include <thread>
 
-#include "launch/scratch.h"
 #include "pipeline/stamp.h"
+#include "support/scratch.h"
 
 namespace collectives::pipeline::test {
 namespace {

@@ -11,7 +11,7 @@
 
 #include "core/config.h"
 #include "launch/launch.h"
-#include "launch/scratch.h"
+#include "support/scratch.h"
 
 namespace collectives::detail {
 namespace {
