@@ -181,7 +181,7 @@ void StoreState::meet(ClientId client, const std::string& key, Claim claim, Time
 }
 
 /// Takes the key by value, because the caller's copy may belong to what this erases.
-void StoreState::end_round(std::string key) {  // NOLINT(performance-unnecessary-value-param)
+void StoreState::end_round(std::string key) {
   const Round& round = rounds_.at(key);
   const Frame frame =
       hold(round.full() && round.agreed() ? make_frame(Reply::ok, random_hex(16), round.payloads())
