@@ -40,12 +40,16 @@ ShmTransport::ShmTransport(const Segment& segment, Team& team)
   static_assert(sizeof(Header) == cache_line);
 }
 
+inline std::byte* ShmTransport::slot(int rank, std::uint64_t round) const noexcept {
+  return segment_.slot(rank, round ^ skipped_trades_[round & 1]);
+}
+
 inline ShmTransport::Header& ShmTransport::next_header() const noexcept {
-  return *reinterpret_cast<Header*>(segment_.slot(rank(), round_ + 1));
+  return *reinterpret_cast<Header*>(slot(rank(), round_ + 1));
 }
 
 inline const ShmTransport::Header& ShmTransport::last_header(int rank) const noexcept {
-  return *reinterpret_cast<const Header*>(segment_.slot(rank, round_));
+  return *reinterpret_cast<const Header*>(slot(rank, round_));
 }
 
 // A pair of ranks has one reader for each slot. With the same offset both ways, a rank writes the lines it
@@ -55,11 +59,11 @@ inline std::size_t ShmTransport::offset_of(int share) const noexcept {
 }
 
 inline std::byte* ShmTransport::next_data(int share) const noexcept {
-  return segment_.slot(rank(), round_ + 1) + offset_of(share);
+  return slot(rank(), round_ + 1) + offset_of(share);
 }
 
 inline const std::byte* ShmTransport::last_data(int rank, int share) const noexcept {
-  return segment_.slot(rank, round_) + offset_of(share);
+  return slot(rank, round_) + offset_of(share);
 }
 
 inline void ShmTransport::publish() noexcept {
@@ -107,9 +111,10 @@ Records& ShmTransport::gather_records(const Signature& call, Bytes payload, Watc
   copy_bytes(header.payload.data(), slice(payload, 0, header.payload.size()));
   copy_words(header.call, call);
   publish();
+  records_round_ = round_;
   for (int other = 0; other < size(); ++other) {
     records_.calls[other] = &last_header(other).call;
-    records_.payloads[other] = segment_.slot(other, round_) + offsetof(Header, payload);
+    records_.payloads[other] = slot(other, round_) + offsetof(Header, payload);
   }
   // A rank never reads its own slot: by now that may have moved to a reader's cache.
   records_.calls[rank()] = &call;
@@ -138,8 +143,16 @@ inline void ShmTransport::deliver(std::byte* to, Bytes from, Bytes upcoming) con
   finish_copies_past_cache();
 }
 
+// The round that compared a large call moved no data, so trading its slots would hand each rank the lines
+// that are in the other's cache. Every rank gets here after the same round, and either way a slot is free by
+// then.
+void ShmTransport::skip_empty_trade() noexcept {
+  if (records_round_ == round_) skipped_trades_[round_ & 1] ^= 2;
+}
+
 template <class InputFor>
 bool ShmTransport::open_views(InputFor input_for, Watch& watch) {
+  skip_empty_trade();
   using Location = SharedRegions::Location;
   const SharedRegions& regions = segment_.regions();
   views_.clear();

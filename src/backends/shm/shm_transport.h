@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "backends/cpu/transport.h"
 #include "backends/shm/segment.h"
 
@@ -26,6 +28,8 @@ class ShmTransport final : public FlatTransport {
  private:
   struct Header;
 
+  std::byte* slot(int rank, std::uint64_t round) const noexcept;
+  void skip_empty_trade() noexcept;
   /// This rank's slot for the coming round, and any rank's for the last one.
   Header& next_header() const noexcept;
   const Header& last_header(int rank) const noexcept;
@@ -68,6 +72,10 @@ class ShmTransport final : public FlatTransport {
   bool crowded_;
   Traffic& traffic_;
   std::uint64_t round_ = 0;
+  std::uint64_t records_round_ = 0;  // the last that gather_records() ran
+  /// For even and odd rounds: 2 if an odd number of trades were skipped, which flips Segment::slot()'s
+  /// choice.
+  std::array<std::uint64_t, 2> skipped_trades_{};
   bool past_cache_ = false;  // for the output of the current call
   Records records_;
   std::vector<std::shared_ptr<const std::byte>> views_;
