@@ -48,7 +48,14 @@ StageRunner::~StageRunner() {
     if (streams_.cuda() == nullptr) return;
     closing_.emplace(*streams_.cuda(), streams_.device().index());
     streams_.join();
-    links_.synchronize(streams_.home());
+    try {
+      links_.synchronize(streams_.home());
+    } catch (const Error&) {
+      // A failed group throws at once, while queued work still uses the packets' and the layers' memory.
+      const Milliseconds timeout = Access::cpu_group_of(group_).settings().timeout;
+      streams_.drain(deadline_after(std::min<Milliseconds>(timeout, std::chrono::minutes(5))));
+      throw;
+    }
     meter_.collect();
   } catch (const std::exception& error) {
     Access::cpu_group_of(group_).team().plane()->logger().write(LogLevel::info, error.what());

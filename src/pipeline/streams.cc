@@ -2,6 +2,8 @@
 
 #include <collectives/error.h>
 
+#include <thread>
+
 namespace collectives::detail {
 
 void StageStreams::open(Device device, std::optional<Stream> home) {
@@ -32,6 +34,12 @@ void StageStreams::join() {
   if (cuda_ == nullptr) return;
   switch_to(home_);
   for (const OwnedStream& stream : lanes_) order(stream.get(), home_);
+}
+
+void StageStreams::drain(TimePoint deadline) {
+  cuda_->record(baton_, home_);
+  while (!cuda_->has_happened(baton_) && Clock::now() < deadline)
+    std::this_thread::sleep_for(Milliseconds(1));
 }
 
 void StageStreams::order(Stream earlier, Stream later) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <optional>
 
+#include "core/clock.h"
 #include "cuda/runtime.h"
 
 namespace collectives::detail {
@@ -27,6 +28,8 @@ class StageStreams {
   void switch_to(Stream stream);
   /// Orders the home stream after everything.
   void join();
+  /// Waits on the host for the home stream, but not past `deadline`. It needs no working group.
+  void drain(TimePoint deadline);
 
  private:
   void order(Stream earlier, Stream later);
