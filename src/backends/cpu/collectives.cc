@@ -62,8 +62,12 @@ bool FlatTransport::begin(const Op& op, Watch& watch) {
   const bool all_same =
       op.kind != OpKind::all_to_all_v && std::all_of(records.calls.begin(), records.calls.end(), is_mine);
   if (!all_same && !is_agreed(merge(records))) fail_on_disagreement(*this, op, watch);
-  if (small) finish_from(records.payloads, op, rank());
-  return small;
+  if (!small) return false;
+  finish_from(records.payloads, op, rank());
+  if ((op.kind == OpKind::broadcast || op.kind == OpKind::scatter) && op.root != rank()) {
+    done_with({records.payloads[op.root] + own_offset(op, rank(), size()), op.out.size_bytes()});
+  }
+  return true;
 }
 
 void Collectives::run_bulk(const Op& op, Watch& watch) {

@@ -77,6 +77,9 @@ class FlatTransport : public Transport {
   bool begin(const Op& op, Watch& watch) final;
 
  private:
+  /// This rank has read `part` of the root's payload, and had none of its own.
+  virtual void done_with(Bytes /*part*/) noexcept {}
+
   std::size_t inline_limit_;
 };
 

@@ -34,6 +34,9 @@ constexpr std::size_t shm_share_bytes(int ranks) {
   return round_down(shm_chunk_bytes(ranks) / static_cast<std::size_t>(ranks), cache_line);
 }
 
+/// For less than this, give_back_lines() gained nothing.
+inline constexpr std::size_t least_given_back_bytes = 256;
+
 /// An output of this size or more is written past the cache, unless it is also the input. On an EPYC
 /// with 32 MiB of cache that made an allreduce of 8 to 32 MiB 1.3 times as fast.
 inline constexpr std::size_t past_cache_bytes = 8 * mib;
@@ -69,7 +72,7 @@ inline std::vector<std::size_t> size_boundaries(int ranks) {
       shm_inline_bytes(ranks),   shm_chunk_bytes(ranks),     shm_share_bytes(ranks),
       shm_ring_bytes(ranks) / 4, shm_ring_bytes(ranks),      network_inline_bytes(ranks),
       network_chunk_bytes,       network_share_bytes(ranks), eager_bytes,
-      two_level_chunk_bytes};
+      two_level_chunk_bytes,     least_given_back_bytes};
   std::ranges::sort(sizes);
   sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
   return sizes;

@@ -24,6 +24,18 @@ inline void copy_to_shared(std::byte* to, Bytes from) {
   copy_bytes(to, from);
 }
 
+/// Spoils shared memory that this rank alone had to read, and that another writes next. It must be whole
+/// cache lines, but for the last. An EPYC takes a line from a core that changed it much sooner than from one
+/// that only read it: handing over 16 to 64 KiB became 2.5 to 4 times as fast. Other makes have not been
+/// measured.
+inline void give_back_lines([[maybe_unused]] Bytes read) {
+#if defined(__x86_64__)
+  if (read.size() < least_given_back_bytes || !__builtin_cpu_is("amd")) return;
+  volatile std::byte* const lines = const_cast<std::byte*>(read.data());
+  for (std::size_t at = 0; at < read.size(); at += cache_line) lines[at] = {};
+#endif
+}
+
 /// Copies to memory that would not stay in the cache anyway, which spares reading its old contents first.
 /// Meanwhile it asks for as much of `upcoming`, so that memory is read and written at once. Other threads see
 /// the result only after finish_copies_past_cache().

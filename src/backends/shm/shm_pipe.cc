@@ -67,10 +67,12 @@ class ShmPipe final : public Pipe {
     for (std::size_t line = 0; line < 2; ++line) __builtin_prefetch(likely_payload + line * cache_line);
     if (cell.number.load(std::memory_order_acquire) != read_.cells + 1) return std::nullopt;
     peeked_ = read_;
-    return Arrival{cell.frame, {advance(in_, peeked_, cell.frame.length), cell.frame.length}};
+    payload_ = {advance(in_, peeked_, cell.frame.length), cell.frame.length};
+    return Arrival{cell.frame, payload_};
   }
 
   void pop() override {
+    give_back_lines(payload_);
     read_ = peeked_;
     in_.data_read.store(read_.data, std::memory_order_release);
     in_.cells_read.store(read_.cells, std::memory_order_release);
@@ -111,6 +113,7 @@ class ShmPipe final : public Pipe {
   Position freed_;  // as last seen, so that the reader's cache line is fetched only when the ring seems full
   Position read_;
   Position peeked_;
+  Bytes payload_;  // of the frame that was peeked at
 };
 
 }  // namespace

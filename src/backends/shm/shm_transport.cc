@@ -81,9 +81,9 @@ inline void ShmTransport::await_all(Watch& watch, std::size_t expected) {
     if (other == rank()) continue;
     const Header& header = last_header(other);
     // A payload that is asked for with its flag arrives with it, and not one trip between cores later. But
-    // asking while its owner writes slows the owner, so only the first lines are asked for that early.
+    // asking while its owner writes slows the owner, so only a few lines are asked for that early.
     const auto arrived = [&] {
-      prefetch(header.payload.data(), std::min(expected, 256UL));
+      if (expected <= 256) prefetch(header.payload.data(), expected);
       return header.round.load(std::memory_order_acquire) == round_;
     };
     for (Backoff backoff(crowded_); !arrived();) {
@@ -125,6 +125,17 @@ Records& ShmTransport::gather_records(const Signature& call, Bytes payload, Watc
   // A long copy is a string move, which prefetching only held up: 1.2 times for 4 and 8 KiB on an EPYC.
   await_all(watch, receives_broadcast && expected > 2 * kib ? 0 : expected);
   return records_;
+}
+
+void ShmTransport::done_with(Bytes part) noexcept {
+  // Other ranks may still be reading, and the first line may be the header.
+  if (size() == 2)
+    give_back_lines(slice(part, -reinterpret_cast<std::uintptr_t>(part.data()) % cache_line, SIZE_MAX));
+}
+
+// A pair that trades its slots changes those lines anyway, if both have something to send.
+inline void ShmTransport::give_back_share(int from, std::size_t read, std::size_t staged) const noexcept {
+  if (from != rank() && (size() > 2 || staged == 0)) give_back_lines({last_data(from, rank()), read});
 }
 
 inline void ShmTransport::stage(std::byte* to, Bytes from) noexcept {
@@ -237,6 +248,7 @@ void ShmTransport::reduce_pair(const Reduction& reduction, Bytes in, MutableByte
     reduce_and_deliver(
         reduction, own, [&](int other) { return last_data(other); }, &out[offset],
         slice(in, offset + share_bytes_, share_bytes_));
+    if (size() == 2 && root == rank()) give_back_share(1 - rank(), own.size(), 0);
   }
 }
 
@@ -265,6 +277,7 @@ void ShmTransport::reduce_shares(const Reduction& reduction, Bytes in, MutableBy
         reduce_with(reduction, own, from, own_out.data());
         stage(next_data(rank()), own_out);
       }
+      for (int other = 0; other < size() && !direct; ++other) give_back_share(other, own.size(), own.size());
     }
     run_round(watch);
     for (int other = 0; other < size() && offset > 0; ++other) {
@@ -289,10 +302,13 @@ void ShmTransport::reduce_scatter(const Reduction& reduction, std::span<const By
       if (other != rank()) stage(next_data(other), slice(blocks[other], offset, share_bytes_));
     }
     run_round(watch);
+    const Bytes own = slice(blocks[rank()], offset, share_bytes_);
     reduce_and_deliver(
-        reduction, slice(blocks[rank()], offset, share_bytes_),
-        [&](int other) { return last_data(other, rank()); }, slice(out, offset, 0).data(),
+        reduction, own, [&](int other) { return last_data(other, rank()); }, slice(out, offset, 0).data(),
         slice(blocks[rank()], offset + share_bytes_, share_bytes_));
+    for (int other = 0; other < size(); ++other) {
+      give_back_share(other, own.size(), slice(blocks[other], offset, share_bytes_).size());
+    }
   }
 }
 
@@ -308,6 +324,7 @@ void ShmTransport::broadcast(Bytes in, MutableBytes out, int root, Watch& watch)
     run_round(watch);
     const MutableBytes piece = slice(out, offset, share_bytes_);
     fetch(piece, last_data(root));
+    if (size() == 2) give_back_share(root, piece.size(), 0);
   }
 }
 
@@ -348,6 +365,7 @@ void ShmTransport::deal(std::span<const Bytes> to, std::span<const MutableBytes>
       if (offset == 0) end = std::max(end, last_header(other).call.count);
       const MutableBytes piece = slice(from[other], offset, share_bytes_);
       fetch(piece, last_data(other, rank()));
+      give_back_share(other, piece.size(), slice(to[other], offset, share_bytes_).size());
     }
   }
 }

@@ -28,6 +28,8 @@ class ShmTransport final : public FlatTransport {
  private:
   struct Header;
 
+  void done_with(Bytes part) noexcept override;
+
   std::byte* slot(int rank, std::uint64_t round) const noexcept;
   void skip_empty_trade() noexcept;
   /// This rank's slot for the coming round, and any rank's for the last one.
@@ -41,6 +43,9 @@ class ShmTransport final : public FlatTransport {
   /// Bulk copies to this rank's slot, and from another rank's memory.
   void stage(std::byte* to, Bytes from) noexcept;
   void fetch(MutableBytes to, const std::byte* from) noexcept;
+  /// Call it after reading `read` bytes that `from` meant for this rank alone, in a round in which this one
+  /// staged `staged` bytes.
+  void give_back_share(int from, std::size_t read, std::size_t staged) const noexcept;
   /// Copies a piece of the output. `upcoming` is input that is needed next.
   void deliver(std::byte* to, Bytes from, Bytes upcoming = {}) const noexcept;
 
