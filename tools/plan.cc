@@ -14,7 +14,6 @@
 #include "pipeline/counts.h"
 #include "plan_output.h"
 #include "planner/cost_fields.h"
-#include "planner/partition.h"
 #include "planner/wording.h"
 
 namespace collectives::tools {
@@ -109,17 +108,19 @@ std::vector<pipeline::StageHardware> read_hardware(const PlanFlags& flags,
   return stages;
 }
 
-bool is_for_vllm(const PlanFlags& flags) {
-  return flags.format && detail::parse_choice("--export", *flags.format, export_names) == 0;
+std::optional<pipeline::Framework> read_framework(const PlanFlags& flags) {
+  if (!flags.format) return {};
+  return static_cast<pipeline::Framework>(detail::parse_choice("--export", *flags.format, export_names));
 }
 
 pipeline::PlanRequest read_plan_request(const PlanFlags& flags, const pipeline::LayerCosts& costs) {
   using pipeline::Schedule;
   if (!flags.stages && !flags.split) detail::throw_invalid("--stages is required, unless --split gives them");
+  const bool is_for_vllm = read_framework(flags) == pipeline::Framework::vllm;
   pipeline::PlanRequest request;
-  request.schedule = flags.schedule                          ? pipeline::parse_schedule(*flags.schedule)
-                     : flags.objective || is_for_vllm(flags) ? Schedule::forward_only
-                                                             : Schedule::one_f_one_b;
+  request.schedule = flags.schedule                   ? pipeline::parse_schedule(*flags.schedule)
+                     : flags.objective || is_for_vllm ? Schedule::forward_only
+                                                      : Schedule::one_f_one_b;
   if (flags.objective) {
     request.objective = static_cast<pipeline::Objective>(
         detail::parse_choice("--objective", *flags.objective, objective_names));
@@ -183,24 +184,24 @@ void check_split_fits(const PlanReport& report) {
 }
 
 void run_plan(const PlanFlags& flags) {
-  const bool for_vllm = is_for_vllm(flags);
+  const auto framework = read_framework(flags);
   if (flags.format && flags.json) detail::throw_invalid("--export and --json both print; choose one");
   PlanReport report{pipeline::load_layer_costs(flags.costs), {}, {}, !flags.split};
   report.request = read_plan_request(flags, report.costs);
-  report.choice = flags.split ? detail::complete_split(report.costs, report.request,
-                                                       read_split(*flags.split, report.request))
+  report.choice = flags.split ? pipeline::complete_split(report.costs, report.request,
+                                                         read_split(*flags.split, report.request))
                               : pipeline::choose_plan(report.costs, report.request);
   const pipeline::Plan& plan = report.choice.plan;
-  const std::string text = flags.json      ? plan_as_json(report)
-                           : !flags.format ? plan_as_table(report)
-                           : for_vllm      ? plan_for_vllm(plan)
-                                           : plan_for_mindformers(plan);
+  const pipeline::ExportedPlan printed =
+      framework ? export_plan(plan, *framework)
+                : pipeline::ExportedPlan{flags.json ? plan_as_json(report) : plan_as_table(report)};
+  for (const std::string& note : printed.notes) say(note);
   if (flags.svg) {
     write_plan_file(*flags.svg,
                     draw_timeline(report.costs, plan, report.request.stages, report.request.objective));
   }
   if (flags.output) write_plan_file(*flags.output, plan_as_json(report));
-  write_plan_text(STDOUT_FILENO, text, "stdout");
+  write_plan_text(STDOUT_FILENO, printed.text, "stdout");
   if (flags.split) check_split_fits(report);
 }
 

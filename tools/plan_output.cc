@@ -6,8 +6,6 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "commands.h"
-#include "core/errors.h"
 #include "planner/layer_table.h"
 #include "planner/wording.h"
 
@@ -15,7 +13,6 @@ namespace collectives::tools {
 namespace {
 
 using detail::format_figure;
-using pipeline::Recompute;
 
 int layers_on(const pipeline::Plan& plan, std::size_t stage) {
   return std::accumulate(plan.layers[stage].begin(), plan.layers[stage].end(), 0);
@@ -109,12 +106,6 @@ std::string even_split_line(const PlanReport& report) {
                      gain_over_even(report.choice));
 }
 
-/// What MindFormers' three lists must each cover for a layer to have this mode.
-std::array<bool, 3> mindformers_lists(Recompute mode) {
-  return {mode == Recompute::full, mode == Recompute::selective || mode >= Recompute::both,
-          mode >= Recompute::communication};
-}
-
 }  // namespace
 
 std::string plan_as_table(const PlanReport& report) {
@@ -162,51 +153,6 @@ std::string plan_as_json(const PlanReport& report) {
     entry["speed"] = report.request.stages[index].speed;
   }
   return root.dump(2) + '\n';
-}
-
-std::string plan_for_vllm(const pipeline::Plan& plan) {
-  if (plan.layers[0].size() > 1) {
-    detail::throw_invalid("vLLM takes one chunk on each stage, but the plan has {}", plan.layers[0].size());
-  }
-  std::vector<int> counts(plan.layers.size());
-  for (std::size_t stage = 0; stage < counts.size(); ++stage) counts[stage] = layers_on(plan, stage);
-  return fmt::format("VLLM_PP_LAYER_PARTITION={}\n", fmt::join(counts, ","));
-}
-
-/// An offset is a chunk's layers less the whole number that all would have in an even split. The other lists
-/// each count layers from the start of a chunk, and full recompute goes before the others.
-std::string plan_for_mindformers(const pipeline::Plan& plan) {
-  const std::vector<int> ends = detail::part_ends(plan.layers);
-  const auto parts = static_cast<int>(ends.size());
-  const auto stages = static_cast<int>(plan.layers.size());
-  std::vector<int> offsets;
-  std::array<std::vector<int>, 3> counts;
-  bool is_exact = true;
-  for (int part = 0, begin = 0; part < parts; begin = ends[part++]) {
-    offsets.push_back(ends[part] - begin - ends.back() / parts);
-    for (std::size_t list = 0; list < counts.size(); ++list) {
-      int& count = counts[list].emplace_back();
-      for (int index = begin; index < ends[part] && !plan.recompute.empty(); ++index) {
-        if (!mindformers_lists(plan.recompute[index])[list]) continue;
-        is_exact = is_exact && count == index - begin;
-        count = index - begin + 1;
-      }
-    }
-  }
-  if (!is_exact) {
-    say("MindFormers recomputes the first layers of a stage, so these lists recompute more layers than the "
-        "plan");
-  }
-  const auto by_chunk = [&](std::span<const int> values) {
-    std::vector<std::string> rows;
-    for (; !values.empty(); values = values.subspan(stages)) {
-      rows.push_back(fmt::format("[{}]", fmt::join(values.first(stages), ", ")));
-    }
-    return rows.size() == 1 ? rows[0] : fmt::format("[{}]", fmt::join(rows, ", "));
-  };
-  return fmt::format(
-      "offset: {}\npp_interleave_num: {}\nrecompute: {}\nselect_recompute: {}\nselect_comm_recompute: {}\n",
-      by_chunk(offsets), parts / stages, by_chunk(counts[0]), by_chunk(counts[1]), by_chunk(counts[2]));
 }
 
 }  // namespace collectives::tools

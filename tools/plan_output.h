@@ -20,8 +20,4 @@ std::string plan_as_table(const PlanReport& report);
 /// A plan file, with the figures added.
 std::string plan_as_json(const PlanReport& report);
 
-std::string plan_for_vllm(const pipeline::Plan& plan);
-/// Says on stderr if the lists cannot give each layer exactly its mode.
-std::string plan_for_mindformers(const pipeline::Plan& plan);
-
 }  // namespace collectives::tools

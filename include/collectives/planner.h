@@ -68,6 +68,11 @@ struct PlanChoice {
 /// `unavailable`, naming the stage that is short and the least memory that would do.
 PlanChoice choose_plan(const LayerCosts& costs, const PlanRequest& request);
 
+/// Makes a plan of a given split, shaped like Plan::layers, with the least recompute that fits. If none does,
+/// it has the most, and the prediction shows the stages that are over their limits. Its lower bound is 0.
+PlanChoice complete_split(const LayerCosts& costs, const PlanRequest& request,
+                          const std::vector<std::vector<int>>& layers);
+
 /// Times the steps that a Pipeline would take. `stages` is empty or has an entry for each of the plan's.
 /// Memory is reported, and not held to the limits.
 Prediction simulate(const LayerCosts& costs, const Plan& plan, const std::vector<StageHardware>& stages = {},
@@ -77,5 +82,17 @@ Prediction simulate(const LayerCosts& costs, const Plan& plan, const std::vector
 std::string draw_timeline(const LayerCosts& costs, const Plan& plan,
                           const std::vector<StageHardware>& stages = {},
                           Objective objective = Objective::throughput);
+
+enum class Framework { vllm, mindformers };
+
+struct ExportedPlan {
+  /// Whole lines: a variable for vLLM, and YAML for MindFormers.
+  std::string text{};
+  /// Where the framework cannot do just what the plan says.
+  std::vector<std::string> notes{};
+};
+
+/// The plan as another framework's settings. Throws `invalid_argument` if that cannot run its split.
+ExportedPlan export_plan(const Plan& plan, Framework framework);
 
 }  // namespace collectives::pipeline

@@ -200,10 +200,18 @@ pipeline::PlanChoice partition(const pipeline::LayerCosts& costs, const pipeline
   return Partitioner(costs, request, limits).choose();
 }
 
-pipeline::PlanChoice complete_split(const pipeline::LayerCosts& costs, const pipeline::PlanRequest& request,
-                                    const std::vector<std::vector<int>>& layers) {
-  validate(pipeline::Plan{layers, request.schedule, request.micro_batches});
-  return Partitioner(costs, request, {}).complete(layers);
+}  // namespace collectives::detail
+
+namespace collectives::pipeline {
+
+PlanChoice complete_split(const LayerCosts& costs, const PlanRequest& request,
+                          const std::vector<std::vector<int>>& layers) {
+  validate(Plan{layers, request.schedule, request.micro_batches});
+  if (layers.size() != request.stages.size() || std::ssize(layers[0]) != request.chunks) {
+    detail::throw_invalid("the split has {} stage(s) of {} chunk(s), but the request has {} of {}",
+                          layers.size(), layers[0].size(), request.stages.size(), request.chunks);
+  }
+  return detail::Partitioner(costs, request, {}).complete(layers);
 }
 
-}  // namespace collectives::detail
+}  // namespace collectives::pipeline

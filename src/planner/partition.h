@@ -1,4 +1,4 @@
-// choose_plan() and its relatives, with the knobs that users do not need.
+// choose_plan(), with the knobs that users do not need.
 #pragma once
 
 #include <collectives/planner.h>
@@ -17,10 +17,5 @@ struct SearchLimits {
 
 pipeline::PlanChoice partition(const pipeline::LayerCosts& costs, const pipeline::PlanRequest& request,
                                const SearchLimits& limits);
-
-/// `layers` as a plan, with the least recompute that fits, or else with the most. Also gives the even split's
-/// step time, and claims no bound.
-pipeline::PlanChoice complete_split(const pipeline::LayerCosts& costs, const pipeline::PlanRequest& request,
-                                    const std::vector<std::vector<int>>& layers);
 
 }  // namespace collectives::detail

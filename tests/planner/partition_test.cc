@@ -141,6 +141,28 @@ TEST(Partitioner, RefusesWhatItCannotPlan) {
                R"(memory_activation of layer "x" is missing)");
 }
 
+TEST(Partitioner, CompletesAndExportsAGivenSplit) {
+  const LayerCosts costs{
+      .layers = {{.name = "Block", .count = 5, .forward_time = 1, .parameter_memory = 10}}};
+  const PlanRequest request{.stages = std::vector(2, StageHardware{.memory_limit = 30}), .micro_batches = 2};
+  const PlanChoice choice = complete_split(costs, request, {{4}, {1}});
+  EXPECT_PRED2(close, choice.prediction.step_time, 8);
+  EXPECT_PRED2(close, choice.prediction.stages[0].memory, 40);
+  EXPECT_PRED2(close, choice.even_step_time.value_or(0), 6);
+  EXPECT_EQ(export_plan(choice.plan, Framework::vllm).text, "VLLM_PP_LAYER_PARTITION=4,1\n");
+
+  const auto why_not = [&](const std::vector<std::vector<int>>& layers) {
+    return refusal([&] { complete_split(costs, request, layers); });
+  };
+  EXPECT_PRED2(contains, why_not({{3}, {1}, {1}}), "3 stage(s) of 1 chunk(s), but the request has 2 of 1");
+  EXPECT_PRED2(contains, why_not({{3}, {1}}), "4 body layers in all, but the model has 5");
+  EXPECT_PRED2(contains, why_not({}), "stages");
+  EXPECT_PRED2(contains, refusal([] { export_plan({}, Framework::mindformers); }), "stages");
+  EXPECT_PRED2(contains,
+               refusal([] { export_plan({{{1, 1}, {1, 1}}, Schedule::interleaved, 2}, Framework::vllm); }),
+               "vLLM takes one chunk");
+}
+
 TEST(Partitioner, NamesTheStageThatIsShort) {
   const LayerCosts costs{
       .layers = {{.count = 3, .parameter_memory = 10}, {.kind = LayerKind::tail, .parameter_memory = 70}}};
