@@ -227,12 +227,9 @@ class TraceAnalyzer {
 
   /// A rank that shares its core is slow, but only in the calls that were interrupted.
   void note_busy_rank(const std::vector<RankCosts>& ranks) {
-    const auto lost_share = [](const RankCosts& rank) {
-      const bool are_common = rank.outliers > 1 && 50 * rank.outliers >= rank.samples;
-      return are_common ? rank.outlier_time / (rank.outlier_time + rank.sample_time) : 0;
-    };
+    const auto lost_share = [](const RankCosts& rank) { return rank.stalled_share().value_or(0); };
     const RankCosts& worst = *std::ranges::max_element(ranks, {}, lost_share);
-    if (lost_share(worst) < 0.1) return;
+    if (!worst.stalled_share()) return;
     result_.notes.push_back(fmt::format(
         "Outliers took {:.0f}% of the time in {}, so that rank is slower than its costs say. Was it busy?",
         100 * lost_share(worst), worst.path));

@@ -30,6 +30,46 @@ bool lies_in_overhead(const LabelTable& names, const Label& label) {
          (label.is_scope && (updates_weights(label) || has_ancestor(names, label, updates_weights)));
 }
 
+/// In nn.Sequential(nn.Sequential(...), ...) the list and its blocks have one class, so the outermost match
+/// would be the whole model. Such a list, and whatever of its class is beside it, gets another name.
+void set_sequential_list_apart(LabelTable& names) {
+  const auto is_sequential = [&](const Label& label) {
+    return label.is_module && label.calls > 0 && names.family_of(label).name == "Sequential";
+  };
+  std::map<LabelId, int> blocks_in;
+  double total = 0;
+  for (const Label& label : names.labels) {
+    if (!is_sequential(label)) continue;
+    if (!has_ancestor(names, label, is_sequential)) total += label.time;
+    if (label.parent != no_label && is_sequential(names.labels[label.parent])) ++blocks_in[label.parent];
+  }
+  // One of many alike is itself a block.
+  const auto list = std::ranges::find_if(blocks_in, [&](const auto& entry) {
+    const Label& holder = names.labels[entry.first];
+    return entry.second > 1 && 2 * holder.time > total && !has_ancestor(names, holder, is_sequential);
+  });
+  if (list == blocks_in.end()) return;
+
+  const LabelId above = names.labels[list->first].parent;
+  const auto outer = static_cast<std::uint32_t>(names.families.size());
+  names.families.push_back({.name = "outer Sequential", .is_end = true});
+  std::multimap<std::pair<bool, Nanos>, Label*> blocks_first;
+  for (Label& label : names.labels) {
+    if (!is_sequential(label) || label.parent != above) continue;
+    label.family = outer;
+    if (label.wanted >= 0 && names.wanted()[label.wanted].name.ends_with("Sequential") &&
+        names.wanted()[label.wanted].kind == LayerKind::body) {
+      label.wanted = -1;
+    }
+  }
+  for (Label& label : names.labels) {
+    if (!is_sequential(label)) continue;
+    const bool is_block = label.parent != no_label && names.labels[label.parent].family == outer;
+    blocks_first.emplace(std::pair(!is_block, label.first), &label);
+  }
+  for (std::int32_t number = 0; const auto& [order, label] : blocks_first) label->index = number++;
+}
+
 struct BodyCandidate {
   std::uint32_t family = 0;
   double time = 0;
@@ -166,6 +206,7 @@ void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice&
 }  // namespace
 
 LayerChoice choose_layers(LabelTable& names, const std::vector<std::string>& body) {
+  set_sequential_list_apart(names);
   for (Label& label : names.labels) {
     if (label.wanted >= 0) label.kind = names.wanted()[label.wanted].kind;
   }

@@ -73,16 +73,19 @@ std::vector<double> infer_speeds(const std::vector<RankCosts>& ranks) {
   if (names.size() != 1 || stages.begin()->first != 0 || stages.rbegin()->first != std::ssize(stages) - 1)
     return {};
   std::vector<double> speeds;
+  double spread = 1;
   for (auto& [stage, times] : stages) {
     if (times.size() < 2) return {};
     // A busy machine disturbs some layers, and a stage's first starts with a cold cache.
     std::ranges::sort(times);
     const std::size_t odd_ones = times.size() / 4;
-    if (times[times.size() - 1 - odd_ones] >= distinct * times[odd_ones]) return {};
+    if (times[odd_ones] <= 0) return {};
+    spread = std::max(spread, times[times.size() - 1 - odd_ones] / times[odd_ones]);
     speeds.push_back(1 / median_of(times));
   }
   const auto [slowest, fastest] = std::ranges::minmax(speeds);
-  if (fastest < distinct * slowest) return {};
+  // Caches have made a stage's later layers 1.3 times as quick as its first, which must not hide a wide gap.
+  if (fastest < distinct * slowest || spread >= std::max(distinct, std::sqrt(fastest / slowest))) return {};
   for (double& speed : speeds) speed /= fastest;
   return speeds;
 }

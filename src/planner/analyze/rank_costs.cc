@@ -12,6 +12,10 @@ double median_of(std::vector<double>& values) {
   return *middle;
 }
 
+double mean_in_ms(const std::vector<double>& times) {
+  return std::accumulate(times.begin(), times.end(), 0.0) / static_cast<double>(times.size()) / 1e6;
+}
+
 double RankCosts::average(std::vector<double> times) {
   constexpr std::size_t fewest_to_judge = 4;
   // Five standard deviations, were the times normal.
@@ -25,9 +29,14 @@ double RankCosts::average(std::vector<double> times) {
     outliers += static_cast<std::int64_t>(std::erase_if(times, [&](double time) { return time > limit; }));
   }
   samples += std::ssize(times);
-  const double sum = std::accumulate(times.begin(), times.end(), 0.0);
-  sample_time += sum;
-  return sum / static_cast<double>(times.size()) / 1e6;
+  sample_time += std::accumulate(times.begin(), times.end(), 0.0);
+  return mean_in_ms(times);
+}
+
+std::optional<double> RankCosts::stalled_share() const {
+  if (outliers < 2 || 50 * outliers < samples) return {};
+  const double share = outlier_time / (outlier_time + sample_time);
+  return share >= 0.1 ? std::optional(share) : std::nullopt;
 }
 
 }  // namespace collectives::detail

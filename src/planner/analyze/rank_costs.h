@@ -45,10 +45,15 @@ struct RankCosts {
 
   /// The mean in ms of `times`, which are in ns and not empty, without the outliers. Counts both.
   double average(std::vector<double> times);
+  /// The share of its time that went to outliers, if they are as common and costly as on a shared core.
+  std::optional<double> stalled_share() const;
 };
 
 /// How many of so many steps are dropped.
 constexpr std::int64_t count_warm_up_steps(std::int64_t steps) { return steps >= 5 ? 2 : steps >= 3 ? 1 : 0; }
+
+/// Of `times`, which are in ns and not empty.
+double mean_in_ms(const std::vector<double>& times);
 
 /// Reorders `values`, which are not empty.
 double median_of(std::vector<double>& values);

@@ -28,6 +28,32 @@ std::pair<std::int64_t, std::int64_t> most_common(const std::map<std::int64_t, s
   return *std::ranges::max_element(counts, {}, [](const auto& entry) { return entry.second; });
 }
 
+/// A stage that shares its core is slow, though only in the calls that were interrupted. Which of its many
+/// body layers those hit is chance, so all are stretched alike. `whole` has the layers' means with outliers.
+void count_stalls(RankCosts& rank, const std::vector<MeasuredLayer>& whole) {
+  const std::optional<double> share = rank.stalled_share();
+  if (!share) return;
+  const auto body_time = [](const std::vector<MeasuredLayer>& layers) {
+    double sum = 0;
+    for (const MeasuredLayer& layer : layers) {
+      if (layer.kind == pipeline::LayerKind::body) sum += layer.forward + layer.backward.value_or(0);
+    }
+    return sum;
+  };
+  const double stretch = body_time(rank.layers) > 0 ? body_time(whole) / body_time(rank.layers) : 1;
+  for (std::size_t index = 0; MeasuredLayer & layer : rank.layers) {
+    layer.forward *= stretch;
+    if (layer.backward) *layer.backward *= stretch;
+    if (layer.kind != pipeline::LayerKind::body) layer = whole[index];
+    ++index;
+  }
+  rank.notes.push_back(
+      fmt::format("Stalls took {:.0f}% of stage {}'s time, as on a shared core. They count in its costs.",
+                  100 * *share, rank.stage.value_or(0)));
+  rank.samples += std::exchange(rank.outliers, 0);
+  rank.sample_time += std::exchange(rank.outlier_time, 0);
+}
+
 }  // namespace
 
 bool RecordedSpans::is_ours(const TraceEvent& event) {
@@ -157,25 +183,30 @@ std::vector<RankCosts> RecordedSpans::measure(std::span<const WantedName> wanted
                    .recomputed = process.recomputed};
     std::optional<double> carried;
     const std::vector<Trip> trips = choose_trips(process, rank, carried);
+    std::vector<MeasuredLayer> with_outliers;
     for (const auto& [index, layer] : process.layers) {
-      const auto mean = [&, &calls = layer.calls.at(rank.clock == TraceClock::device)](bool backward) {
-        std::vector<double> times;
-        for (const Call& call : calls.at(backward)) {
+      std::array<std::vector<double>, 2> times;
+      for (const bool backward : {false, true}) {
+        for (const Call& call : layer.calls.at(rank.clock == TraceClock::device).at(backward)) {
           if (std::ranges::binary_search(trips, call.trip))
-            times.push_back(static_cast<double>(call.duration));
+            times.at(backward).push_back(static_cast<double>(call.duration));
         }
-        return times.empty() ? std::nullopt : std::optional(rank.average(std::move(times)));
-      };
-      const std::optional<double> forward = mean(false);
-      if (!forward) continue;
+      }
+      if (times[0].empty()) continue;
       const auto named = std::ranges::find(wanted, layer.name, &WantedName::name);
-      MeasuredLayer measured{layer.name, named != wanted.end() ? named->kind : layer.kind, index, *forward,
-                             mean(true)};
+      MeasuredLayer measured{layer.name, named != wanted.end() ? named->kind : layer.kind, index};
       // A transfer shows only what crosses between stages, which has to stand for the layers inside them too.
       if (measured.kind != pipeline::LayerKind::tail) measured.output_bytes = carried;
       if (!layer.sizes.empty()) measured.output_bytes = static_cast<double>(most_common(layer.sizes).first);
-      rank.layers.push_back(std::move(measured));
+      const auto timed_by = [&](const auto& mean) {
+        measured.forward = mean(times[0]);
+        if (!times[1].empty()) measured.backward = mean(times[1]);
+        return measured;
+      };
+      rank.layers.push_back(timed_by([&](const std::vector<double>& pass) { return rank.average(pass); }));
+      with_outliers.push_back(timed_by(mean_in_ms));
     }
+    count_stalls(rank, with_outliers);
     if (has_device && process.stage_passes > 2 * std::ssize(first_calls[0][0])) {
       rank.notes.emplace_back(
           "Most micro-batches have no layer spans, as happens inside CUDA graphs. The costs are those of the "

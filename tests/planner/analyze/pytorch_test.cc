@@ -46,6 +46,25 @@ TEST(PyTorchTrace, FindsTheLayersItselfInAnyOrderOfEvents) {
   EXPECT_TRUE(analysis.clock == TraceClock::host);
 }
 
+TEST(PyTorchTrace, TellsSequentialBlocksFromTheSequentialThatListsThem) {
+  TestTrace trace;
+  trace.module("Net_0", 0, 1000);
+  trace.module("Embedding_0", 1, 10);
+  trace.module("Sequential_0", 20, 700);
+  for (int block = 0; block < 3; ++block) {
+    const double start = 21 + 200 * block;
+    trace.module(fmt::format("Sequential_{}", 1 + 3 * block), start, 100 + block);
+    trace.module(fmt::format("Sequential_{}", 2 + 3 * block), start + 1, 40);
+    trace.module(fmt::format("Sequential_{}", 3 + 3 * block), start + 50, 40);
+  }
+  trace.module("Sequential_10", 800, 50);
+  for (const pipeline::AnalysisOptions& options : {pipeline::AnalysisOptions(), {.layers = {"Sequential"}}}) {
+    const auto analysis = analyze_texts({trace.text()}, options);
+    expect_costs(analysis, "head Embedding 10; body Sequential 100 101 102; tail outer Sequential 50");
+    EXPECT_EQ(fmt::format("{}", fmt::join(analysis.notes, "")).find("missing"), std::string::npos);
+  }
+}
+
 TEST(PyTorchTrace, TakesNamesFromFlagsOrAFile) {
   const std::string text = stepped_trace({100}).text();
   expect_costs(analyze_texts({text}, {.layers = {"Block"}, .head = {"Embedding"}, .tail = {"Norm"}}),

@@ -57,6 +57,31 @@ TEST(PipelineTrace, TellsASlowStageFromSlowLayersAlsoInOneFile) {
   EXPECT_EQ(analysis.costs.stage_speeds, (std::vector{1.0, 0.5}));
 }
 
+TEST(PipelineTrace, CountsTheStallsOfAStageThatSharesItsCoreButNotARareOne) {
+  // Stage 1 stands still for 20 times a layer's length, once in `period` of its layer 3's calls.
+  const auto analyze = [](int period) {
+    StageTrace out{1};
+    for (out.step = 0; out.step < 42; ++out.step) {
+      const bool stalls = out.step % period == 2;
+      out.layer("forward", 3, stalls ? 210 : 10);
+      out.layer("forward", 4, 10);
+      out.layer("forward", 5, 30);
+    }
+    return analyze_texts({generation(0, 0, 42).trace.text(0), out.trace.text(1)});
+  };
+  const auto shared = analyze(5);
+  ASSERT_EQ(shared.costs.stage_speeds.size(), 2);
+  EXPECT_NEAR(shared.costs.stage_speeds[1], 1. / 3, 1e-9);
+  expect_costs(shared, "head my head 10; body my body 10 10 10 10; tail my tail 10");
+  expect_note(shared, "Stalls took 47% of stage 1's time");
+  EXPECT_EQ(shared.outliers, 0);
+
+  const auto disturbed = analyze(100);
+  EXPECT_TRUE(disturbed.costs.stage_speeds.empty());
+  expect_costs(disturbed, "head my head 10; body my body 10 10 10 10; tail my tail 30");
+  EXPECT_EQ(disturbed.outliers, 1);
+}
+
 TEST(PipelineTrace, FindsASlowStageAlthoughAFewLayersStandOut) {
   const auto speeds = [](const std::vector<double>& times) {
     StageTrace out;
@@ -73,6 +98,9 @@ TEST(PipelineTrace, FindsASlowStageAlthoughAFewLayersStandOut) {
       EXPECT_EQ(speeds(times), (std::vector{1.0, 0.25})) << odd << ' ' << factor;
     }
   }
+  EXPECT_EQ(speeds({48, 44, 40, 32, 30, 96, 88, 80, 64, 60}), (std::vector{1.0, 0.5}));
+  EXPECT_TRUE(speeds({48, 44, 40, 32, 30, 62, 57, 52, 42, 39}).empty());
+  EXPECT_TRUE(speeds({0, 0, 0, 0, 0, 9, 9, 9, 9, 9}).empty());
   EXPECT_TRUE(speeds({10, 20, 30, 40, 50, 60, 70, 80, 90, 100}).empty());
 }
 
