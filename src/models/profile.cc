@@ -16,8 +16,6 @@ namespace {
 
 using std::chrono::nanoseconds;
 
-/// The slowest pass is left out, which is usually the first: it touches new pages.
-constexpr std::size_t profile_passes = 6;
 /// A smaller predicted gain is within the noise of so short a profile.
 constexpr double least_gain = 1.02;
 /// Of two stages, neither then holds more than 56% of SmolLM2's weights.
@@ -29,6 +27,7 @@ constexpr double usable_share = 0.8;
 
 using Samples = std::array<nanoseconds, profile_passes>;
 
+/// Without the slowest, so that one stall does not decide the split.
 nanoseconds typical(Samples samples) {
   std::ranges::sort(samples);
   return std::accumulate(samples.begin(), samples.end() - 1, nanoseconds()) /
@@ -103,7 +102,7 @@ void time_layers(const GroupCoordinator& group, LlamaStage& stage, const PlanGoa
       for (LlamaLayer* layer : part.layers) layer->compute({rows, rows});
     });
   }
-  for (std::size_t pass = 0; pass < profile_passes; ++pass) {
+  for (std::size_t pass = 0; pass <= profile_passes; ++pass) {
     space.begin(batch, inputs);
     for (Part& part : parts) {
       pipeline::Tensors outputs;
@@ -112,13 +111,35 @@ void time_layers(const GroupCoordinator& group, LlamaStage& stage, const PlanGoa
       part.recording.replay();
       part.layers.back()->finish(batch, outputs);
       space.device.synchronize();
-      part.samples[pass] = now() - start;
+      if (pass > 0) part.samples[pass - 1] = now() - start;
       progress.advance();
     }
   }
+  nanoseconds usual{};
   for (const Part& part : parts) {
     *part.result = std::max(typical(part.samples) / std::ssize(part.layers), nanoseconds(1));
+    usual += *part.result * std::ssize(part.layers);
   }
+  for (std::size_t pass = 0; pass < profile_passes; ++pass) {
+    nanoseconds taken(1);
+    for (const Part& part : parts) taken += part.samples[pass];
+    profile.lags[pass] = in_milliseconds(taken) / in_milliseconds(usual) - 1;
+  }
+}
+
+/// Stages wait for whichever is slower at the moment, so the mean step is longer than that of their mean
+/// times.
+double mean_step_time(const pipeline::LayerCosts& costs, const pipeline::Plan& plan,
+                      const std::vector<pipeline::StageHardware>& stages,
+                      std::span<const StageProfile> profiles) {
+  double sum = 0;
+  for (std::size_t pass = 0; pass < profile_passes; ++pass) {
+    std::vector<pipeline::StageHardware> then = stages;
+    for (std::size_t stage = 0; stage < then.size(); ++stage)
+      then[stage].speed /= 1 + profiles[stage].lags[pass];
+    sum += pipeline::simulate(costs, plan, then).step_time;
+  }
+  return sum / profile_passes;
 }
 
 }  // namespace
@@ -162,13 +183,11 @@ MeasuredPlan plan_from_profiles(const LlamaFiles& model, const BatchLimits& limi
                   .parameter_memory = in_mb(model.output_head.weights.front().size_bytes())}}};
 
   const pipeline::PlanChoice best = pipeline::choose_plan(costs, request);
-  const double as_it_is =
-      pipeline::simulate(costs, {.layers = current.layers, .micro_batches = request.micro_batches},
-                         request.stages)
-          .step_time;
-  const bool moves = best.prediction.step_time * least_gain < as_it_is;
-  if (moves) measured.plan.layers = best.plan.layers;
-  measured.forecast.step_seconds = (moves ? best.prediction.step_time : as_it_is) / 1000;
+  pipeline::Plan running{.layers = current.layers, .micro_batches = request.micro_batches};
+  if (best.prediction.step_time * least_gain < pipeline::simulate(costs, running, request.stages).step_time) {
+    measured.plan.layers = running.layers = best.plan.layers;
+  }
+  measured.forecast.step_seconds = mean_step_time(costs, running, request.stages, profiles) / 1000;
   return measured;
 }
 

@@ -3,6 +3,7 @@
 
 #include <collectives/plan.h>
 
+#include <array>
 #include <functional>
 #include <span>
 #include <vector>
@@ -22,12 +23,17 @@ struct PlanGoal {
   std::uint32_t may_fill_memory = 0;
 };
 
+/// These follow one pass that is not counted, since it touches new pages.
+inline constexpr std::size_t profile_passes = 5;
+
 /// What one stage has measured, for one micro-batch.
 struct StageProfile {
   std::chrono::nanoseconds embedding{};
   /// Of one layer.
   std::chrono::nanoseconds decoder{};
   std::chrono::nanoseconds output{};
+  /// By what share each pass took longer than those typical times.
+  std::array<double, profile_passes> lags{};
   /// Of a small message.
   std::chrono::nanoseconds latency{};
   /// What its layers could take in all.
