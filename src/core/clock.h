@@ -12,6 +12,9 @@ using Milliseconds = std::chrono::milliseconds;
 /// Longer timeouts, no_timeout among them, count as this one, so that sums of times cannot overflow.
 inline constexpr Milliseconds longest_timeout = std::chrono::hours(24 * 365 * 50);
 
+/// A destructor cannot report a timeout, so it waits no longer than this for a GPU, even with no_timeout.
+inline constexpr Milliseconds longest_closing_wait = std::chrono::minutes(5);
+
 inline TimePoint deadline_after(Milliseconds timeout, TimePoint start = Clock::now()) {
   return start + std::min(timeout, longest_timeout);
 }

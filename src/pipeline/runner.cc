@@ -53,7 +53,7 @@ StageRunner::~StageRunner() {
     } catch (const Error&) {
       // A failed group throws at once, while queued work still uses the packets' and the layers' memory.
       const Milliseconds timeout = Access::cpu_group_of(group_).settings().timeout;
-      streams_.drain(deadline_after(std::min<Milliseconds>(timeout, std::chrono::minutes(5))));
+      streams_.drain(deadline_after(std::min(timeout, longest_closing_wait)));
       throw;
     }
     meter_.collect();

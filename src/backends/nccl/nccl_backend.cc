@@ -242,7 +242,7 @@ class NcclBackend final : public Backend {
   void finish_calls() {
     if (team_.failed() || watchdog_->has_landed(watchdog_->submitted())) return;
     try {
-      await_all(std::min<Milliseconds>(timeout_, std::chrono::minutes(5)));
+      await_all(std::min(timeout_, longest_closing_wait));
     } catch (const Error& error) {
       team_.plane()->logger().write(LogLevel::warn, error.what());
     }
