@@ -25,10 +25,13 @@ def decode_speed(report: Json) -> float:
     return float(report["decode"]["tokens_per_second"])
 
 
+def busy_seconds(report: Json) -> float:
+    return float(sum(stage["busy_seconds"] for stage in report["stages"]))
+
+
 def share_in_layers(report: Json) -> float:
     """What is left is the cost of the hand-offs, and a change in the machine's speed hardly moves it."""
-    busy = sum(stage["busy_seconds"] for stage in report["stages"])
-    return float(busy / (report["prompt"]["seconds"] + report["decode"]["seconds"]))
+    return float(busy_seconds(report) / (report["prompt"]["seconds"] + report["decode"]["seconds"]))
 
 
 def memory_in_use(report: Json) -> float:
@@ -53,14 +56,19 @@ def independent_speed(ours: Ours, cores: list[int], batch_size: int) -> float:
         return sum(pool.map(lambda core: decode_speed(ours.decode([core], sequences=batch_size)), cores))
 
 
-def measure_planning(ours: Ours, cores: list[int]) -> Iterator[tuple[str, float]]:
-    """Two sequences keep both stages at work."""
-    for plan in ("auto", "even", "even", "auto"):
-        report = ours.decode(cores, "--stages", "2", "--plan", plan, sequences=2)
-        yield f"decode: 2 stages, --plan {plan}", decode_speed(report)
+def measure_planning(ours: Ours, cores: list[int], size: int) -> Iterator[tuple[str, float]]:
+    """Two micro-batches keep both stages at work. The gain is about as large as the noise, so this takes
+    four pairs."""
+    case = f"micro-batches of {size}"
+    for plan in ("auto", "even", "even", "auto") * 2:
+        report = ours.decode(cores, "--stages", "2", "--plan", plan, sequences=2 * size)
+        yield f"decode: --plan {plan}, {case}", decode_speed(report)
+        # The work is the same, so this grows only where stages that run at once slow each other.
+        yield f"ms: both stages' time in layers, --plan {plan}, {case}", 1000 * busy_seconds(report)
         if plan == "auto":
-            yield "ms: predicted step", 1000 * report["predicted_step_seconds"]
-            yield "ms: measured step", 1000 * report["step_seconds"]
+            yield f"ms: predicted step, {case}", 1000 * report["predicted_step_seconds"]
+            yield f"ms: measured step, {case}", 1000 * report["step_seconds"]
+        if plan == "auto" and size == 1:
             yield "ms: planning", 1000 * report["planning_seconds"]
             yield "ms: decoding after it", 1000 * report["decode"]["seconds"]
             yield "MB: peak less idle, --plan auto", memory_in_use(report)
@@ -80,9 +88,13 @@ def measure_round(
     yield "GB/s: memory read by 2 threads", ours.read_bandwidth(cores) / 1e9
     for pipeline in pipelines:
         size = pipeline.batch_size
-        yield f"decode: 2 stages, micro-batches of {size}", pipeline.speed(ours, cores)
-        yield f"decode: 2 independent runs, batches of {size}", independent_speed(ours, cores, size)
-    yield from measure_planning(ours, cores)
+        # A virtual machine's cores share a memory link in some spells and not in others.
+        for is_pipelined in (True, False, False, True) * 2:
+            if is_pipelined:
+                yield f"decode: 2 stages, micro-batches of {size}", pipeline.speed(ours, cores)
+            else:
+                yield f"decode: 2 independent runs, batches of {size}", independent_speed(ours, cores, size)
+        yield from measure_planning(ours, cores, size)
     # The target here is close, so neither a drift nor a faster core may favour one side. Two cores of a
     # virtual machine can differ by a quarter, and 2 stages do half of their work on each.
     order = (cores[:1], cores, cores, cores[1:])
@@ -97,6 +109,7 @@ def measure_round(
 def ratios(samples: dict[str, list[float]]) -> list[Json]:
     """Each compares a figure of ours with the best of those whose names start as given."""
     medians = {name: statistics.median(values) for name, values in samples.items()}
+    in_layers = "ms: both stages' time in layers"
     comparisons = [
         ("decode: 1 stage, 2 threads", "decode: llama.cpp", 1.0, None),
         ("prompt: 1 stage, 2 threads", "prompt: llama.cpp", 0.8, None),
@@ -113,8 +126,15 @@ def ratios(samples: dict[str, list[float]]) -> list[Json]:
         ("decode: one stream, 2 stages of 1 thread", "decode: one stream, 1 stage", 0.97, None),
         ("%: one stream's time in layers, 2 stages", "%: one stream's time in layers, 1 stage", None, None),
         ("MB: peak less idle, 2 stages", "MB: peak less idle, 1 stage", None, 0.6),
-        ("decode: 2 stages, --plan auto", "decode: 2 stages, --plan even", 1.12, None),
-        ("ms: predicted step", "ms: measured step", 0.9, 1.1),
+        *(
+            (f"{ours}, micro-batches of {size}", f"{baseline}, micro-batches of {size}", least, most)
+            for size in BATCH_SIZES
+            for ours, baseline, least, most in (
+                ("decode: --plan auto", "decode: --plan even", 1.12, None),
+                (f"{in_layers}, --plan auto", f"{in_layers}, --plan even", None, None),
+                ("ms: predicted step", "ms: measured step", 0.9, 1.1),
+            )
+        ),
         ("ms: planning", "ms: decoding after it", None, None),
         ("MB: peak less idle, --plan auto", "MB: peak less idle, 1 stage", None, 0.6),
     ]
@@ -123,7 +143,9 @@ def ratios(samples: dict[str, list[float]]) -> list[Json]:
         if baselines := [other for other in medians if other.startswith(start)]:
             baseline = max(baselines, key=medians.__getitem__)
             # Samples taken side by side share whatever else was slowing the machine.
-            ratio = statistics.median(a / b for a, b in zip(samples[name], samples[baseline], strict=True))
+            repeats = len(samples[name]) // len(samples[baseline])
+            beside = [value for value in samples[baseline] for _ in range(repeats)]
+            ratio = statistics.median(a / b for a, b in zip(samples[name], beside, strict=True))
             rows.append(
                 {
                     "name": name,
