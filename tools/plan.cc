@@ -174,9 +174,9 @@ void write_plan_file(const std::string& path, std::string_view text) {
 
 void check_split_fits(const PlanReport& report) {
   for (std::size_t stage = 0; stage < report.request.stages.size(); ++stage) {
+    if (report.choice.prediction.stages[stage].fits) continue;
     const double need = report.choice.prediction.stages[stage].memory;
     const double limit = report.request.stages[stage].memory_limit.value_or(need);
-    if (need <= limit * (1 + 1e-8)) continue;
     detail::throw_error(ErrorCode::unavailable,
                         "this split does not fit: stage {} needs at least {} MB, and its limit is {} MB",
                         stage, detail::format_figure(need), detail::format_figure(limit));

@@ -47,6 +47,8 @@ struct StagePrediction {
   double bubble = 0;
   /// At its peak.
   double memory = 0;
+  /// Whether that is within the stage's limit, allowing for rounding.
+  bool fits = true;
 };
 
 struct Prediction {
@@ -68,13 +70,13 @@ struct PlanChoice {
 /// `unavailable`, naming the stage that is short and the least memory that would do.
 PlanChoice choose_plan(const LayerCosts& costs, const PlanRequest& request);
 
-/// Makes a plan of a given split, shaped like Plan::layers, with the least recompute that fits. If none does,
-/// it has the most, and the prediction shows the stages that are over their limits. Its lower bound is 0.
+/// Like choose_plan(), but keeps a split that is shaped like Plan::layers, and so gives no lower bound. If
+/// some stage cannot fit, every stage gets the least memory that recompute allows; see StagePrediction::fits.
 PlanChoice complete_split(const LayerCosts& costs, const PlanRequest& request,
                           const std::vector<std::vector<int>>& layers);
 
 /// Times the steps that a Pipeline would take. `stages` is empty or has an entry for each of the plan's.
-/// Memory is reported, and not held to the limits.
+/// A stage that is over its memory limit is reported, and is no error.
 Prediction simulate(const LayerCosts& costs, const Plan& plan, const std::vector<StageHardware>& stages = {},
                     Objective objective = Objective::throughput);
 
@@ -88,11 +90,12 @@ enum class Framework { vllm, mindformers };
 struct ExportedPlan {
   /// Whole lines: a variable for vLLM, and YAML for MindFormers.
   std::string text{};
-  /// Where the framework cannot do just what the plan says.
+  /// Where those settings only come close to the plan.
   std::vector<std::string> notes{};
 };
 
-/// The plan as another framework's settings. Throws `invalid_argument` if that cannot run its split.
+/// The split, and for MindFormers the recompute, as that framework's settings. Throws `invalid_argument` if
+/// the plan is invalid, or the framework cannot run its split.
 ExportedPlan export_plan(const Plan& plan, Framework framework);
 
 }  // namespace collectives::pipeline

@@ -2,6 +2,8 @@
 // part c * stages + s of the model.
 #pragma once
 
+#include <collectives/planner.h>
+
 #include <array>
 #include <limits>
 #include <vector>
@@ -11,6 +13,11 @@ namespace collectives::detail {
 inline constexpr double unbounded = std::numeric_limits<double>::infinity();
 /// Figures that differ by less than this share are equal, but for the order in which they were added up.
 inline constexpr double planning_tolerance = 1e-9;
+
+/// The most memory that counts as within the stage's limit.
+inline double tolerant_limit(const pipeline::StageHardware& stage) {
+  return stage.memory_limit.value_or(unbounded) * (1 + 2 * planning_tolerance);
+}
 
 /// What a part asks of its stage for one micro-batch.
 struct PartLoad {

@@ -29,6 +29,7 @@ Prediction simulate(const LayerCosts& costs, const Plan& plan, const std::vector
     const double busy = plan.micro_batches * (stage.forward_time + stage.backward_time);
     if (prediction.step_time > 0) stage.bubble = std::max(1 - busy / prediction.step_time, 0.0);
     stage.memory = simulator.peak_memory(index, loads);
+    stage.fits = stage.memory <= detail::tolerant_limit(request.stages[index]);
   }
   return prediction;
 }

@@ -29,7 +29,7 @@ SplitSpace::SplitSpace(SearchGoal goal, const pipeline::PlanRequest& request, co
   }
   for (const pipeline::StageHardware& stage : request.stages) {
     const double limit = stage.memory_limit.value_or(unbounded);
-    limits_.push_back(limit * (1 + 2 * planning_tolerance));
+    limits_.push_back(tolerant_limit(stage));
     handicaps_.push_back(stage.memory_limit ? least_limit_ - limit : -unbounded);
   }
   for (const BodyLayer& layer : table.body()) {

@@ -17,6 +17,7 @@ void expect_allowed_and_as_predicted(const Problem& problem, const PlanChoice& c
   EXPECT_LE(outcome.excess, 0);
   for (std::size_t stage = 0; stage < outcome.memory.size(); ++stage) {
     EXPECT_PRED2(close, choice.prediction.stages[stage].memory, outcome.memory[stage]);
+    EXPECT_TRUE(choice.prediction.stages[stage].fits);
   }
 }
 
@@ -148,6 +149,8 @@ TEST(Partitioner, CompletesAndExportsAGivenSplit) {
   const PlanChoice choice = complete_split(costs, request, {{4}, {1}});
   EXPECT_PRED2(close, choice.prediction.step_time, 8);
   EXPECT_PRED2(close, choice.prediction.stages[0].memory, 40);
+  EXPECT_FALSE(choice.prediction.stages[0].fits);
+  EXPECT_TRUE(choice.prediction.stages[1].fits);
   EXPECT_PRED2(close, choice.even_step_time.value_or(0), 6);
   EXPECT_EQ(export_plan(choice.plan, Framework::vllm).text, "VLLM_PP_LAYER_PARTITION=4,1\n");
 

@@ -30,42 +30,57 @@ bool lies_in_overhead(const LabelTable& names, const Label& label) {
          (label.is_scope && (updates_weights(label) || has_ancestor(names, label, updates_weights)));
 }
 
-/// In nn.Sequential(nn.Sequential(...), ...) the list and its blocks have one class, so the outermost match
-/// would be the whole model. Such a list, and whatever of its class is beside it, gets another name.
-void set_sequential_list_apart(LabelTable& names) {
-  const auto is_sequential = [&](const Label& label) {
-    return label.is_module && label.calls > 0 && names.family_of(label).name == "Sequential";
-  };
-  std::map<LabelId, int> blocks_in;
+bool is_sequential(const LabelTable& names, const Label& label) {
+  return label.is_module && label.calls > 0 && names.family_of(label).name == "Sequential";
+}
+
+/// The one Sequential that lists others and takes most of their time. Several of those would be the blocks.
+const Label* find_sequential_list(const LabelTable& names) {
+  const auto sequential = [&](const Label& label) { return is_sequential(names, label); };
+  std::map<const Label*, int> blocks_in;
   double total = 0;
   for (const Label& label : names.labels) {
-    if (!is_sequential(label)) continue;
-    if (!has_ancestor(names, label, is_sequential)) total += label.time;
-    if (label.parent != no_label && is_sequential(names.labels[label.parent])) ++blocks_in[label.parent];
+    if (!sequential(label)) continue;
+    if (!has_ancestor(names, label, sequential)) total += label.time;
+    if (label.parent != no_label && sequential(names.labels[label.parent]))
+      ++blocks_in[&names.labels[label.parent]];
   }
-  // One of many alike is itself a block.
-  const auto list = std::ranges::find_if(blocks_in, [&](const auto& entry) {
-    const Label& holder = names.labels[entry.first];
-    return entry.second > 1 && 2 * holder.time > total && !has_ancestor(names, holder, is_sequential);
-  });
-  if (list == blocks_in.end()) return;
+  std::erase_if(blocks_in, [](const auto& entry) { return entry.second < 2; });
+  std::vector<const Label*> lists;
+  for (const auto& [holder, blocks] : blocks_in) {
+    if (!has_ancestor(names, *holder, [&](const Label& above) { return blocks_in.contains(&above); }))
+      lists.push_back(holder);
+  }
+  return lists.size() == 1 && 2 * lists[0]->time > total ? lists[0] : nullptr;
+}
 
-  const LabelId above = names.labels[list->first].parent;
+/// In nn.Sequential(nn.Sequential(...), ...) the list and its blocks have one class, so the outermost match
+/// would be the whole model. Those that are not inside the list get another name, and its blocks count from
+/// 0.
+void set_sequential_list_apart(LabelTable& names) {
+  const Label* const list = find_sequential_list(names);
+  if (list == nullptr) return;
   const auto outer = static_cast<std::uint32_t>(names.families.size());
-  names.families.push_back({.name = "outer Sequential", .is_end = true});
+  const std::string& name =
+      names.families.emplace_back(Family{.name = "outer Sequential", .is_end = true}).name;
+  const std::span wanted = names.wanted();
+  const auto asked_for = std::ranges::find(wanted, name, &WantedName::name);
   std::multimap<std::pair<bool, Nanos>, Label*> blocks_first;
   for (Label& label : names.labels) {
-    if (!is_sequential(label) || label.parent != above) continue;
+    if (!is_sequential(names, label)) continue;
+    if (has_ancestor(names, label, [&](const Label& above) { return &above == list; })) {
+      blocks_first.emplace(std::pair(&names.labels[label.parent] != list, label.first), &label);
+      continue;
+    }
     label.family = outer;
-    if (label.wanted >= 0 && names.wanted()[label.wanted].name.ends_with("Sequential") &&
-        names.wanted()[label.wanted].kind == LayerKind::body) {
+    if (label.wanted >= 0 && wanted[label.wanted].kind == LayerKind::body &&
+        wanted[label.wanted].name.ends_with("Sequential")) {
       label.wanted = -1;
     }
-  }
-  for (Label& label : names.labels) {
-    if (!is_sequential(label)) continue;
-    const bool is_block = label.parent != no_label && names.labels[label.parent].family == outer;
-    blocks_first.emplace(std::pair(!is_block, label.first), &label);
+    const bool holds_blocks =
+        &label == list || has_ancestor(names, *list, [&](const Label& above) { return &above == &label; });
+    if (label.wanted < 0 && asked_for != wanted.end() && !holds_blocks)
+      label.wanted = static_cast<int>(asked_for - wanted.begin());
   }
   for (std::int32_t number = 0; const auto& [order, label] : blocks_first) label->index = number++;
 }

@@ -32,7 +32,8 @@ std::pair<std::int64_t, std::int64_t> most_common(const std::map<std::int64_t, s
 /// body layers those hit is chance, so all are stretched alike. `whole` has the layers' means with outliers.
 void count_stalls(RankCosts& rank, const std::vector<MeasuredLayer>& whole) {
   const std::optional<double> share = rank.stalled_share();
-  if (!share) return;
+  // Fewer may be a passing disturbance, which says nothing about the next run.
+  if (!share || rank.outliers < 8) return;
   const auto body_time = [](const std::vector<MeasuredLayer>& layers) {
     double sum = 0;
     for (const MeasuredLayer& layer : layers) {
@@ -206,7 +207,12 @@ std::vector<RankCosts> RecordedSpans::measure(std::span<const WantedName> wanted
       rank.layers.push_back(timed_by([&](const std::vector<double>& pass) { return rank.average(pass); }));
       with_outliers.push_back(timed_by(mean_in_ms));
     }
-    count_stalls(rank, with_outliers);
+    // Otherwise the long calls may just be larger micro-batches.
+    const auto is_usual = [&, &loads = process.loads](const Trip& trip) {
+      const auto load = loads.find(trip);
+      return load != loads.end() && static_cast<double>(load->second.bytes) == carried;
+    };
+    if (std::ranges::all_of(trips, is_usual)) count_stalls(rank, with_outliers);
     if (has_device && process.stage_passes > 2 * std::ssize(first_calls[0][0])) {
       rank.notes.emplace_back(
           "Most micro-batches have no layer spans, as happens inside CUDA graphs. The costs are those of the "

@@ -46,23 +46,43 @@ TEST(PyTorchTrace, FindsTheLayersItselfInAnyOrderOfEvents) {
   EXPECT_TRUE(analysis.clock == TraceClock::host);
 }
 
-TEST(PyTorchTrace, TellsSequentialBlocksFromTheSequentialThatListsThem) {
+/// Blocks of 100, 101 and so on from time 100, which each hold two more of their class.
+TestTrace sequential_blocks(int blocks, int first_number) {
   TestTrace trace;
   trace.module("Net_0", 0, 1000);
-  trace.module("Embedding_0", 1, 10);
-  trace.module("Sequential_0", 20, 700);
-  for (int block = 0; block < 3; ++block) {
-    const double start = 21 + 200 * block;
-    trace.module(fmt::format("Sequential_{}", 1 + 3 * block), start, 100 + block);
-    trace.module(fmt::format("Sequential_{}", 2 + 3 * block), start + 1, 40);
-    trace.module(fmt::format("Sequential_{}", 3 + 3 * block), start + 50, 40);
+  for (int block = 0, number = first_number; block < blocks; ++block) {
+    const double start = 100 + 200 * block;
+    trace.module(fmt::format("Sequential_{}", number++), start, 100 + block);
+    for (const double inside : {1, 50})
+      trace.module(fmt::format("Sequential_{}", number++), start + inside, 40);
   }
-  trace.module("Sequential_10", 800, 50);
-  for (const pipeline::AnalysisOptions& options : {pipeline::AnalysisOptions(), {.layers = {"Sequential"}}}) {
+  return trace;
+}
+
+TEST(PyTorchTrace, TellsSequentialBlocksFromTheSequentialThatListsThem) {
+  TestTrace trace = sequential_blocks(3, 2);
+  trace.module("Stem_0", 10, 30);
+  trace.module("Sequential_0", 11, 20);
+  trace.module("Sequential_1", 90, 700);
+  trace.module("Sequential_11", 800, 50);
+  const auto expect_blocks = [&](const pipeline::AnalysisOptions& options) {
     const auto analysis = analyze_texts({trace.text()}, options);
-    expect_costs(analysis, "head Embedding 10; body Sequential 100 101 102; tail outer Sequential 50");
+    expect_costs(analysis, "head Stem 30; body Sequential 100 101 102; tail outer Sequential 50");
     EXPECT_EQ(fmt::format("{}", fmt::join(analysis.notes, "")).find("missing"), std::string::npos);
-  }
+  };
+  expect_blocks({});
+  expect_blocks({.layers = {"Sequential"}});
+  expect_blocks({.head = {"Stem"}, .tail = {"outer Sequential"}});
+
+  TestTrace wrapped = sequential_blocks(3, 2);
+  wrapped.module("Sequential_0", 5, 900);
+  wrapped.module("Embedding_0", 10, 30);
+  wrapped.module("Sequential_1", 90, 700);
+  expect_costs(analyze_texts({wrapped.text()}), "head Embedding 30; body Sequential 100 101 102");
+}
+
+TEST(PyTorchTrace, TakesSequentialsThatAreAlikeAsBlocksWhateverTheyHold) {
+  expect_costs(analyze_texts({sequential_blocks(2, 0).text()}), "body Sequential 100 101");
 }
 
 TEST(PyTorchTrace, TakesNamesFromFlagsOrAFile) {

@@ -59,13 +59,14 @@ TEST(PipelineTrace, TellsASlowStageFromSlowLayersAlsoInOneFile) {
 
 TEST(PipelineTrace, CountsTheStallsOfAStageThatSharesItsCoreButNotARareOne) {
   // Stage 1 stands still for 20 times a layer's length, once in `period` of its layer 3's calls.
-  const auto analyze = [](int period) {
+  const auto analyze = [](int period, bool shows_sizes = true) {
     StageTrace out{1};
     for (out.step = 0; out.step < 42; ++out.step) {
       const bool stalls = out.step % period == 2;
       out.layer("forward", 3, stalls ? 210 : 10);
       out.layer("forward", 4, 10);
       out.layer("forward", 5, 30);
+      if (shows_sizes) out.add("transfer", "recv activations", 1, R"("bytes":64)");
     }
     return analyze_texts({generation(0, 0, 42).trace.text(0), out.trace.text(1)});
   };
@@ -76,10 +77,13 @@ TEST(PipelineTrace, CountsTheStallsOfAStageThatSharesItsCoreButNotARareOne) {
   expect_note(shared, "Stalls took 47% of stage 1's time");
   EXPECT_EQ(shared.outliers, 0);
 
-  const auto disturbed = analyze(100);
-  EXPECT_TRUE(disturbed.costs.stage_speeds.empty());
-  expect_costs(disturbed, "head my head 10; body my body 10 10 10 10; tail my tail 30");
-  EXPECT_EQ(disturbed.outliers, 1);
+  // A few stalls may pass, and calls of unknown sizes may be prompts.
+  for (const auto& [analysis, outliers] :
+       {std::pair(analyze(100), 1), {analyze(10), 4}, {analyze(5, false), 8}}) {
+    EXPECT_TRUE(analysis.costs.stage_speeds.empty());
+    expect_costs(analysis, "head my head 10; body my body 10 10 10 10; tail my tail 30");
+    EXPECT_EQ(analysis.outliers, outliers);
+  }
 }
 
 TEST(PipelineTrace, FindsASlowStageAlthoughAFewLayersStandOut) {
