@@ -63,16 +63,18 @@ constexpr std::size_t network_share_bytes(int ranks) {
 /// A point-to-point message up to this size is sent before its receive is posted.
 inline constexpr std::size_t eager_bytes = 64 * kib;
 
-/// What a host reduces before its partial result crosses the network.
-inline constexpr std::size_t two_level_chunk_bytes = 2 * mib;
+/// What a host reduces before its partial result crosses the network. For two hosts on one EPYC, 1 MiB was
+/// about 1.2 times as fast as 512 KiB or 2 MiB. More hosts cut a chunk into more messages, so theirs is
+/// larger.
+constexpr std::size_t two_level_chunk_bytes(int hosts) { return hosts <= 2 ? 1 * mib : 2 * mib; }
 
 /// Every boundary above, for a whole buffer or for one rank's block, so that tests can straddle them.
 inline std::vector<std::size_t> size_boundaries(int ranks) {
   std::vector<std::size_t> sizes = {
-      shm_inline_bytes(ranks),   shm_chunk_bytes(ranks),     shm_share_bytes(ranks),
-      shm_ring_bytes(ranks) / 4, shm_ring_bytes(ranks),      network_inline_bytes(ranks),
-      network_chunk_bytes,       network_share_bytes(ranks), eager_bytes,
-      two_level_chunk_bytes,     least_given_back_bytes};
+      shm_inline_bytes(ranks),   shm_chunk_bytes(ranks),       shm_share_bytes(ranks),
+      shm_ring_bytes(ranks) / 4, shm_ring_bytes(ranks),        network_inline_bytes(ranks),
+      network_chunk_bytes,       network_share_bytes(ranks),   eager_bytes,
+      two_level_chunk_bytes(2),  two_level_chunk_bytes(ranks), least_given_back_bytes};
   std::ranges::sort(sizes);
   sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
   return sizes;

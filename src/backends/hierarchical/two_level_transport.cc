@@ -14,6 +14,7 @@ TwoLevelTransport::TwoLevelTransport(Roster roster, Hosts hosts, const Segment& 
       hosts_(std::move(hosts)),
       host_(hosts_.of[rank()]),
       inline_limit_(network_inline_bytes(hosts_.count())),
+      chunk_bytes_(two_level_chunk_bytes(hosts_.count())),
       mesh_(mesh),
       local_(segment, team),
       local_to_(neighbours().size()),
@@ -36,7 +37,7 @@ TwoLevelTransport::Stages TwoLevelTransport::stages_of(const Reduction& reductio
 }
 
 MutableBytes TwoLevelTransport::scratch(std::size_t bytes) {
-  if (!scratch_) scratch_ = std::make_unique_for_overwrite<std::byte[]>(two_level_chunk_bytes);
+  if (!scratch_) scratch_ = std::make_unique_for_overwrite<std::byte[]>(chunk_bytes_);
   return {scratch_.get(), bytes};
 }
 
@@ -76,9 +77,9 @@ void TwoLevelTransport::reduce(const Reduction& reduction, Bytes in, MutableByte
   const Stages stages = stages_of(reduction);
   const int root_host = root == everyone ? everyone : hosts_.of[root];
   const bool host_wants = root == everyone || root_host == host_;
-  for (std::size_t offset = 0; offset < in.size(); offset += two_level_chunk_bytes) {
-    const Bytes chunk = slice(in, offset, two_level_chunk_bytes);
-    const MutableBytes result = slice(out, offset, two_level_chunk_bytes);
+  for (std::size_t offset = 0; offset < in.size(); offset += chunk_bytes_) {
+    const Bytes chunk = slice(in, offset, chunk_bytes_);
+    const MutableBytes result = slice(out, offset, chunk_bytes_);
     MutableBytes partial;
     if (leaders_) partial = result.empty() ? scratch(chunk.size()) : result;
     local_.reduce(stages.inside, chunk, partial, 0, watch);
@@ -98,7 +99,7 @@ void TwoLevelTransport::reduce(const Reduction& reduction, Bytes in, MutableByte
 void TwoLevelTransport::reduce_scatter(const Reduction& reduction, std::span<const Bytes> blocks,
                                        MutableBytes out, Watch& watch) {
   const Stages stages = stages_of(reduction);
-  const std::size_t step = round_down(two_level_chunk_bytes / blocks.size(), sizeof(std::uint64_t));
+  const std::size_t step = round_down(chunk_bytes_ / blocks.size(), sizeof(std::uint64_t));
   std::vector<Bytes> by_host(hosts_.ranks.size());
   for (std::size_t offset = 0, end = longest(blocks); offset < end; offset += step) {
     std::byte* const start = scratch(0).data();
@@ -125,9 +126,9 @@ void TwoLevelTransport::reduce_scatter(const Reduction& reduction, std::span<con
 
 void TwoLevelTransport::broadcast(Bytes in, MutableBytes out, int root, Watch& watch) {
   const int root_host = hosts_.of[root];
-  for (std::size_t offset = 0; offset < in.size() + out.size(); offset += two_level_chunk_bytes) {
-    const Bytes given = slice(in, offset, two_level_chunk_bytes);
-    const MutableBytes wanted = slice(out, offset, two_level_chunk_bytes);
+  for (std::size_t offset = 0; offset < in.size() + out.size(); offset += chunk_bytes_) {
+    const Bytes given = slice(in, offset, chunk_bytes_);
+    const MutableBytes wanted = slice(out, offset, chunk_bytes_);
     if (host_ == root_host) {
       local_.broadcast(given, wanted, hosts_.index_of[root], watch);
       if (leaders_) leaders_->broadcast(rank() == root ? given : wanted, {}, root_host, watch);

@@ -40,6 +40,7 @@ class TwoLevelTransport final : public Transport {
   int host_;
   std::size_t largest_host_ = 0;
   std::size_t inline_limit_;
+  std::size_t chunk_bytes_;
   Mesh& mesh_;
   ShmTransport local_;
   std::optional<NetworkTransport> leaders_;  // on leaders
