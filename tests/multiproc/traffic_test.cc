@@ -8,6 +8,7 @@
 #include <numeric>
 #include <thread>
 
+#include "backends/cpu/tuning.h"
 #include "groups/group.h"
 
 namespace collectives {
@@ -152,6 +153,22 @@ TEST(SharedMemory, IsReadWhereItLies) {
       const std::span<std::int32_t> in = allocate_blocks(world, memory);
       EXPECT_EQ(std::ranges::count(in, 0), std::ssize(in));
       EXPECT_LT(check_collectives(world, in), block * sizeof(std::int32_t));
+    });
+  }
+}
+
+TEST(SharedMemory, ReducesInPlaceWhatIsTooLargeForTheCache) {
+  for (const int ranks : {2, 3}) {
+    testing::run_ranks(ranks, [ranks] {
+      GroupCoordinator world = init({.device = Device::cpu()});
+      const SharedMemory memory = world.allocate_shared(detail::past_cache_bytes + 1000);
+      const std::span data = memory.as<std::int32_t>().subspan(world.rank(), memory.size_bytes() / 4 - 3);
+      for (std::size_t index = 0; index < data.size(); ++index) data[index] = value_at(world.rank(), index);
+      world.all_reduce(data);
+      std::size_t wrong = 0;
+      for (std::size_t index = 0; index < data.size(); ++index)
+        wrong += data[index] != value_at(0, index) * ranks + ranks * (ranks - 1) / 2 ? 1 : 0;
+      EXPECT_EQ(wrong, 0);
     });
   }
 }

@@ -37,8 +37,8 @@ constexpr std::size_t shm_share_bytes(int ranks) {
 /// For less than this, give_back_lines() gained nothing.
 inline constexpr std::size_t least_given_back_bytes = 256;
 
-/// An output of this size or more is written past the cache, unless it is also the input. On an EPYC
-/// with 32 MiB of cache that made an allreduce of 8 to 32 MiB 1.3 times as fast.
+/// An output of this size or more is written past the cache, unless it is also an input that this rank
+/// stages. On an EPYC with 32 MiB of cache that made an allreduce of 8 to 32 MiB 1.3 times as fast.
 inline constexpr std::size_t past_cache_bytes = 8 * mib;
 
 /// The ring that carries one rank's point-to-point messages to another.

@@ -230,10 +230,10 @@ void ShmTransport::reduce_and_deliver(const Reduction& reduction, Bytes own, Fro
 }
 
 void ShmTransport::reduce(const Reduction& reduction, Bytes in, MutableBytes out, int root, Watch& watch) {
-  past_cache_ = out.size() >= past_cache_bytes && out.data() != in.data();
-  if (!open_views([&](int) { return in; }, watch) && size() <= 2) {
-    return reduce_pair(reduction, in, out, root, watch);
-  }
+  const bool direct = open_views([&](int) { return in; }, watch);
+  // An input that is read where it lies ends up in the readers' caches, and not in this one.
+  past_cache_ = out.size() >= past_cache_bytes && (direct || out.data() != in.data());
+  if (!direct && size() <= 2) return reduce_pair(reduction, in, out, root, watch);
   reduce_shares(reduction, in, out, watch);
 }
 
