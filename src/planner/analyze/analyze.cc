@@ -227,12 +227,11 @@ class TraceAnalyzer {
 
   /// A rank that shares its core is slow, but only in the calls that were interrupted.
   void note_busy_rank(const std::vector<RankCosts>& ranks) {
-    const auto lost_share = [](const RankCosts& rank) { return rank.stalled_share().value_or(0); };
-    const RankCosts& worst = *std::ranges::max_element(ranks, {}, lost_share);
-    if (!worst.stalled_share()) return;
+    const RankCosts& worst = *std::ranges::max_element(ranks, {}, &RankCosts::stalled_share);
+    if (worst.stalled_share() == 0) return;
     result_.notes.push_back(fmt::format(
         "Outliers took {:.0f}% of the time in {}, so that rank is slower than its costs say. Was it busy?",
-        100 * lost_share(worst), worst.path));
+        100 * worst.stalled_share(), worst.path));
   }
 
   std::string describe_analysis() const {

@@ -33,10 +33,10 @@ double RankCosts::average(std::vector<double> times) {
   return mean_in_ms(times);
 }
 
-std::optional<double> RankCosts::stalled_share() const {
-  if (outliers < 2 || 50 * outliers < samples) return {};
+double RankCosts::stalled_share() const {
+  if (outliers < 2 || 50 * outliers < samples) return 0;
   const double share = outlier_time / (outlier_time + sample_time);
-  return share >= 0.1 ? std::optional(share) : std::nullopt;
+  return share >= 0.1 ? share : 0;
 }
 
 }  // namespace collectives::detail

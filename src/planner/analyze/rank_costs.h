@@ -46,7 +46,8 @@ struct RankCosts {
   /// The mean in ms of `times`, which are in ns and not empty, without the outliers. Counts both.
   double average(std::vector<double> times);
   /// The share of its time that went to outliers, if they are as common and costly as on a shared core.
-  std::optional<double> stalled_share() const;
+  /// Otherwise 0.
+  double stalled_share() const;
 };
 
 /// How many of so many steps are dropped.

@@ -31,9 +31,9 @@ std::pair<std::int64_t, std::int64_t> most_common(const std::map<std::int64_t, s
 /// A stage that shares its core is slow, though only in the calls that were interrupted. Which of its many
 /// body layers those hit is chance, so all are stretched alike. `whole` has the layers' means with outliers.
 void count_stalls(RankCosts& rank, const std::vector<MeasuredLayer>& whole) {
-  const std::optional<double> share = rank.stalled_share();
+  const double share = rank.stalled_share();
   // Fewer may be a passing disturbance, which says nothing about the next run.
-  if (!share || rank.outliers < 8) return;
+  if (share == 0 || rank.outliers < 8) return;
   const auto body_time = [](const std::vector<MeasuredLayer>& layers) {
     double sum = 0;
     for (const MeasuredLayer& layer : layers) {
@@ -42,15 +42,18 @@ void count_stalls(RankCosts& rank, const std::vector<MeasuredLayer>& whole) {
     return sum;
   };
   const double stretch = body_time(rank.layers) > 0 ? body_time(whole) / body_time(rank.layers) : 1;
-  for (std::size_t index = 0; MeasuredLayer & layer : rank.layers) {
-    layer.forward *= stretch;
-    if (layer.backward) *layer.backward *= stretch;
-    if (layer.kind != pipeline::LayerKind::body) layer = whole[index];
-    ++index;
+  for (std::size_t index = 0; index < whole.size(); ++index) {
+    MeasuredLayer& layer = rank.layers[index];
+    if (layer.kind == pipeline::LayerKind::body) {
+      layer.forward *= stretch;
+      if (layer.backward) *layer.backward *= stretch;
+    } else {
+      layer = whole[index];
+    }
   }
   rank.notes.push_back(
       fmt::format("Stalls took {:.0f}% of stage {}'s time, as on a shared core. They count in its costs.",
-                  100 * *share, rank.stage.value_or(0)));
+                  100 * share, rank.stage.value_or(0)));
   rank.samples += std::exchange(rank.outliers, 0);
   rank.sample_time += std::exchange(rank.outlier_time, 0);
 }
