@@ -24,8 +24,8 @@ struct Access;
 
 /// The operations of a group. Every root and peer is a rank of this group.
 ///
-/// All ranks make the same collective calls in the same order, and one thread at a time submits to a
-/// group. A call on CPU buffers has finished when it returns; one on CUDA buffers is ordered on its
+/// All ranks make the same collective calls in the same order. A call is refused while another thread is in
+/// one. A call on CPU buffers has finished when it returns; one on CUDA buffers is ordered on its
 /// stream. Failures are thrown as Error. This is a shared handle: a copy is the same group.
 class Communicator {
  public:
@@ -69,7 +69,7 @@ class Communicator {
   /// The counts are elements per rank, packed in rank order.
   void all_to_all_v(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
                     std::span<const std::size_t> out_counts, const CallOptions& options = {});
-  /// Returns once every rank has called it.
+  /// Returns once every rank has called it, and has finished the earlier work on the stream that it names.
   void barrier(const CallOptions& options = {});
 
   /// Messages between two ranks with one tag arrive in order. A send may wait for its receive, which
@@ -93,7 +93,7 @@ class Communicator {
   SharedMemory allocate_shared(std::size_t bytes, const CallOptions& options = {});
 
   /// Runs `calls` on the group's worker thread, in submission order. A direct call first waits for
-  /// what is queued, so the group sees one order.
+  /// what is queued, so the group sees one order. The Work ends when the calls have, on the GPU too.
   Work async(std::function<void()> calls);
   /// Waits, with the deadline, for queued and stream-ordered work.
   void synchronize(const CallOptions& options = {});
@@ -102,7 +102,7 @@ class Communicator {
   /// Fails the group on every rank with ErrorCode::aborted. Any thread may call it.
   void abort() noexcept;
 
-  /// This rank's last 64 calls, oldest first; for a coordinator, those of its CPU group. Any thread may
+  /// This rank's last 64 calls, oldest first; for a coordinator, those of both its groups. Any thread may
   /// ask, also during a call and after a failure.
   std::vector<CallRecord> recent_calls() const;
   /// Names a stretch of the caller's own work in the trace. Without COLLECTIVES_TRACE it does nothing,

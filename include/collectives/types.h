@@ -105,7 +105,7 @@ class Stream {
 inline constexpr std::chrono::milliseconds no_timeout = std::chrono::milliseconds::max();
 
 struct CallOptions {
-  /// Orders a call on CUDA buffers. Calls on CPU buffers ignore it.
+  /// Orders a call on CUDA buffers, or a barrier. Calls on CPU buffers ignore it.
   Stream stream{};
   /// How long the call may go without progress. The default is the group's.
   std::optional<std::chrono::milliseconds> timeout{};

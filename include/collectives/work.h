@@ -10,16 +10,17 @@
 namespace collectives {
 
 namespace detail {
-class Completion;
+struct Operation;
 }
 
 /// An operation in flight. Its buffers belong to the library until it has finished.
-/// Dropping or overwriting an unfinished Work waits for it, and does not throw its error.
+/// Dropping or overwriting an unfinished Work waits for it. An error that no wait, test or callback has taken
+/// is then thrown by the group's next call, or logged if there is none.
 class [[nodiscard]] Work {
  public:
   /// Work that has already finished.
   Work() noexcept = default;
-  explicit Work(std::shared_ptr<detail::Completion> completion) noexcept;
+  explicit Work(std::shared_ptr<detail::Operation> operation) noexcept;
   Work(Work&& other) noexcept = default;
   Work& operator=(Work&& other) noexcept;
   ~Work();
@@ -33,11 +34,12 @@ class [[nodiscard]] Work {
   /// Whether the operation has finished. Never waits. Rethrows its error.
   bool test();
   /// Calls `callback` once, with the error or null, when the operation finishes: at once if it has,
-  /// and otherwise on the thread that finishes it. The callback must not wait for this group.
+  /// and otherwise on the thread that finishes it. Of the group's calls it may make isend, irecv and
+  /// async; the others could wait, and are refused.
   void on_completion(std::function<void(std::exception_ptr)> callback);
 
  private:
-  std::shared_ptr<detail::Completion> completion_;
+  std::shared_ptr<detail::Operation> operation_;
 };
 
 }  // namespace collectives

@@ -11,7 +11,8 @@ target_link_libraries(collectives_backends PUBLIC collectives_control collective
 
 if(TARGET collectives_nccl_headers)
   target_sources(collectives_backends PRIVATE
-    nccl/checker.cc nccl/communicator.cc nccl/library.cc nccl/nccl_backend.cc nccl/watchdog.cc)
+    nccl/checker.cc nccl/communicator.cc nccl/launch_gate.cc nccl/library.cc nccl/nccl_backend.cc
+    nccl/watchdog.cc)
   target_link_libraries(collectives_backends PRIVATE $<BUILD_INTERFACE:collectives_nccl_headers>)
 else()
   target_sources(collectives_backends PRIVATE nccl/absent.cc)

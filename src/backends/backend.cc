@@ -11,6 +11,7 @@
 #include "core/hash.h"
 #include "core/wire.h"
 #include "cuda/runtime.h"
+#include "rendezvous/host.h"
 
 namespace collectives::detail {
 namespace {
@@ -32,6 +33,8 @@ GpuDeviceReport describe_gpu(const Cuda& cuda, int index) {
 /// What a member tells the others about its device.
 struct DeviceFacts {
   std::string uuid{};
+  /// The machine and the PCI address, by which NCCL tells GPUs apart.
+  std::string card{};
   /// Where NCCL has been told that ranks may share a GPU, what tells them apart.
   std::string alias{};
   std::string bad_device{};
@@ -53,6 +56,9 @@ DeviceFacts own_facts(const BackendRequest& request, const Team& team) {
   const GpuDeviceReport gpu = describe_gpu(*found.cuda, index);
   if (!gpu.problem.empty()) return unusable(gpu.problem);
   DeviceFacts facts{.uuid = gpu.uuid};
+  // Asked for by name, NCCL decides for itself whether it takes two slices of a card.
+  if (request.kind == BackendKind::automatic)
+    facts.card = identify_self(team.plane()->config()).machine + found.cuda->properties(index).pci_address;
   if (request.kind == BackendKind::nccl) {
     const bool may_share = environment_variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
     facts.alias = may_share ? std::to_string(team.rank()) : environment_variable("NCCL_HOSTID").value_or("");
@@ -66,14 +72,15 @@ DeviceFacts own_facts(const BackendRequest& request, const Team& team) {
 std::vector<DeviceFacts> swap_facts(const DeviceFacts& mine, Watch& watch) {
   constexpr std::uint64_t topic = hash_text("device");
   Team& team = watch.team();
-  const std::string body = encode(mine.uuid, mine.alias, mine.bad_device, mine.no_nccl, mine.moved);
+  const std::string body =
+      encode(mine.uuid, mine.card, mine.alias, mine.bad_device, mine.no_nccl, mine.moved);
   for (int rank = 0; rank < team.size(); ++rank) team.send(rank, topic, body);
   std::vector<DeviceFacts> all;
   for (int rank = 0; rank < team.size(); ++rank) {
     const std::string theirs = rank == team.rank() ? body : team.receive(rank, topic, watch).body;
     WireReader reader(theirs);
     all.push_back({reader.get<std::string>(), reader.get<std::string>(), reader.get<std::string>(),
-                   reader.get<std::string>(), reader.get<char>()});
+                   reader.get<std::string>(), reader.get<std::string>(), reader.get<char>()});
   }
   return all;
 }
@@ -97,11 +104,14 @@ std::optional<Failure> find_problem(const Team& team, std::span<const DeviceFact
 std::optional<Failure> find_shared_gpu(const Team& team, std::span<const DeviceFacts> facts) {
   std::map<std::string, int> users;
   for (int rank = 0; rank < team.size(); ++rank) {
-    const auto [user, is_new] = users.try_emplace(facts[rank].uuid + facts[rank].alias, rank);
+    const DeviceFacts& gpu = facts[rank];
+    const auto [user, is_new] = users.try_emplace(gpu.card.empty() ? gpu.uuid + gpu.alias : gpu.card, rank);
     if (is_new) continue;
-    return Failure{.code = ErrorCode::unavailable,
-                   .cause = fmt::format("{} and {} share {}", describe_member(team, user->second),
-                                        describe_member(team, rank), facts[rank].uuid)};
+    const bool is_sliced = facts[user->second].uuid != gpu.uuid;
+    return Failure{
+        .code = ErrorCode::unavailable,
+        .cause = fmt::format("{} and {} share {}", describe_member(team, user->second),
+                             describe_member(team, rank), is_sliced ? "a card, in MIG slices" : gpu.uuid)};
   }
   return std::nullopt;
 }

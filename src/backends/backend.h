@@ -36,12 +36,16 @@ class Backend {
 
   virtual std::string_view name() const noexcept = 0;
   virtual bool supports_capture() const noexcept { return false; }
+  /// Whether a call on `stream` would be captured.
+  virtual bool would_capture(Stream /*stream*/) const { return false; }
 
   /// Runs a collective, and compares the ranks' signatures (Watch::call()).
   virtual void run(const Op& op, Stream stream, Watch& watch) = 0;
   virtual void exchange(std::span<const Transfer> transfers, Stream stream, Watch& watch) = 0;
   /// Starts a transfer and does not wait for it. The backend outlives the result.
   virtual std::shared_ptr<Completion> post(const Transfer& transfer, Stream stream, Watch& watch) = 0;
+  /// The end of the last run() or exchange(), if that is still on its stream.
+  virtual std::shared_ptr<Completion> follow_last_call(const Watch& /*watch*/) { return nullptr; }
   /// Waits for the calls that were ordered on streams, and for all that is on `stream`.
   virtual void synchronize(std::optional<Stream> /*stream*/, Watch& /*watch*/) {}
 

@@ -1,43 +1,27 @@
 #include "core/completion.h"
 
-#include <collectives/work.h>
+#include <utility>
 
 #include "core/errors.h"
 #include "core/log.h"
 
-namespace collectives {
-namespace detail {
+namespace collectives::detail {
 namespace {
 
 void call(const Completion::Callback& callback, const std::exception_ptr& error) noexcept {
   try {
     callback(error);
   } catch (...) {
-    Logger().write(LogLevel::warn, "a completion callback threw an exception, which is ignored");
+    Logger().write(LogLevel::error, "a completion callback threw: " + message_of(std::current_exception()));
   }
 }
 
 /// The operation whose callbacks this thread is running. They may use or drop its Work.
 thread_local const Completion* finishing = nullptr;
 
-bool settle(const std::shared_ptr<Completion>& completion, TimePoint until) {
-  if (!completion) return true;
-  if (completion->in_forked_child()) throw_invalid("a forked child cannot use its parent's Work");
-  if (finishing != completion.get() && !completion->wait_until(until)) return false;
-  if (completion->error()) std::rethrow_exception(completion->error());
-  return true;
-}
-
-void drop(std::shared_ptr<Completion>& completion) noexcept {
-  if (!completion) return;
-  if (completion->in_forked_child()) {
-    abandon(std::move(completion));
-  } else if (finishing != completion.get()) {
-    completion->wait_until(deadline_after(no_timeout));
-  }
-}
-
 }  // namespace
+
+bool Completion::is_calling_back() const noexcept { return finishing == this; }
 
 bool Completion::wait_until(TimePoint until) {
   if (finished()) return true;
@@ -69,40 +53,4 @@ void Completion::on_finish(Callback callback) {
   call(callback, error_);
 }
 
-}  // namespace detail
-
-Work::Work(std::shared_ptr<detail::Completion> completion) noexcept : completion_(std::move(completion)) {}
-
-Work& Work::operator=(Work&& other) noexcept {
-  if (this != &other) {
-    detail::drop(completion_);
-    completion_ = std::move(other.completion_);
-  }
-  return *this;
-}
-
-Work::~Work() { detail::drop(completion_); }
-
-void Work::wait() { detail::settle(completion_, detail::deadline_after(no_timeout)); }
-
-void Work::wait(Stream stream) {
-  if (!completion_ || completion_->in_forked_child() || !completion_->order_before(stream)) wait();
-}
-
-bool Work::wait_for(std::chrono::nanoseconds duration) {
-  return detail::settle(completion_, detail::Clock::now() + std::clamp<std::chrono::nanoseconds>(
-                                                                duration, {}, detail::longest_timeout));
-}
-
-bool Work::test() { return wait_for({}); }
-
-void Work::on_completion(std::function<void(std::exception_ptr)> callback) {
-  if (!callback) detail::throw_invalid("the completion callback is empty");
-  if (completion_) {
-    completion_->on_finish(std::move(callback));
-  } else {
-    detail::call(callback, nullptr);
-  }
-}
-
-}  // namespace collectives
+}  // namespace collectives::detail

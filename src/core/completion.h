@@ -10,12 +10,11 @@
 #include <vector>
 
 #include "core/clock.h"
-#include "core/fork.h"
 
 namespace collectives::detail {
 
-/// The state behind a Work. Whoever runs the operation calls finish() once, when it is done with the
-/// operation's buffers.
+/// The end of an operation. Whoever runs it calls finish() once, when it is done with the operation's
+/// buffers.
 class Completion {
  public:
   using Callback = std::function<void(std::exception_ptr)>;
@@ -31,14 +30,15 @@ class Completion {
   bool finished() const noexcept { return finished_.load(std::memory_order_acquire); }
   /// Valid once finished.
   const std::exception_ptr& error() const noexcept { return error_; }
-  bool in_forked_child() const noexcept { return mark_.in_child(); }
+  /// Whether the calling thread is running its callbacks, for which waiting would never end.
+  bool is_calling_back() const noexcept;
 
   /// Runs the callbacks before it releases any waiter, so they have run when a wait returns.
   void finish(const std::exception_ptr& error = nullptr) noexcept;
+  /// An exception from `callback` is logged.
   void on_finish(Callback callback);
 
  private:
-  ForkMark mark_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<bool> finished_{false};

@@ -37,11 +37,9 @@ std::optional<std::string> environment_variable(const char* name) {
 }
 
 Config Config::from_environment() {
-  constexpr auto check_names = std::to_array<std::string_view>({"default", "strict"});
   Config config;
   read_choice("COLLECTIVES_CPU_BACKEND", backend_names, config.cpu_backend);
   read_choice("COLLECTIVES_DEVICE_BACKEND", backend_names, config.device_backend);
-  read_choice("COLLECTIVES_CHECK", check_names, config.strict_check);
   read_choice("COLLECTIVES_LOG", log_level_names, config.log_level);
   if (const auto text = environment_variable("COLLECTIVES_TIMEOUT")) config.timeout = parse_timeout(*text);
   config.interface_name = environment_variable("COLLECTIVES_SOCKET_IFNAME").value_or("");

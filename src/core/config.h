@@ -23,7 +23,6 @@ struct Config {
   std::string interface_name;                           ///< COLLECTIVES_SOCKET_IFNAME
   std::string host_id;                                  ///< COLLECTIVES_HOST_ID
   std::string token;                                    ///< COLLECTIVES_TOKEN
-  bool strict_check = false;                            ///< COLLECTIVES_CHECK
   LogLevel log_level = LogLevel::warn;                  ///< COLLECTIVES_LOG
   std::string trace_folder;                             ///< COLLECTIVES_TRACE
 

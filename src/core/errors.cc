@@ -22,4 +22,14 @@ void detail::throw_errno(std::string_view action, int error_number) {
               error_number == EMFILE ? " (raise the limit with `ulimit -n`)" : "");
 }
 
+std::string detail::message_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& thrown) {
+    return thrown.what();
+  } catch (...) {
+    return "an exception that is no std::exception";
+  }
+}
+
 }  // namespace collectives

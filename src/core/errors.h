@@ -5,6 +5,8 @@
 #include <fmt/core.h>
 
 #include <cerrno>
+#include <exception>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -22,5 +24,8 @@ template <class... Args>
 
 /// Throws ErrorCode::system: "cannot <action>: <what the error number means>".
 [[noreturn]] void throw_errno(std::string_view action, int error_number = errno);
+
+/// The what() of an exception of any type.
+std::string message_of(const std::exception_ptr& error);
 
 }  // namespace collectives::detail

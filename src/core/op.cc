@@ -10,8 +10,8 @@ std::string_view to_string(OpKind kind) noexcept {
   // clang-format off
   static constexpr auto names = std::to_array<std::string_view>({
       "all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v", "broadcast", "all_gather", "all_gather_v",
-      "gather", "scatter", "all_to_all", "all_to_all_v", "barrier", "allocate_shared", "split_group",
-      "send", "recv", "exchange", "async", "synchronize", "new_group", "shrink",
+      "gather", "scatter", "all_to_all", "all_to_all_v", "barrier", "allocate_shared", "launch",
+      "split_group", "send", "recv", "exchange", "async", "synchronize", "new_group", "shrink",
       "forming the group", "saving a checkpoint", "restoring a checkpoint"});
   // clang-format on
   return name_in(names, kind);

@@ -27,6 +27,7 @@ enum class OpKind : std::uint8_t {
   all_to_all_v,
   barrier,
   allocate_shared,
+  launch,  // the second step of a collective on NCCL, under the same number
   split_group,
   // Other calls that can wait.
   send,

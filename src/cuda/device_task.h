@@ -9,9 +9,8 @@
 
 namespace collectives::detail {
 
-/// Runs a function on a thread of its own, with a device current. That spares the caller's thread two
-/// things: going back to its device, which would make a context there if it has none, and the calls that
-/// free things, which can wait for ever.
+/// Runs a function on a thread of its own, with a device current. That spares the caller's thread the
+/// calls that free things, which can wait for ever, and those in which NCCL sets the device.
 class DeviceTask {
  public:
   /// What `body` has captured is destroyed on that thread too.

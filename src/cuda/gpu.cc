@@ -1,20 +1,17 @@
 #include "cuda/gpu.h"
 
 #include "core/errors.h"
-#include "cuda/device_task.h"
 
 namespace collectives::detail {
 
 // A context cannot be pushed once the process is exiting, and then the calls in the scope fail too.
-Gpu::Scope::Scope(const Gpu& gpu) noexcept
-    : gpu_(gpu), pushed_(gpu.driver_.cuCtxPushCurrent(gpu.context_) == CUDA_SUCCESS) {
+Gpu::Scope::Scope(const Gpu& gpu) noexcept : gpu_(gpu), pushed_(gpu.cuda().push_device(gpu.index_)) {
   gpu_.calls_.cudaThreadExchangeStreamCaptureMode(&mode_);
 }
 
 Gpu::Scope::~Scope() {
   gpu_.calls_.cudaThreadExchangeStreamCaptureMode(&mode_);
-  CUcontext popped = nullptr;
-  if (pushed_) gpu_.driver_.cuCtxPopCurrent(&popped);
+  if (pushed_) gpu_.cuda().pop_device();
 }
 
 Gpu::Gpu(int index) : index_(index) {
@@ -25,14 +22,13 @@ Gpu::Gpu(int index) : index_(index) {
   const int count = load_cuda().device_count;
   if (index < 0 || index >= count) refuse_if(fmt::format("the visible GPUs are numbered 0 to {}", count - 1));
   refuse_if(calls_.library.problem);
-  refuse_if(driver_.library.problem);
   try {
     name_ = cuda().properties(index).name;
-    DeviceTask(cuda(), index, [this] { driver_.cuCtxGetCurrent(&context_); }).get();
   } catch (const Error& error) {
     refuse_if(error.what());
   }
-  if (context_ == nullptr) refuse_if("CUDA made no context on it");
+  if (!cuda().push_device(index)) refuse_if("CUDA made no context on it");
+  cuda().pop_device();
 }
 
 void Gpu::check(cudaError_t result, const char* action) const {

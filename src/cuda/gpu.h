@@ -1,7 +1,6 @@
 // One GPU, for code that runs its own kernels on it. cmake/Kernels.cmake compiles and embeds them.
 #pragma once
 
-#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <array>
@@ -36,22 +35,12 @@ struct RuntimeCalls {
   // NOLINTEND(readability-identifier-naming)
 };
 
-struct DriverCalls {
-  SharedLibrary library = load_cuda().driver;
-  // NOLINTBEGIN(readability-identifier-naming)
-  COLLECTIVES_IMPORT(cuCtxGetCurrent);
-  COLLECTIVES_IMPORT(cuCtxPopCurrent);
-  COLLECTIVES_IMPORT(cuCtxPushCurrent);
-  // NOLINTEND(readability-identifier-naming)
-};
-
 inline cudaStream_t cuda_stream(Stream stream) { return static_cast<cudaStream_t>(stream.handle()); }
 
 /// Every use of cuda(), calls() or a Kernel needs a Scope.
 class Gpu : public std::enable_shared_from_this<Gpu> {
  public:
-  /// Makes the GPU current, and keeps the thread's calls from ruining a capture elsewhere. Unlike
-  /// DeviceScope, it makes no context on device 0 for a thread that had chosen no device.
+  /// Makes the GPU current, and keeps the thread's calls from ruining a capture elsewhere.
   class Scope {
    public:
     explicit Scope(const Gpu& gpu) noexcept;
@@ -89,8 +78,6 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   int index_;
   std::string name_;
   RuntimeCalls calls_;
-  DriverCalls driver_;
-  CUcontext context_ = nullptr;
 };
 
 /// The kernels of one embedded image.

@@ -1,8 +1,10 @@
 #include "cuda/runtime.h"
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include "core/errors.h"
+#include <atomic>
+#include <vector>
 
 namespace collectives::detail {
 namespace {
@@ -44,9 +46,20 @@ struct Api {
   // NOLINTEND(readability-identifier-naming)
 };
 
+struct DriverApi {
+  SharedLibrary& library;
+  // NOLINTBEGIN(readability-identifier-naming)
+  COLLECTIVES_IMPORT(cuCtxPopCurrent);
+  COLLECTIVES_IMPORT(cuCtxPushCurrent);
+  COLLECTIVES_IMPORT(cuDeviceGet);
+  COLLECTIVES_IMPORT(cuDevicePrimaryCtxRetain);
+  // NOLINTEND(readability-identifier-naming)
+};
+
 class Runtime final : public Cuda {
  public:
-  explicit Runtime(const Api& api) : api_(api) {}
+  Runtime(const Api& api, const DriverApi& driver, int devices)
+      : api_(api), driver_(driver), contexts_(static_cast<std::size_t>(devices)) {}
 
   GpuProperties properties(int device) const override {
     cudaDeviceProp found{};
@@ -59,7 +72,11 @@ class Runtime final : public Cuda {
       uuid +=
           fmt::format("{}{:02x}", starts_field ? "-" : "", static_cast<unsigned char>(found.uuid.bytes[at]));
     }
-    return {found.name, uuid, found.totalGlobalMem, fmt::format("{}.{}", found.major, found.minor),
+    return {found.name,
+            uuid,
+            fmt::format("{:04x}:{:02x}:{:02x}", found.pciDomainID, found.pciBusID, found.pciDeviceID),
+            found.totalGlobalMem,
+            fmt::format("{}.{}", found.major, found.minor),
             mode == cudaComputeModeProhibited};
   }
   int current_device() const override {
@@ -68,17 +85,35 @@ class Runtime final : public Cuda {
     return device;
   }
   void set_device(int device) const override { check(api_.cudaSetDevice(device), "use the device"); }
+  bool push_device(int device) const noexcept override {
+    if (device < 0 || device >= std::ssize(contexts_)) return false;
+    CUcontext context = contexts_[device];
+    if (context == nullptr) {
+      CUdevice handle = 0;
+      if (driver_.cuDeviceGet(&handle, device) != CUDA_SUCCESS ||
+          driver_.cuDevicePrimaryCtxRetain(&context, handle) != CUDA_SUCCESS) {
+        return false;
+      }
+      contexts_[device] = context;
+    }
+    return driver_.cuCtxPushCurrent(context) == CUDA_SUCCESS;
+  }
+  void pop_device() const noexcept override {
+    CUcontext popped = nullptr;
+    driver_.cuCtxPopCurrent(&popped);
+  }
 
   OwnedStream make_stream() const override {
     cudaStream_t stream = nullptr;
     check(api_.cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "make a stream");
-    return {stream, api_.cudaStreamDestroy};
+    return own(stream, api_.cudaStreamDestroy);
   }
   bool is_capturing(Stream stream) const override {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     check(api_.cudaStreamIsCapturing(raw(stream), &status), "use the stream");
     return status != cudaStreamCaptureStatusNone;
   }
+  bool is_per_thread(Stream stream) const noexcept override { return raw(stream) == cudaStreamPerThread; }
   void synchronize(Stream stream) const override {
     check(relaxed(api_.cudaStreamSynchronize, raw(stream)), "finish a copy");
   }
@@ -87,7 +122,7 @@ class Runtime final : public Cuda {
     cudaEvent_t event = nullptr;
     check(api_.cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
           "make an event");
-    return {event, api_.cudaEventDestroy};
+    return own(event, api_.cudaEventDestroy);
   }
   void record(const Event& event, Stream stream) const override {
     check(api_.cudaEventRecord(raw(event), raw(stream)), "record an event on the stream");
@@ -113,14 +148,16 @@ class Runtime final : public Cuda {
   std::shared_ptr<std::byte> allocate(std::size_t bytes, Stream first, Stream last) const override {
     void* data = nullptr;
     check(relaxed(api_.cudaMallocAsync, &data, bytes, raw(first)), "allocate device memory");
-    return {static_cast<std::byte*>(data),
-            [this, last](void* memory) { relaxed(api_.cudaFreeAsync, memory, raw(last)); }};
+    // Another thread may free it, and the default stream waits for every thread's own.
+    if (raw(last) == cudaStreamPerThread) last = Stream();
+    return own(static_cast<std::byte*>(data),
+               [this, last](void* memory) { relaxed(api_.cudaFreeAsync, memory, raw(last)); });
   }
   std::shared_ptr<std::byte> allocate_pinned(std::size_t bytes) const override {
     void* data = nullptr;
     check(relaxed(api_.cudaHostAlloc, &data, bytes, unsigned{cudaHostAllocDefault}),
           "allocate pinned memory");
-    return {static_cast<std::byte*>(data), [this](void* memory) { relaxed(api_.cudaFreeHost, memory); }};
+    return own(static_cast<std::byte*>(data), [this](void* memory) { relaxed(api_.cudaFreeHost, memory); });
   }
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) const override {
     if (bytes == 0) return;
@@ -128,6 +165,16 @@ class Runtime final : public Cuda {
   }
 
  private:
+  /// No context can be pushed once the process is exiting, and then it no longer matters.
+  template <class T, class Destroy>
+  std::shared_ptr<T> own(T* resource, Destroy destroy) const {
+    return {resource, [this, destroy, device = current_device()](T* dropped) {
+              const bool pushed = push_device(device);
+              destroy(dropped);
+              if (pushed) pop_device();
+            }};
+  }
+
   void check(cudaError_t result, const char* action) const {
     if (result == cudaSuccess) return;
     api_.cudaGetLastError();
@@ -145,6 +192,8 @@ class Runtime final : public Cuda {
   }
 
   Api api_;
+  DriverApi driver_;
+  mutable std::vector<std::atomic<CUcontext>> contexts_;  // the devices' primary ones, from their first push
 };
 
 /// It is never destroyed, since the library's threads may outlive main().
@@ -158,14 +207,15 @@ const CudaInstallation* install() {
   }
   found->runtime = open_toolkit_library(soname);
   const Api api{found->runtime};
-  found->problem = found->runtime.problem;
+  const DriverApi driver{found->driver};
+  found->problem = found->driver.problem.empty() ? found->runtime.problem : found->driver.problem;
   if (!found->problem.empty()) return found;
   int version = 0;
   if (api.cudaDriverGetVersion(&version) == cudaSuccess) found->driver.version = format_version(version);
   if (api.cudaRuntimeGetVersion(&version) == cudaSuccess) found->runtime.version = format_version(version);
   const cudaError_t result = api.cudaGetDeviceCount(&found->device_count);
   if (result == cudaSuccess && found->device_count > 0) {
-    found->cuda = new Runtime(api);
+    found->cuda = new Runtime(api, driver, found->device_count);
     return found;
   }
   api.cudaGetLastError();

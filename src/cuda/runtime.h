@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 
+#include "core/errors.h"
 #include "cuda/loader.h"
 
 namespace collectives::detail {
@@ -18,23 +19,33 @@ using Event = std::shared_ptr<void>;
 struct GpuProperties {
   std::string name;
   std::string uuid;
+  /// The MIG slices of a card differ in their UUIDs, but not in this.
+  std::string pci_address;
   std::size_t memory_bytes = 0;
   std::string compute_capability;
   bool prohibited = false;
 };
 
-/// Failures are thrown as ErrorCode::system. No call disturbs a graph capture on another stream.
+/// Failures are thrown as ErrorCode::system. No call disturbs a graph capture on another stream. Streams,
+/// events and memory are made and used with their device current, but any thread may drop them.
 class Cuda {
  public:
   virtual ~Cuda() = default;
 
   virtual GpuProperties properties(int device) const = 0;
   virtual int current_device() const = 0;
+  /// For good, so it is for the library's own threads.
   virtual void set_device(int device) const = 0;
+  /// Makes a device current until pop_device(), unless it returns false. Going back by set_device() would
+  /// make a context on device 0 for a thread that had chosen no device, and popping does not.
+  virtual bool push_device(int device) const noexcept = 0;
+  virtual void pop_device() const noexcept = 0;
 
   /// It does not wait for the default stream, nor that for it.
   virtual OwnedStream make_stream() const = 0;
   virtual bool is_capturing(Stream stream) const = 0;
+  /// Whether it is cudaStreamPerThread, which names another stream on each thread.
+  virtual bool is_per_thread(Stream stream) const noexcept = 0;
   /// It has no deadline, so it is for streams that hold only the library's own copies.
   virtual void synchronize(Stream stream) const = 0;
 
@@ -68,23 +79,19 @@ const CudaInstallation& load_cuda();
 /// Makes a device current for a scope.
 class DeviceScope {
  public:
-  DeviceScope(const Cuda& cuda, int device) : cuda_(cuda), device_(device), previous_(cuda.current_device()) {
-    if (previous_ != device_) cuda_.set_device(device_);
+  DeviceScope(const Cuda& cuda, int device) : cuda_(cuda), pushed_(cuda.current_device() != device) {
+    if (pushed_ && !cuda.push_device(device))
+      throw_error(ErrorCode::system, "CUDA cannot use device {}", device);
   }
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
   ~DeviceScope() {
-    try {
-      if (previous_ != device_) cuda_.set_device(previous_);
-    } catch (const std::exception&) {
-      // There is nothing to go back to.
-    }
+    if (pushed_) cuda_.pop_device();
   }
 
  private:
   const Cuda& cuda_;
-  int device_;
-  int previous_;
+  bool pushed_;
 };
 
 }  // namespace collectives::detail

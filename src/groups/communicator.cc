@@ -5,26 +5,25 @@
 
 namespace collectives {
 
+using detail::Access;
 using detail::Group;
 using detail::OpKind;
 
 namespace {
 
-/// A Work keeps its group alive, so that they can be dropped in any order.
-Work work_of(const std::shared_ptr<Group>& group, std::shared_ptr<detail::Completion> completion) {
-  detail::Completion* const pointer = completion.get();
-  const auto owner = std::make_shared<std::pair<std::shared_ptr<Group>, std::shared_ptr<detail::Completion>>>(
-      group, std::move(completion));
-  return Work({owner, pointer});
+[[gnu::always_inline]] inline void run_on(const Communicator& handle, Group& group, detail::Op&& op,
+                                          const CallOptions& options) {
+  group.run(std::move(op), options, Access::other_group(handle, group));
 }
 
-[[gnu::always_inline]] inline void run_on(Group& group, OpKind kind, const ConstBuffer& in, const Buffer& out,
+[[gnu::always_inline]] inline void run_on(const Communicator& handle, Group& group, OpKind kind,
+                                          const ConstBuffer& in, const Buffer& out,
                                           const CallOptions& options, ReduceOp reduction = ReduceOp::sum,
                                           int root = 0) {
   detail::Op op{.kind = kind, .reduction = reduction, .root = root};
   detail::copy_words(op.in, in);
   detail::copy_words<ConstBuffer>(op.out, out);
-  group.run(std::move(op), options);
+  run_on(handle, group, std::move(op), options);
 }
 
 }  // namespace
@@ -38,61 +37,69 @@ const std::vector<int>& Communicator::ranks() const noexcept { return cpu_->team
 const std::string& Communicator::name() const noexcept { return cpu_->settings().name; }
 
 void Communicator::all_reduce(Buffer data, ReduceOp op, const CallOptions& options) {
-  run_on(*group_for(data), OpKind::all_reduce, data, data, options, op);
+  run_on(*this, *group_for(data), OpKind::all_reduce, data, data, options, op);
 }
 
 void Communicator::all_reduce(ConstBuffer in, Buffer out, ReduceOp op, const CallOptions& options) {
-  run_on(*group_for(in), OpKind::all_reduce, in, out, options, op);
+  run_on(*this, *group_for(in), OpKind::all_reduce, in, out, options, op);
 }
 
 void Communicator::reduce(ConstBuffer in, Buffer out, int root, ReduceOp op, const CallOptions& options) {
-  run_on(*group_for(in), OpKind::reduce, in, out, options, op, root);
+  run_on(*this, *group_for(in), OpKind::reduce, in, out, options, op, root);
 }
 
 void Communicator::reduce_scatter(ConstBuffer in, Buffer out, ReduceOp op, const CallOptions& options) {
-  run_on(*group_for(in), OpKind::reduce_scatter, in, out, options, op);
+  run_on(*this, *group_for(in), OpKind::reduce_scatter, in, out, options, op);
 }
 
 void Communicator::reduce_scatter_v(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
                                     ReduceOp op, const CallOptions& options) {
-  group_for(in)->run(
-      {.kind = OpKind::reduce_scatter_v, .in = in, .out = out, .reduction = op, .in_counts = in_counts},
-      options);
+  run_on(*this, *group_for(in),
+         {.kind = OpKind::reduce_scatter_v, .in = in, .out = out, .reduction = op, .in_counts = in_counts},
+         options);
 }
 
 void Communicator::broadcast(Buffer data, int root, const CallOptions& options) {
-  run_on(*group_for(data), OpKind::broadcast, data, data, options, ReduceOp::sum, root);
+  run_on(*this, *group_for(data), OpKind::broadcast, data, data, options, ReduceOp::sum, root);
 }
 
 void Communicator::all_gather(ConstBuffer in, Buffer out, const CallOptions& options) {
-  run_on(*group_for(in), OpKind::all_gather, in, out, options);
+  run_on(*this, *group_for(in), OpKind::all_gather, in, out, options);
 }
 
 void Communicator::all_gather_v(ConstBuffer in, Buffer out, std::span<const std::size_t> out_counts,
                                 const CallOptions& options) {
-  group_for(in)->run({.kind = OpKind::all_gather_v, .in = in, .out = out, .out_counts = out_counts}, options);
+  run_on(*this, *group_for(in),
+         {.kind = OpKind::all_gather_v, .in = in, .out = out, .out_counts = out_counts}, options);
 }
 
 void Communicator::gather(ConstBuffer in, Buffer out, int root, const CallOptions& options) {
-  run_on(*group_for(in), OpKind::gather, in, out, options, ReduceOp::sum, root);
+  run_on(*this, *group_for(in), OpKind::gather, in, out, options, ReduceOp::sum, root);
 }
 
 void Communicator::scatter(ConstBuffer in, Buffer out, int root, const CallOptions& options) {
-  run_on(*group_for(out), OpKind::scatter, in, out, options, ReduceOp::sum, root);
+  run_on(*this, *group_for(out), OpKind::scatter, in, out, options, ReduceOp::sum, root);
 }
 
 void Communicator::all_to_all(ConstBuffer in, Buffer out, const CallOptions& options) {
-  run_on(*group_for(in), OpKind::all_to_all, in, out, options);
+  run_on(*this, *group_for(in), OpKind::all_to_all, in, out, options);
 }
 
 void Communicator::all_to_all_v(ConstBuffer in, std::span<const std::size_t> in_counts, Buffer out,
                                 std::span<const std::size_t> out_counts, const CallOptions& options) {
-  group_for(in)->run(
+  run_on(
+      *this, *group_for(in),
       {.kind = OpKind::all_to_all_v, .in = in, .out = out, .in_counts = in_counts, .out_counts = out_counts},
       options);
 }
 
-void Communicator::barrier(const CallOptions& options) { cpu_->run({OpKind::barrier}, options); }
+void Communicator::barrier(const CallOptions& options) {
+  const bool has_stream = options.stream != Stream();
+  Group& group = has_stream && cuda_->backend->would_capture(options.stream) ? *cuda_ : *cpu_;
+  run_on(*this, group, {OpKind::barrier}, options);
+  // The stream may have got here only because a failure released it.
+  if (has_stream) cuda_->throw_untold_error();
+}
 
 void Communicator::send(ConstBuffer data, int peer, int tag, const CallOptions& options) {
   exchange({Transfer::send(data, peer, tag)}, options);
@@ -103,13 +110,13 @@ void Communicator::recv(Buffer data, int peer, int tag, const CallOptions& optio
 }
 
 Work Communicator::isend(ConstBuffer data, int peer, int tag, const CallOptions& options) {
-  const auto& group = group_for(data);
-  return work_of(group, group->post(Transfer::send(data, peer, tag), options));
+  Group& group = *group_for(data);
+  return Work(group.post(Transfer::send(data, peer, tag), options, Access::other_group(*this, group)));
 }
 
 Work Communicator::irecv(Buffer data, int peer, int tag, const CallOptions& options) {
-  const auto& group = group_for(data);
-  return work_of(group, group->post(Transfer::recv(data, peer, tag), options));
+  Group& group = *group_for(data);
+  return Work(group.post(Transfer::recv(data, peer, tag), options, Access::other_group(*this, group)));
 }
 
 void Communicator::exchange(std::span<const Transfer> transfers, const CallOptions& options) {
@@ -118,13 +125,14 @@ void Communicator::exchange(std::span<const Transfer> transfers, const CallOptio
     return other.buffer().device().is_cpu() != first.device().is_cpu();
   };
   if (cpu_ != cuda_ && std::ranges::any_of(transfers, elsewhere)) {
-    cpu_->catch_up(options);
+    const auto turn = Access::take_turn(*this, OpKind::exchange, options);
     cpu_->refuse({.kind = OpKind::exchange},
                  Error(ErrorCode::invalid_argument,
                        "it mixes CPU and CUDA buffers, which a coordinator sends to different groups; call "
                        "cpu_group() or device_group() to use one for both"));
   }
-  group_for(first)->exchange(transfers, options);
+  Group& group = *group_for(first);
+  group.exchange(transfers, options, Access::other_group(*this, group));
 }
 
 void Communicator::exchange(std::initializer_list<Transfer> transfers, const CallOptions& options) {
@@ -132,11 +140,14 @@ void Communicator::exchange(std::initializer_list<Transfer> transfers, const Cal
 }
 
 SharedMemory Communicator::allocate_shared(std::size_t bytes, const CallOptions& options) {
+  const auto turn = Access::take_turn(*this, OpKind::allocate_shared, options);
   return {cpu_->allocate_shared(bytes, options), bytes};
 }
 
 Work Communicator::async(std::function<void()> calls) {
-  return work_of(cpu_, cpu_->submit(std::move(calls), cpu_ != cuda_));
+  cpu_->refuse_if_forked();
+  if (Group* other = Access::other_group(*this, *cpu_)) other->throw_untold_error();
+  return Work(cpu_->submit(std::move(calls), cpu_ != cuda_));
 }
 
 void Communicator::synchronize(const CallOptions& options) {
@@ -156,7 +167,9 @@ void Communicator::abort() noexcept {
   cuda_->team().fail(failure);
 }
 
-std::vector<CallRecord> Communicator::recent_calls() const { return cpu_->recorder().read(); }
+std::vector<CallRecord> Communicator::recent_calls() const {
+  return cpu_ == cuda_ ? cpu_->recorder().read() : cuda_->recorder().read_both();
+}
 
 TraceSpan Communicator::trace_span(std::string_view name, std::initializer_list<TraceArgument> arguments,
                                    std::string_view category) const {
@@ -168,29 +181,27 @@ TraceSpan Communicator::trace_span(std::string_view name, std::initializer_list<
 ProcessGroup::ProcessGroup(const std::shared_ptr<Group>& group) noexcept : Communicator(group, group) {}
 
 std::string_view ProcessGroup::backend_name() const noexcept {
-  return detail::Access::cpu_group_of(*this).backend->name();
+  return Access::cpu_group_of(*this).backend->name();
 }
 
 bool ProcessGroup::supports_capture() const noexcept {
-  return detail::Access::cpu_group_of(*this).backend->supports_capture();
+  return Access::cpu_group_of(*this).backend->supports_capture();
 }
 
 GroupCoordinator::GroupCoordinator(const std::shared_ptr<Group>& cpu,
                                    const std::shared_ptr<Group>& device) noexcept
     : Communicator(cpu, device),
-      cpu_group_(detail::Access::process_group(cpu)),
-      device_group_(detail::Access::process_group(device)) {}
+      cpu_group_(Access::process_group(cpu)),
+      device_group_(Access::process_group(device)) {}
 
 int GroupCoordinator::local_rank() const noexcept {
-  return detail::Access::cpu_group_of(*this).team().plane()->world().local_rank;
+  return Access::cpu_group_of(*this).team().plane()->world().local_rank;
 }
 
-Device GroupCoordinator::device() const noexcept {
-  return detail::Access::cpu_group_of(*this).settings().device;
-}
+Device GroupCoordinator::device() const noexcept { return Access::cpu_group_of(*this).settings().device; }
 
 const ShrinkReport& GroupCoordinator::shrink_report() const noexcept {
-  return detail::Access::cpu_group_of(*this).shrink_report;
+  return Access::cpu_group_of(*this).shrink_report;
 }
 
 }  // namespace collectives

@@ -5,9 +5,23 @@
 #include "core/text.h"
 #include "core/thread.h"
 #include "core/validate.h"
+#include "cuda/runtime.h"
 #include "groups/child.h"
+#include "groups/work.h"
 
 namespace collectives::detail {
+namespace {
+
+/// Otherwise the function's own CUDA calls would go to device 0, and make a context there.
+std::function<void()> on_current_device(std::function<void()> calls) {
+  const Cuda& cuda = *load_cuda().cuda;
+  return [&cuda, device = cuda.current_device(), calls = std::move(calls)] {
+    const DeviceScope scope(cuda, device);
+    calls();
+  };
+}
+
+}  // namespace
 
 std::shared_ptr<Group> Group::make(std::shared_ptr<ControlPlane> plane, std::uint64_t id,
                                    std::vector<int> world_ranks, Settings settings, bool is_device_group) {
@@ -29,9 +43,41 @@ Group::Group(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::vector<
       team_(std::move(plane), id, (is_device_group ? "device group " : "group ") + quote(settings_.name),
             std::move(world_ranks)) {}
 
-void Group::run(Op&& op, const CallOptions& options) {
-  catch_up(options);
-  const std::uint64_t sequence = ++sequence_;
+void Group::Turn::refuse(OpKind kind, std::string_view why) {
+  if (is_collective(kind)) ++group_.refused_outside_;
+  throw_invalid("invalid argument in {}, {}: {}", group_.team_.label(), to_string(kind), why);
+}
+
+void Group::Turn::settle_earlier_calls(OpKind kind, Group* other) {
+  if (group_.refused_outside_.load(std::memory_order_relaxed) != 0)
+    group_.sequence_ += group_.refused_outside_.exchange(0);
+  try {
+    group_.throw_untold_error();
+    if (other != nullptr) other->throw_untold_error();
+  } catch (...) {
+    if (is_collective(kind)) group_.take_number();
+    release();
+    throw;
+  }
+}
+
+void Group::throw_untold_error() {
+  if (const std::exception_ptr error = untaken_errors_.any() ? untaken_errors_.take() : nullptr) {
+    if (!Worker::in_task()) untaken_errors_.note_taken(error);
+    std::rethrow_exception(error);
+  }
+  if (team_.failure_hidden && !team_.failure_reported) throw_team_error({.kind = OpKind::synchronize});
+}
+
+void Group::throw_team_error(const Signature& call) {
+  // From a task the error has yet to get through its Work.
+  if (!Worker::in_task()) team_.failure_reported = true;
+  throw team_.error(call);
+}
+
+void Group::run(Op&& op, const CallOptions& options, Group* other) {
+  const Turn turn(*this, op.kind, options, other);
+  const std::uint64_t sequence = take_number();
   Signature call;
   Milliseconds timeout;
   try {
@@ -42,14 +88,37 @@ void Group::run(Op&& op, const CallOptions& options) {
     refuse({.sequence = sequence, .kind = op.kind}, error);
   }
   call.sequence = sequence;
-  perform(call, timeout, [&](Watch& watch) { backend->run(op, options.stream, watch); });
+  if (other != nullptr) placement_->note_collective(call, is_device_group_, other->sequence());
+  perform(call, timeout, [&](Watch& watch) {
+    backend->run(op, options.stream, watch);
+    extend_task(watch);
+  });
   team_.status().complete(sequence);
+}
+
+void Group::add_last_call_to_task(const Watch& watch) {
+  if (const auto call = backend->follow_last_call(watch)) Worker::add_to_task(weak_from_this(), call);
+}
+
+template <class Note, class Body>
+void Group::count_transfers(std::span<const Transfer> transfers, const Note& note, const Body& body) {
+  if (!placement_) return body();
+  for (const Transfer& transfer : transfers) {
+    if (transfer.tag() == 0) note(placement_->count_transfer(signature_of(transfer), is_device_group_));
+  }
+  try {
+    body();
+  } catch (const Error&) {
+    for (const Transfer& transfer : transfers) {
+      if (transfer.tag() == 0) placement_->forget_transfer(signature_of(transfer), is_device_group_);
+    }
+    throw;
+  }
 }
 
 std::shared_ptr<std::byte> Group::allocate_shared(std::size_t bytes, const CallOptions& options) {
   constexpr std::size_t most_bytes = std::size_t{1} << 46;
-  catch_up(options);
-  const Signature call{.sequence = ++sequence_, .kind = OpKind::allocate_shared};
+  const Signature call{.sequence = take_number(), .kind = OpKind::allocate_shared};
   if (bytes > most_bytes) {
     refuse(call, Error(ErrorCode::invalid_argument,
                        fmt::format("the size is {} bytes, but can be at most {}", bytes, most_bytes)));
@@ -63,27 +132,48 @@ std::shared_ptr<std::byte> Group::allocate_shared(std::size_t bytes, const CallO
   return memory;
 }
 
-void Group::exchange(std::span<const Transfer> transfers, const CallOptions& options) {
+void Group::exchange(std::span<const Transfer> transfers, const CallOptions& options, Group* other) {
   const Signature call =
       transfers.size() == 1 ? signature_of(transfers[0]) : Signature{.kind = OpKind::exchange};
-  perform(call, admit(call, transfers, options),
-          [&](Watch& watch) { backend->exchange(transfers, options.stream, watch); });
+  const Turn turn(*this, call.kind, options, other);
+  const auto note = [&](const Placement::Call& placed) {
+    if (other != nullptr) placement_->note_waiting(placed);
+  };
+  perform(call, admit(call, transfers, options), [&](Watch& watch) {
+    count_transfers(transfers, note, [&] { backend->exchange(transfers, options.stream, watch); });
+    extend_task(watch);
+  });
 }
 
-std::shared_ptr<Completion> Group::post(const Transfer& transfer, const CallOptions& options) {
+std::shared_ptr<Operation> Group::post(const Transfer& transfer, const CallOptions& options, Group* other) {
   const Signature call = signature_of(transfer);
-  std::shared_ptr<Completion> completion;
-  perform(call, admit(call, {&transfer, 1}, options),
-          [&](Watch& watch) { completion = backend->post(transfer, options.stream, watch); });
-  return completion;
+  const Turn turn(*this, call.kind, options, other, false);
+  auto operation = std::make_shared<Operation>();
+  operation->group = shared_from_this();
+  const auto note = [&](const Placement::Call& placed) {
+    if (other == nullptr) return;
+    operation->placed = placed;
+    placement_->note_waiting(placed);  // NCCL waits for the peer before it first connects
+  };
+  perform(call, admit(call, {&transfer, 1}, options), [&](Watch& watch) {
+    count_transfers({&transfer, 1}, note,
+                    [&] { operation->completion = backend->post(transfer, options.stream, watch); });
+  });
+  if (operation->placed) placement_->stop_waiting(call);
+  return operation;
 }
 
-std::shared_ptr<Completion> Group::submit(std::function<void()> calls, bool from_coordinator) {
-  refuse_if_forked();
-  if (team_.failed()) throw team_.error({.kind = OpKind::async});
-  if (!calls) refuse({.kind = OpKind::async}, Error(ErrorCode::invalid_argument, "the function is empty"));
+std::shared_ptr<Operation> Group::submit(std::function<void()> calls, bool from_coordinator) {
+  throw_untold_error();
+  if (team_.failed()) throw_team_error({.kind = OpKind::async});
+  // Not through refuse(), since only a Turn may write to the recorder.
+  if (!calls) throw refusal({.kind = OpKind::async}, std::invalid_argument("the function is empty"));
   if (cpu_sibling_) catch_up_with_coordinator({});
-  return worker_.submit(std::move(calls), from_coordinator);
+  if (settings_.device.is_cuda()) calls = on_current_device(std::move(calls));
+  auto operation = std::make_shared<Operation>();
+  operation->group = shared_from_this();
+  operation->completion = worker_.submit(std::move(calls), from_coordinator);
+  return operation;
 }
 
 void Group::catch_up_with_coordinator(const CallOptions& options) {
@@ -94,6 +184,7 @@ void Group::catch_up_with_coordinator(const CallOptions& options) {
 
 void Group::synchronize(std::optional<Stream> stream, const CallOptions& options) {
   const Signature call{.kind = OpKind::synchronize};
+  const Turn turn(*this, call.kind, options);
   perform(call, admit(call, {}, options), [&](Watch& watch) { backend->synchronize(stream, watch); });
 }
 
@@ -112,7 +203,7 @@ void Group::wait_for_worker(const CallOptions& options) {
   team_.fail(team_.own_failure(
       ErrorCode::timeout, fmt::format("has spent {} in a function given to async() without making a call",
                                       format_duration(timeout))));
-  throw team_.error({.kind = OpKind::async});
+  throw_team_error({.kind = OpKind::async});
 }
 
 void Group::check_placement(const ConstBuffer& buffer) const {
@@ -131,7 +222,6 @@ Milliseconds Group::timeout_of(const CallOptions& options) const {
 
 Milliseconds Group::admit(const Signature& call, std::span<const Transfer> transfers,
                           const CallOptions& options) {
-  catch_up(options);
   try {
     validate_together(transfers, team_.size());
     for (const Transfer& transfer : transfers) {
@@ -153,7 +243,7 @@ Error Group::refusal(const Signature& call, const std::exception& error) const {
 }
 
 void Group::refuse(const Signature& call, const Error& error) {
-  if (team_.failed()) throw team_.error(call);
+  if (team_.failed()) throw_team_error(call);
   recorder_.end(recorder_.begin(call), CallRecord::State::refused);
   throw refusal(call, error);
 }
@@ -169,7 +259,7 @@ void Group::throw_failure(const std::exception& error, const Signature& call, st
   if (!team_.failed()) team_.fail(team_.own_failure(code, fmt::format("failed: {}", error.what())));
   recorder_.end(entry, CallRecord::State::failed);
   if (settings_.tracer) settings_.tracer->add_call(team_.label(), call, start, team_.error(call).what());
-  throw team_.error(call);
+  throw_team_error(call);
 }
 
 GroupPair GroupPair::make(const std::shared_ptr<ControlPlane>& plane, std::uint64_t id,
@@ -177,6 +267,12 @@ GroupPair GroupPair::make(const std::shared_ptr<ControlPlane>& plane, std::uint6
   GroupPair pair{.cpu = Group::make(plane, mix(id, 0), world_ranks, settings, false),
                  .device = Group::make(plane, mix(id, 1), world_ranks, settings, true)};
   pair.device->cpu_sibling_ = pair.cpu;
+  pair.device->recorder_.keep_order_with(pair.cpu->recorder_);
+  if (settings.has_gpus) {
+    pair.cpu->placement_ = pair.device->placement_ =
+        std::make_shared<Placement>(pair.cpu->team(), pair.device->team());
+    pair.device->placement_checks_ = pair.device->placement_->start_checks();
+  }
   return pair;
 }
 

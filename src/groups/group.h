@@ -6,17 +6,38 @@
 
 #include "backends/backend.h"
 #include "core/recorder.h"
+#include "groups/placement.h"
 #include "groups/settings.h"
+#include "groups/untaken_errors.h"
 #include "groups/worker.h"
 
 namespace collectives::detail {
 
 inline constexpr Signature forming{.kind = OpKind::form_group};
 
+class Group;
+struct Operation;
+
+/// The group whose Work's callback this thread is running, if any. The variable's address names the thread.
+inline constinit thread_local const Group* calling_back = nullptr;
+
+class InCallback {
+ public:
+  explicit InCallback(const Group* group) noexcept : outer_(std::exchange(calling_back, group)) {}
+  InCallback(const InCallback&) = delete;
+  InCallback& operator=(const InCallback&) = delete;
+  ~InCallback() { calling_back = outer_; }
+
+ private:
+  const Group* outer_;
+};
+
 /// The state behind a ProcessGroup, and the one path that every call takes: it is validated, numbered,
 /// recorded and handed to the backend, and whatever goes wrong becomes the group's error.
-class Group {
+class Group : public std::enable_shared_from_this<Group> {
  public:
+  class Turn;
+
   /// It cannot take calls until it has a backend.
   static std::shared_ptr<Group> make(std::shared_ptr<ControlPlane> plane, std::uint64_t id,
                                      std::vector<int> world_ranks, Settings settings, bool is_device_group);
@@ -25,17 +46,24 @@ class Group {
   const Settings& settings() const noexcept { return settings_; }
   const Recorder& recorder() const noexcept { return recorder_; }
   /// How many collectives have been called, refused ones too.
-  std::uint64_t sequence() const noexcept { return sequence_; }
+  std::uint64_t sequence() const noexcept { return sequence_.load(std::memory_order_relaxed); }
+  UntakenErrors& untaken_errors() noexcept { return untaken_errors_; }
+  /// Null in a job without GPUs.
+  Placement* placement() const noexcept { return placement_.get(); }
   bool in_forked_child() const noexcept { return mark_.in_child(); }
   void refuse_if_forked() const;
 
-  void run(Op&& op, const CallOptions& options);
-  void exchange(std::span<const Transfer> transfers, const CallOptions& options);
-  std::shared_ptr<Completion> post(const Transfer& transfer, const CallOptions& options);
+  // Where a coordinator with GPUs has chosen this group for a call, `other` is its other one.
+  void run(Op&& op, const CallOptions& options, Group* other = nullptr);
+  void exchange(std::span<const Transfer> transfers, const CallOptions& options, Group* other);
+  std::shared_ptr<Operation> post(const Transfer& transfer, const CallOptions& options, Group* other);
+  /// Needs a Turn.
   std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, const CallOptions& options);
-  std::shared_ptr<Completion> submit(std::function<void()> calls, bool from_coordinator);
+  std::shared_ptr<Operation> submit(std::function<void()> calls, bool from_coordinator);
   void synchronize(std::optional<Stream> stream, const CallOptions& options);
-  /// What every direct call does first: wait for what async() has queued.
+  /// Throws an error that the application has yet to be told of, if there is one.
+  void throw_untold_error();
+  /// Waits for what async() has queued.
   void catch_up(const CallOptions& options = {}) {
     if (mark_.in_child() || worker_.is_ahead()) wait_for_worker(options);
     if (cpu_sibling_) catch_up_with_coordinator(options);
@@ -44,7 +72,7 @@ class Group {
   /// Runs `body(Watch&)` as a call of this group.
   template <class Body>
   void perform(const Signature& call, Milliseconds timeout, const Body& body) {
-    if (team_.failed()) throw team_.error(call);
+    if (team_.failed()) throw_team_error(call);
     const InCall in_call;
     const TimePoint start = settings_.tracer ? Clock::now() : TimePoint();
     const std::uint64_t entry = recorder_.begin(call);
@@ -68,6 +96,19 @@ class Group {
 
   friend struct GroupPair;
 
+  std::uint64_t take_number() noexcept {
+    sequence_.store(sequence() + 1, std::memory_order_relaxed);
+    return sequence();
+  }
+  /// Makes the task of async() that this thread is running, if any, last until the call has left its stream.
+  void extend_task(const Watch& watch) {
+    if (is_device_group_ && Worker::in_task()) add_last_call_to_task(watch);
+  }
+  void add_last_call_to_task(const Watch& watch);
+  /// Runs `body` with the transfers known to the Placement, and passes what that makes of each to `note`.
+  template <class Note, class Body>
+  void count_transfers(std::span<const Transfer> transfers, const Note& note, const Body& body);
+  [[noreturn]] void throw_team_error(const Signature& call);
   void wait_for_worker(const CallOptions& options);
   void catch_up_with_coordinator(const CallOptions& options);
   void check_placement(const ConstBuffer& buffer) const;
@@ -82,9 +123,16 @@ class Group {
   Settings settings_;
   bool is_device_group_;
   std::shared_ptr<Group> cpu_sibling_;  // of a device group; its worker runs the coordinator's tasks
-  std::uint64_t sequence_ = 0;
+  /// Names the thread whose Turn it is.
+  std::atomic<const void*> caller_{nullptr};
+  /// Written only during a Turn. Collectives that were refused outside one are added at the next.
+  std::atomic<std::uint64_t> sequence_{0};
+  std::atomic<std::uint64_t> refused_outside_{0};
   Recorder recorder_;
   Team team_;
+  UntakenErrors untaken_errors_{team_};
+  std::shared_ptr<Placement> placement_;
+  std::shared_ptr<void> placement_checks_;  // a device group's, which outlives neither team
 
  public:
   // Set while the coordinator is formed, before any handle to it exists.
@@ -98,6 +146,45 @@ class Group {
 
  private:
   Worker worker_;  // last, so that it stops first
+};
+
+/// A thread's use of a group, for one call or for a task of several. It waits for what async() has queued,
+/// and then refuses to start if another thread is in the group or an earlier error has yet to be thrown. A
+/// collective that it refuses uses up its number, like any other.
+class Group::Turn {
+ public:
+  /// A call that cannot wait, as isend cannot, may come from a callback.
+  Turn(Group& group, OpKind kind, const CallOptions& options = {}, Group* other = nullptr,
+       bool may_wait = true)
+      : group_(group) {
+    if (calling_back == &group && may_wait) [[unlikely]] {
+      refuse(kind, "it could wait, so a completion callback of the group cannot make it");
+    }
+    group.catch_up(options);
+    const void* holder = nullptr;
+    is_outermost_ = group.caller_.compare_exchange_strong(holder, &calling_back, std::memory_order_acquire,
+                                                          std::memory_order_relaxed);
+    if (!is_outermost_) [[unlikely]] {
+      if (holder != &calling_back)
+        refuse(kind, "another thread is in a call, and a group takes one at a time");
+    } else if (other != nullptr || group.untaken_errors_.any() ||
+               group.refused_outside_.load(std::memory_order_relaxed) != 0) [[unlikely]] {
+      settle_earlier_calls(kind, other);
+    }
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() { release(); }
+
+ private:
+  void release() noexcept {
+    if (is_outermost_) group_.caller_.store(nullptr, std::memory_order_release);
+  }
+  [[noreturn]] void refuse(OpKind kind, std::string_view why);
+  void settle_earlier_calls(OpKind kind, Group* other);
+
+  Group& group_;
+  bool is_outermost_ = false;
 };
 
 /// A coordinator's two groups.
@@ -120,6 +207,15 @@ struct GroupPair {
 struct Access {
   static GroupPair groups_of(const Communicator& handle) { return {handle.cpu_, handle.cuda_}; }
   static Group& cpu_group_of(const Communicator& handle) { return *handle.cpu_; }
+  /// See Group::run().
+  static Group* other_group(const Communicator& handle, const Group& chosen) {
+    if (chosen.placement() == nullptr || handle.cpu_ == handle.cuda_) return nullptr;
+    return (&chosen == handle.cpu_.get() ? handle.cuda_ : handle.cpu_).get();
+  }
+  /// For a task of several calls that starts on the CPU group.
+  static Group::Turn take_turn(const Communicator& handle, OpKind kind, const CallOptions& options = {}) {
+    return {*handle.cpu_, kind, options, other_group(handle, *handle.cpu_)};
+  }
   static ProcessGroup process_group(const std::shared_ptr<Group>& group) { return ProcessGroup(group); }
   static GroupCoordinator coordinator(const GroupPair& groups) { return {groups.cpu, groups.device}; }
 };

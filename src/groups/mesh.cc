@@ -22,7 +22,7 @@ std::string describe_axes(const std::vector<MeshAxis>& axes) {
 /// A collective. It comes before all validation, so that no rank is refused while others go on.
 void agree(const GroupCoordinator& parent, const std::string& arguments) {
   Group& group = Access::cpu_group_of(parent);
-  group.catch_up();
+  const auto turn = Access::take_turn(parent, OpKind::split_group);
   const Signature call{.sequence = group.sequence() + 1, .kind = OpKind::split_group};
   const auto violation =
       compare_arguments(group, arguments, "Every rank must pass the same axes and options.");

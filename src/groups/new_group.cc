@@ -68,7 +68,7 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
                                              const GroupOptions& options) {
   using namespace detail;
   Group& parent = Access::cpu_group_of(*this);
-  parent.catch_up();
+  const auto turn = Access::take_turn(*this, OpKind::new_group);
   Team& team = parent.team();
   const std::uint64_t topic = hash_text(key, hash_text("new_group"));
   const auto refuse = [&](const std::string& why) {

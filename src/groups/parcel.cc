@@ -76,6 +76,7 @@ void refuse_self(const Communicator& group, OpKind call, int peer) {
 
 std::string broadcast_parcel(Communicator& group, ParcelKind kind, std::string_view bytes, int root,
                              const CallOptions& options) {
+  const auto turn = Access::take_turn(group, OpKind::broadcast, options);
   const std::vector<std::size_t> lengths = meet(group, {kind, root, bytes.size()}, options);
   // All have passed this root, so all are refused, in the usual words.
   if (root < 0 || root >= group.size()) group.broadcast(Buffer(), root, options);
@@ -88,6 +89,7 @@ std::string broadcast_parcel(Communicator& group, ParcelKind kind, std::string_v
 
 std::vector<std::string> all_gather_parcels(Communicator& group, std::string_view bytes,
                                             const CallOptions& options) {
+  const auto turn = Access::take_turn(group, OpKind::all_gather, options);
   const std::vector<std::size_t> lengths =
       meet(group, {ParcelKind::all_gather_bytes, 0, bytes.size()}, options);
   return finish_or_fail(group, OpKind::all_gather_v, [&] {
@@ -104,6 +106,7 @@ std::vector<std::string> all_gather_parcels(Communicator& group, std::string_vie
 void send_parcel(Communicator& group, ParcelKind kind, std::string_view bytes, int peer, int tag,
                  const CallOptions& options) {
   refuse_self(group, OpKind::send, peer);
+  const auto turn = Access::take_turn(group, OpKind::send, options);
   Header header(kind, 0, bytes.size());
   group.send(buffer_of(&header), peer, tag, options);
   finish_or_fail(group, OpKind::send, [&] { group.send(bytes, peer, tag, options); });
@@ -112,6 +115,7 @@ void send_parcel(Communicator& group, ParcelKind kind, std::string_view bytes, i
 std::string receive_parcel(Communicator& group, ParcelKind kind, int peer, int tag,
                            const CallOptions& options) {
   refuse_self(group, OpKind::recv, peer);
+  const auto turn = Access::take_turn(group, OpKind::recv, options);
   Header header;
   group.recv(buffer_of(&header), peer, tag, options);
   if (const Header expected(kind, 0, 0); header.mark != expected.mark) {

@@ -73,6 +73,7 @@ class Shrink {
     cause_ = cause.value_or(team_.own_failure(ErrorCode::aborted, "called shrink()"));
     team_.fail(cause_);
     parent_.device->team().fail(cause_);
+    team_.failure_reported = parent_.device->team().failure_reported = true;
     team_.plane()->set_setback(cause_);
   }
 

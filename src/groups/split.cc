@@ -32,8 +32,8 @@ std::optional<GroupCoordinator> GroupCoordinator::split_group(
     const std::vector<std::vector<int>>& split_ranks, const GroupOptions& options) {
   using namespace detail;
   const GroupPair parent = Access::groups_of(*this);
-  parent.cpu->catch_up();
-  parent.device->catch_up();
+  const auto turn = Access::take_turn(*this, OpKind::split_group);
+  const Group::Turn device_turn(*parent.device, OpKind::form_group);
   Team& team = parent.cpu->team();
   const Signature call{.sequence = parent.cpu->sequence() + 1, .kind = OpKind::split_group};
   SplitRanks lists = split_ranks;

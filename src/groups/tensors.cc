@@ -64,16 +64,7 @@ std::shared_ptr<void> allocate_by_default(const TensorSpec& spec, Stream stream)
     if (installed.cuda == nullptr) throw Error(ErrorCode::unavailable, installed.problem);
     if (spec.size_bytes == 0) return nullptr;
     const DeviceScope scope(*installed.cuda, spec.device.index());
-    // The deleter keeps the device too, since a default stream is that of whichever device is current.
-    std::shared_ptr<void> memory = installed.cuda->allocate(spec.size_bytes, stream, stream);
-    return {memory.get(), [memory, cuda = installed.cuda, device = spec.device.index()](void*) mutable {
-              try {
-                const DeviceScope owner(*cuda, device);
-                memory.reset();
-              } catch (const std::exception&) {
-                memory.reset();  // CUDA is shutting down, so the device no longer matters
-              }
-            }};
+    return installed.cuda->allocate(spec.size_bytes, stream, stream);
   }
   static constexpr std::align_val_t cache_line{64};
   return {::operator new(spec.size_bytes, cache_line),
@@ -184,6 +175,7 @@ bool TensorDict::contains(std::string_view name) const noexcept {
 
 TensorDict GroupCoordinator::broadcast_tensors(const TensorDict& tensors, int root,
                                                const TensorAllocator& allocate, const CallOptions& options) {
+  const auto turn = detail::Access::take_turn(*this, OpKind::broadcast, options);
   const std::string manifest =
       broadcast_parcel(*this, ParcelKind::broadcast_tensors,
                        rank() == root ? detail::make_manifest(tensors, device()) : "", root, options);
@@ -195,6 +187,7 @@ TensorDict GroupCoordinator::broadcast_tensors(const TensorDict& tensors, int ro
 }
 
 void GroupCoordinator::send_tensors(const TensorDict& tensors, int peer, const CallOptions& options) {
+  const auto turn = detail::Access::take_turn(*this, OpKind::send, options);
   const std::string manifest = detail::make_manifest(tensors, device());
   send_parcel(*this, ParcelKind::send_tensors, manifest, peer, 0, options);
   const Shipment shipment{*this, "send_tensors", OpKind::send, rank(),
@@ -204,6 +197,7 @@ void GroupCoordinator::send_tensors(const TensorDict& tensors, int peer, const C
 
 TensorDict GroupCoordinator::recv_tensors(int peer, const TensorAllocator& allocate,
                                           const CallOptions& options) {
+  const auto turn = detail::Access::take_turn(*this, OpKind::recv, options);
   const Shipment shipment{*this, "recv_tensors", OpKind::recv, peer,
                           [&](ProcessGroup& over, Buffer data) { over.recv(data, peer, 0, options); }};
   return shipment.receive(receive_parcel(*this, ParcelKind::send_tensors, peer, 0, options), allocate,

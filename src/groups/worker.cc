@@ -1,5 +1,7 @@
 #include "groups/worker.h"
 
+#include <algorithm>
+
 #include "core/thread.h"
 #include "rendezvous/control/control_plane.h"
 
@@ -18,7 +20,76 @@ std::exception_ptr attempt(std::function<void()>& task) noexcept {
 
 }  // namespace
 
+class Worker::TaskCompletion final : public Completion, public std::enable_shared_from_this<TaskCompletion> {
+ public:
+  struct StreamCall {
+    std::weak_ptr<void> group;
+    std::shared_ptr<Completion> completion;
+  };
+
+  /// The function has returned, or thrown `error`.
+  void end(const std::exception_ptr& error) {
+    first_error_ = error;
+    has_thrown_ = error != nullptr;
+    unfinished_ = calls.size() + 1;
+    for (const StreamCall& call : calls) {
+      call.completion->on_finish(
+          [self = shared_from_this()](const std::exception_ptr& failure) { self->count_down(failure); });
+    }
+    count_down(nullptr);
+    returned_.finish();
+  }
+
+  bool wait_until(TimePoint until) override {
+    if (finished()) return true;
+    if (!returned_.wait_until(until)) return false;
+    for (const auto& [group, completion] : calls) {
+      if (const auto alive = group.lock(); alive && !completion->wait_until(until)) return false;
+    }
+    return Completion::wait_until(until);
+  }
+
+  bool order_before(Stream stream) override {
+    if (finished()) return false;
+    returned_.wait_until(deadline_after(no_timeout));
+    return !finished() && !has_thrown_ && std::ranges::all_of(calls, [&](const StreamCall& call) {
+      const auto alive = call.group.lock();
+      return alive && call.completion->order_before(stream);
+    });
+  }
+
+  /// The worker's until the function has returned.
+  std::vector<StreamCall> calls;
+
+ private:
+  void count_down(const std::exception_ptr& error) {
+    std::unique_lock lock(mutex_);
+    if (!first_error_) first_error_ = error;
+    if (--unfinished_ != 0) return;
+    lock.unlock();
+    finish(first_error_);
+  }
+
+  Completion returned_;
+  bool has_thrown_ = false;
+  std::mutex mutex_;
+  std::size_t unfinished_ = 0;
+  std::exception_ptr first_error_;
+};
+
 constinit thread_local Worker* Worker::current = nullptr;
+
+void Worker::add_to_task(const std::weak_ptr<void>& group, const std::shared_ptr<Completion>& call) {
+  current->task_->calls.push_back({group, call});
+}
+
+void Worker::execute(Task& task) {
+  TaskCompletion* const outer = std::exchange(task_, task.completion.get());
+  const std::exception_ptr error = attempt(task.run);
+  task_ = outer;
+  if (outer != nullptr) std::ranges::copy(task.completion->calls, std::back_inserter(outer->calls));
+  std::exchange(task.completion, nullptr)->end(error);
+}
 
 Worker::~Worker() {
   {
@@ -30,9 +101,10 @@ Worker::~Worker() {
 }
 
 std::shared_ptr<Completion> Worker::submit(std::function<void()> task, bool from_coordinator) {
-  auto completion = std::make_shared<Completion>();
-  if (current == this && in_task_) {
-    completion->finish(attempt(task));
+  auto completion = std::make_shared<TaskCompletion>();
+  if (current == this && in_task()) {
+    Task nested{std::move(task), completion, from_coordinator};
+    execute(nested);
     return completion;
   }
   {
@@ -56,11 +128,7 @@ void Worker::run() {
     Task task = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();
-    in_task_ = true;
-    const std::exception_ptr error = attempt(task.run);
-    in_task_ = false;
-    task.completion->finish(error);
-    task.completion.reset();
+    execute(task);
     lock.lock();
     steps_ += 2;
     if (task.from_coordinator) --from_coordinator_;

@@ -19,6 +19,12 @@ class Worker {
   /// Every Work is waited for before its group goes, so nothing is queued by now.
   ~Worker();
 
+  /// A task has finished once the calls that it left on streams have too, in whichever group. The next task
+  /// does not wait for those.
+  static bool in_task() noexcept { return current != nullptr && current->task_ != nullptr; }
+  /// From a task. `call` can be waited for while `group` lives, and has finished once that is gone.
+  static void add_to_task(const std::weak_ptr<void>& group, const std::shared_ptr<Completion>& call);
+
   /// A task that a task submits runs at once, which is where it belongs in the order. A coordinator's
   /// task may use its device group as well.
   std::shared_ptr<Completion> submit(std::function<void()> task, bool from_coordinator);
@@ -36,19 +42,22 @@ class Worker {
   bool drain(Milliseconds timeout, const std::function<bool()>& give_up);
 
  private:
+  class TaskCompletion;
+
   struct Task {
     std::function<void()> run;
-    std::shared_ptr<Completion> completion;
+    std::shared_ptr<TaskCompletion> completion;
     bool from_coordinator;
   };
 
   static constinit thread_local Worker* current;
 
   void run();
+  void execute(Task& task);
 
   std::atomic<std::size_t> unfinished_{0};
   std::atomic<std::size_t> from_coordinator_{0};
-  bool in_task_ = false;  // and not in a callback; the thread's own
+  TaskCompletion* task_ = nullptr;  // null in a callback; the thread's own
   Activity steps_{0};
   std::mutex mutex_;
   std::condition_variable changed_;

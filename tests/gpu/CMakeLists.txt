@@ -23,7 +23,8 @@ endforeach()
 collectives_add_test(stand_in_test SOURCES stand_in_test.cc LIBRARIES gpu_stand_in LABELS stand-in)
 
 # Each test exists twice: StandIn... runs anywhere, and Gpu/... needs hardware.
-collectives_add_program(gpu_tests conformance_test.cc faults_test.cc groups_test.cc ../faults/stage.cc)
+collectives_add_program(gpu_tests agreement_test.cc conformance_test.cc faults_test.cc groups_test.cc
+                        streams_test.cc ../faults/stage.cc)
 set_target_properties(gpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 target_include_directories(gpu_tests PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 target_compile_options(gpu_tests PRIVATE ${collectives_test_optimisation})

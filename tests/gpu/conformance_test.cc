@@ -19,6 +19,7 @@ std::map<std::string, std::string> gpu_environment(Rig rig, int rank, int ranks,
                                                   {"NCCL_SOCKET_IFNAME", "lo"}};
   if (rig == Rig::stand_in) {
     variables.insert({{"LD_LIBRARY_PATH", STAND_IN_FOLDER}, {"STAND_IN_CONNECTS_LATE", "1"}});
+    if (rank == 1) variables.emplace("STAND_IN_FORBIDDEN_GPU", "0");
   } else if (detail::load_cuda().device_count < ranks) {
     // NCCL then takes them for separate hosts. That is slow and unsupported, but its results are right.
     variables.insert({{"NCCL_HOSTID", "rank-" + std::to_string(rank)},

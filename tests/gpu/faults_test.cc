@@ -78,20 +78,6 @@ TEST_P(GpuFaults, ASendAndItsReceiveDiffer) {
   }
 }
 
-TEST_P(GpuFaults, StrictCheckingRefusesTheLaunch) {
-  run({.variables = [](int) { return Variables{{"COLLECTIVES_CHECK", "strict"}}; }}, [](GpuRank& self) {
-    self.expect_sum(self.world);
-    // NCCL would run this one, since both ranks have the same number of bytes.
-    const Floats data(8, static_cast<float>(self.rank));
-    const Buffer mine(Buffer(data).data(), 8, self.rank == 0 ? DataType::int32 : DataType::float32,
-                      self.world.device());
-    expect_error(error_of([&] { self.world.broadcast(mine, 0, self.on); }), violation, {},
-                 {"int32", "float32"});
-    cuda().synchronize(self.on.stream);
-    EXPECT_TRUE(data.all_are(static_cast<float>(self.rank)));
-  });
-}
-
 TEST_P(GpuFaults, AKilledRankIsNamedAndTheSurvivorsShrink) {
   run({.ranks = 3, .may_die = {1}}, [](GpuRank& self) {
     GroupCoordinator without = *self.world.split_group({{0, 2}, {1}});
@@ -104,9 +90,10 @@ TEST_P(GpuFaults, AKilledRankIsNamedAndTheSurvivorsShrink) {
     const Floats connecting(8, 1);
     self.world.exchange({Transfer::send(data, 2 - self.rank), Transfer::recv(connecting, 2 - self.rank)},
                         self.on);
-    self.world.all_reduce(data, sum, self.within(no_timeout));
     Work work = self.world.irecv(data, 2 - self.rank, 0, self.on);
     stage::arrive(0);
+    expect_error(error_of([&] { self.world.all_reduce(data, sum, self.within(no_timeout)); }),
+                 ErrorCode::peer_lost, {1});
     expect_error(error_of([&] { work.wait(); }), ErrorCode::peer_lost, {1});
     expect_within(1s);
     cuda().synchronize(self.on.stream);
@@ -133,15 +120,16 @@ TEST_P(GpuFaults, AFirstCallOnCpuBuffersWaitsOnlyUntilItsDeadline) {
 TEST_P(GpuFaults, AStoppedRankIsNamedWithoutAnyoneWaiting) {
   run({.ranks = 3, .may_die = {2}}, [](GpuRank& self) {
     self.expect_sum(self.world);
+    const Floats data(8, 1);
+    std::optional<Gate> gate(std::in_place, self.on.stream);
     stage::meet(0, 3);
+    self.world.all_reduce(data, sum, self.within(1s));
     if (self.rank == 2) stage::stop();
     stage::await_stopped(2);
-    const Floats data(8, 1);
-    const Error error = error_in(self.world, [&] {
-      self.world.all_reduce(data, sum, self.within(300ms));
-      cuda().synchronize(self.on.stream);  // only the watchdog's abort ends this
-    });
-    expect_error(error, ErrorCode::timeout, {2}, {"call #2 all_reduce", "does not answer"});
+    gate.reset();
+    cuda().synchronize(self.on.stream);  // only the watchdog's abort ends this
+    expect_error(error_of([&] { self.world.synchronize(); }), ErrorCode::timeout, {2},
+                 {"call #2 all_reduce", "does not answer"});
   });
 }
 
@@ -174,19 +162,20 @@ TEST_P(GpuFaults, AbortReleasesEveryRankAndEveryCommunicator) {
     self.expect_sum(self.world);
     self.expect_sum(other);
     const Floats data(8, 1);
+    std::optional<Gate> gate;
+    if (self.rank == 2) gate.emplace(self.on.stream);
+    self.world.all_reduce(data, sum, self.on);
+    other.all_reduce(data, sum, self.on);
+    stage::meet(0, 3);
     if (self.rank == 2) {
-      stage::await(0, 2);
       stage::mark_fault();
       other.abort();
       self.world.abort();
-    } else {
-      self.world.all_reduce(data, sum, self.on);
-      other.all_reduce(data, sum, self.on);
-      stage::arrive(0);
     }
     expect_error(error_of([&] { other.device_group().synchronize(); }), ErrorCode::aborted, {2});
     expect_error(error_of([&] { self.world.device_group().synchronize(); }), ErrorCode::aborted, {2});
     expect_within(1s);
+    gate.reset();
     cuda().synchronize(self.on.stream);
   });
 }

@@ -161,7 +161,7 @@ TEST_P(GpuGroups, WhatABackendCannotDoIsRefusedAndTheGroupGoesOn) {
 
 Job seeing(const std::vector<std::string>& gpus, const std::string& backend = "auto") {
   return {.ranks = static_cast<int>(gpus.size()), .backend = backend, .variables = [=](int rank) {
-            return Variables{{"STAND_IN_GPUS", gpus[rank]}};
+            return Variables{{"STAND_IN_GPUS", gpus[rank]}, {"STAND_IN_FORBIDDEN_GPU", ""}};
           }};
 }
 
@@ -180,6 +180,9 @@ TEST(StandInChoice, AutomaticTakesNcclOnlyIfEveryRankHasAGpuOfItsOwn) {
   check(seeing({"5", "6"}), Device::cuda(0), "nccl");
   check(seeing({"5", "5"}), Device::cuda(0), "shm");
   check(seeing({"5", "none"}), Device::cpu(), "shm");
+  // MIG slices, of one card and then of two.
+  check(seeing({"100", "101"}), Device::cuda(0), "shm");
+  check(seeing({"100", "110"}), Device::cuda(0), "nccl");
 }
 
 TEST(StandInChoice, WhatCannotRunIsUnavailableOnEveryRank) {

@@ -4,6 +4,7 @@
 #include <nccl.h>
 
 #include <array>
+#include <cstdlib>
 #include <future>
 #include <thread>
 
@@ -92,7 +93,10 @@ void send_then_receive(bool in_one_group) {
   report_if_stream_is_stuck(pair[0], in_one_group ? 30s : 100ms);
 }
 
+void keep_launch_order() { ::setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 1); }
+
 void abort_two(bool in_one_group) {
+  keep_launch_order();
   const std::array stuck = {make_pair()[0], make_pair()[0]};
   for (const Rank& rank : stuck) rank.launch();
   const auto abort_both = [&] {
@@ -104,6 +108,7 @@ void abort_two(bool in_one_group) {
 }
 
 void use_two_communicators(bool in_one_order) {
+  keep_launch_order();
   const std::array pairs = {make_pair(), make_pair()};
   for (const int turn : {0, 1}) {
     pairs[turn][0].launch();
@@ -238,12 +243,12 @@ const std::vector<Mistake> mistakes = {
        rank.launch(0);
        report_if_stream_is_stuck(rank, 30s);
      }},
-    {"DifferentCounts", "it hangs",
+    {"DifferentCounts", "calls that disagree",
      [] {
        const Pair pair = make_pair();
        pair[0].launch(1);
        pair[1].launch(2);
-       report_if_stream_is_stuck(pair[0]);
+       cudaStreamSynchronize(pair[0].stream);
      }},
     {"TrustingTheAverage", "inexact",
      [] {
@@ -262,6 +267,34 @@ const std::vector<Mistake> mistakes = {
     {"ControlDependentTransfersTogether", "it returns", [] { send_then_receive(true); }},
     {"CommunicatorsInDifferentOrders", "it hangs", [] { use_two_communicators(false); }},
     {"ControlCommunicatorsInOneOrder", "it returns", [] { use_two_communicators(true); }},
+    {"CommunicatorsAtOnceWithoutImplicitOrder", "NCCL_LAUNCH_ORDER_IMPLICIT",
+     [] {
+       for (const Rank& rank : {make_pair()[0], make_pair()[0]}) rank.launch();
+     }},
+    {"LaunchingFromTwoThreads", "race to launch",
+     [] {
+       const std::array ranks = {make_pair()[0], make_pair()[0]};
+       if (ranks[0].reduce() == ncclInProgress) std::thread([&] { ranks[1].launch(); }).join();
+     }},
+    {"ThePerThreadStream", "per-thread stream",
+     [] {
+       Rank rank = make_pair()[0];
+       rank.stream = cudaStreamPerThread;
+       rank.launch();
+     }},
+    {"ACallWithoutChoosingADevice", "a context was made",
+     [] {
+       ::setenv("STAND_IN_FORBIDDEN_GPU", "0", 1);
+       cudaEvent_t event = nullptr;
+       cudaSetDevice(1);
+       cudaEventCreateWithFlags(&event, 0);
+       std::thread(cudaEventQuery, event).join();
+     }},
+    {"TwoSlicesOfOneCard", "refused",
+     [] {
+       ::setenv("STAND_IN_GPUS", "100,101", 1);
+       if (settle(make_pair()[0].comm) == ncclInvalidUsage) report("refused");
+     }},
     {"TwoRanksOnOneGpu", "refused",
      [] {
        if (settle(make_pair(0)[0].comm) == ncclInvalidUsage) report("refused");

@@ -13,13 +13,13 @@ constexpr std::string_view same_calls = "Every rank of a group must make the sam
 
 /// Every rank's `mine`, one after another.
 template <class T>
-std::vector<T> gather_all(const AllGather& all_gather, std::span<const T> mine, const Team& team) {
-  std::vector<T> all(mine.size() * static_cast<std::size_t>(team.size()));
+std::vector<T> gather_all(Transport& transport, std::span<const T> mine, Watch& watch) {
+  std::vector<T> all(mine.size() * static_cast<std::size_t>(transport.size()));
   std::vector<MutableBytes> into;
   for (std::size_t start = 0; start < all.size(); start += mine.size()) {
     into.push_back(std::as_writable_bytes(std::span(all).subspan(start, mine.size())));
   }
-  all_gather(std::as_bytes(mine), into);
+  transport.spread(std::as_bytes(mine), into, watch);
   return all;
 }
 
@@ -89,20 +89,14 @@ Failure unmatched_counts(const Team& team, std::span<const std::size_t> sent,
 }  // namespace
 
 void fail_on_disagreement(Transport& transport, const Op& op, Watch& watch) {
-  fail_on_disagreement(
-      [&](Bytes mine, std::span<const MutableBytes> into) { transport.spread(mine, into, watch); }, op,
-      watch);
-}
-
-void fail_on_disagreement(const AllGather& all_gather, const Op& op, Watch& watch) {
   const Team& team = watch.team();
-  const std::vector<Signature> calls = gather_all<Signature>(all_gather, {&watch.call(), 1}, team);
+  const std::vector<Signature> calls = gather_all<Signature>(transport, {&watch.call(), 1}, watch);
   const std::string_view point = point_of_dispute(calls);
   if (!point.empty()) watch.fail(differing_calls(team, calls, point));
   const auto counts =
-      gather_all(all_gather, op.kind == OpKind::all_gather_v ? op.out_counts : op.in_counts, team);
+      gather_all(transport, op.kind == OpKind::all_gather_v ? op.out_counts : op.in_counts, watch);
   if (op.kind != OpKind::all_to_all_v) watch.fail(differing_counts(team, calls[0], counts));
-  watch.fail(unmatched_counts(team, counts, gather_all(all_gather, op.out_counts, team)));
+  watch.fail(unmatched_counts(team, counts, gather_all(transport, op.out_counts, watch)));
 }
 
 Failure transfer_mismatch(const Team& team, int sender, const Signature& send, const Signature& receive) {
@@ -114,7 +108,7 @@ Failure transfer_mismatch(const Team& team, int sender, const Signature& send, c
   return {.code = ErrorCode::contract_violation,
           .cause = fmt::format(
               "a send and its receive disagree on the {}{}{}\nBoth must have one type and count.",
-              send.type != receive.type ? "type" : "count", line(sender, send), line(team.rank(), receive))};
+              send.type != receive.type ? "type" : "count", line(sender, send), line(send.detail, receive))};
 }
 
 }  // namespace collectives::detail

@@ -1,8 +1,6 @@
 // Comparing the ranks' signatures, and saying how they differ.
 #pragma once
 
-#include <functional>
-
 #include "backends/cpu/transport.h"
 
 namespace collectives::detail {
@@ -25,13 +23,8 @@ inline bool is_agreed(const Signature& merged) {
   return merged.disputed == 0 && (merged.kind != OpKind::all_to_all_v || merged.count == 0);
 }
 
-/// Copies every member's `mine` to into[member] on all of them.
-using AllGather = std::function<void(Bytes mine, std::span<const MutableBytes> into)>;
-
 /// Every member calls this once it knows that the calls do not match. They tell each other what they
-/// called, and the group fails.
-[[noreturn]] void fail_on_disagreement(const AllGather& all_gather, const Op& op, Watch& watch);
-/// `transport` spans the team.
+/// called, and the group fails. `transport` spans the team.
 [[noreturn]] void fail_on_disagreement(Transport& transport, const Op& op, Watch& watch);
 
 /// The failure for a send and the receive that it met, whose types or counts differ.

@@ -21,6 +21,12 @@ class CpuBackend final : public Backend {
   std::shared_ptr<Completion> post(const Transfer& transfer, Stream stream, Watch& watch) override;
   std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, Watch& watch) override;
 
+  /// Only compares the ranks' signatures, for a collective whose data goes another way.
+  void compare(const Op& op, Watch& watch) {
+    transport_->begin(
+        {.kind = op.kind, .root = op.root, .in_counts = op.in_counts, .out_counts = op.out_counts}, watch);
+  }
+
  private:
   std::string_view name_;
   std::unique_ptr<Segment> segment_;

@@ -9,7 +9,7 @@
 namespace collectives::detail {
 namespace {
 
-constexpr std::uint64_t signatures_topic = hash_text("nccl signatures");
+constexpr std::uint64_t notes_topic = hash_text("nccl transfers");
 
 }  // namespace
 
@@ -22,69 +22,88 @@ Checker::Checker(Team& team)
 }
 
 void Checker::add(CheckedCall& call) {
-  if (is_collective(call.call.kind)) {
-    collectives_.push_back(&call);
-    for (const int other : others_) peers_[other].outbox.push_back(call.call);
-  }
   for (const Signature& transfer : call.transfers) {
     Peer& peer = peers_[transfer.detail];
-    peer.outbox.push_back(transfer);
-    (transfer.kind == OpKind::send ? peer.to : peer.from).mine.emplace_back(&call, transfer);
+    Route& route = transfer.kind == OpKind::send ? peer.to : peer.from;
+    peer.outbox.push_back({Note::transfer, transfer});
+    peer.must_wake |= transfer.kind == OpKind::recv;
+    route.mine.emplace_back(&call, transfer);
+    ++route.own_count;
   }
 }
 
 void Checker::step() {
-  for (const int other : others_) {
-    std::vector<Signature>& outbox = peers_[other].outbox;
-    if (!outbox.empty()) team_.send(other, signatures_topic, encode(outbox));
-    outbox.clear();
+  while (const auto mail = team_.try_receive(others_, notes_topic, {})) {
+    for (const Note& note : WireReader(mail->second.body).get<std::vector<Note>>())
+      read(peers_[mail->first], note);
   }
-  while (const auto mail = team_.try_receive(others_, signatures_topic, {})) {
-    Peer& peer = peers_[mail->first];
-    for (const Signature& call : WireReader(mail->second.body).get<std::vector<Signature>>()) {
-      if (is_collective(call.kind)) {
-        peer.collectives.push_back(call);
-      } else {
-        (call.kind == OpKind::send ? peer.from : peer.to).theirs.push_back(call);
-      }
-    }
-  }
-  compare_collectives();
+  const bool receipts_are_due = Clock::now() >= next_receipts_;
+  if (receipts_are_due) next_receipts_ = deadline_after(ControlPlane::tick_period);
   for (const int other : others_) {
-    compare_transfers(other, peers_[other].to);
-    compare_transfers(other, peers_[other].from);
+    compare(other, peers_[other].to);
+    compare(other, peers_[other].from);
+    answer(other, receipts_are_due);
   }
 }
 
-void Checker::compare_collectives() {
-  const auto has_called = [this](int other) { return !peers_[other].collectives.empty(); };
-
-  while (!dispute_ && !collectives_.empty() && std::ranges::all_of(others_, has_called)) {
-    CheckedCall& mine = *collectives_.front();
-    Records records(team_.size());
-    records.calls[team_.rank()] = &mine.call;
-    for (const int other : others_) records.calls[other] = &peers_[other].collectives.front();
-    if (!is_agreed(merge(records))) {
-      dispute_ = {mine.call, mine.in_counts, mine.out_counts};
+void Checker::read(Peer& peer, const Note& note) {
+  switch (note.kind) {
+    case Note::transfer: {
+      Route& route = note.call.kind == OpKind::send ? peer.from : peer.to;
+      route.theirs.push_back(note.call);
+      ++route.their_count;
+      route.connected |= note.call.count != 0;
       return;
     }
-    for (const int other : others_) peers_[other].collectives.pop_front();
-    collectives_.pop_front();
-    --mine.unchecked;
+    case Note::seen:
+      peer.from.seen_count = note.count;
+      return;
+    case Note::receipt:
+      peer.heard = note;
+      return;
+    case Note::leaving:
+      peer.leaving = true;
   }
 }
 
-void Checker::compare_transfers(int peer, Route& route) {
+void Checker::compare(int peer, Route& route) {
   for (; !route.mine.empty() && !route.theirs.empty(); route.mine.pop_front(), route.theirs.pop_front()) {
     const auto& [call, mine] = route.mine.front();
     const Signature& theirs = route.theirs.front();
     if (mine.type != theirs.type || mine.count != theirs.count) {
-      // The receiver reports it, and the send stays unchecked until it has.
-      if (mine.kind == OpKind::recv) team_.fail(transfer_mismatch(team_, peer, theirs, mine));
-      return;
+      return team_.fail(mine.kind == OpKind::recv ? transfer_mismatch(team_, peer, theirs, mine)
+                                                  : transfer_mismatch(team_, team_.rank(), mine, theirs));
     }
     --call->unchecked;
   }
+}
+
+void Checker::answer(int rank, bool receipts_are_due) {
+  Peer& peer = peers_[rank];
+  if (!peer.to.theirs.empty() && peer.to.seen_count != peer.to.their_count) {
+    peer.to.seen_count = peer.to.their_count;
+    peer.outbox.push_back({.kind = Note::seen, .count = peer.to.seen_count});
+  }
+  peer.receipt.count = team_.status().completed();
+  if ((receipts_are_due || peer.leaving) && peer.receipt != peer.told)
+    peer.outbox.push_back(peer.told = peer.receipt);
+  if (!peer.outbox.empty()) team_.send(rank, notes_topic, encode(peer.outbox));
+  peer.outbox.clear();
+  if (std::exchange(peer.must_wake, false) && !peer.from.mine.empty()) team_.nudge(rank);
+}
+
+// A send waits for nothing. A receive waits until it has met its send, or until the sender's watchdog has
+// said that it has seen the receive. That word travels behind every earlier send, and every later one is
+// compared before its launch, so two ends that differ are never both launched.
+//
+// NCCL would wait for the peer to make a connection. It is better done here, before this thread has the turn.
+bool Checker::allows(std::span<const Signature> transfers) const {
+  return std::ranges::all_of(transfers, [this](const Signature& transfer) {
+    const Peer& peer = peers_[transfer.detail];
+    const Route& route = transfer.kind == OpKind::send ? peer.to : peer.from;
+    if (transfer.count != 0 && !route.connected) return false;
+    return transfer.kind == OpKind::send || route.mine.empty() || route.seen_count == route.own_count;
+  });
 }
 
 std::vector<int> Checker::awaited_by(const CheckedCall& call) const {
@@ -94,28 +113,34 @@ std::vector<int> Checker::awaited_by(const CheckedCall& call) const {
   std::vector<int> awaited;
   if (call.unchecked == 0) return awaited;
   for (const int other : others_) {
-    const Peer& peer = peers_[other];
-    if (is_collective(call.call.kind) ? peer.collectives.empty() : holds(peer.to) || holds(peer.from)) {
-      awaited.push_back(other);
-    }
+    if (holds(peers_[other].to) || holds(peers_[other].from)) awaited.push_back(other);
   }
   return awaited;
 }
 
-void Checker::settle(const Dispute& dispute, Watch& watch) {
-  Team& team = watch.team();
-  const auto all_gather_by_mail = [&](Bytes mine, std::span<const MutableBytes> into) {
-    constexpr std::uint64_t topic = hash_text("nccl dispute");
-    const std::string body(reinterpret_cast<const char*>(mine.data()), mine.size());
-    for (int to = 0; to < team.size(); ++to) team.send(to, topic, body);
-    for (int from = 0; from < team.size(); ++from) {
-      const std::string theirs = from == team.rank() ? body : team.receive(from, topic, watch).body;
-      copy_bytes(into[from].data(), slice(std::as_bytes(std::span(theirs)), 0, into[from].size()));
-    }
-  };
-  fail_on_disagreement(
-      all_gather_by_mail,
-      {.kind = dispute.call.kind, .in_counts = dispute.in_counts, .out_counts = dispute.out_counts}, watch);
+void Checker::advance(Stage stage, const CheckedCall& call) {
+  for (const Signature& transfer : call.transfers) {
+    if (transfer.kind == OpKind::recv) ++peers_[transfer.detail].receipt.receives[stage];
+  }
+}
+
+void Checker::ask_for_receipts() {
+  next_receipts_ = {};
+  const std::vector<int> asked = receivers_before(finished);
+  for (const int rank : asked) peers_[rank].outbox.push_back({Note::leaving});
+  step();
+  for (const int rank : asked) team_.nudge(rank);
+}
+
+std::vector<int> Checker::receivers_before(Stage stage) const {
+  std::vector<int> ranks;
+  for (const int other : others_) {
+    const Peer& peer = peers_[other];
+    const bool is_behind =
+        peer.heard.count < team_.status().completed() || peer.heard.receives[stage] < peer.to.own_count;
+    if (is_behind && !team_.has_departed(other)) ranks.push_back(other);
+  }
+  return ranks;
 }
 
 }  // namespace collectives::detail

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <cstdlib>
 
 #include "backends/nccl/nccl_backend.h"
 #include "backends/staging/blocks.h"
@@ -15,6 +16,9 @@ constexpr int oldest_version = 22700;
 
 /// It is never destroyed, since the library's threads may outlive main().
 const NcclApi* load() {
+  // Without this, kernels of two communicators can start in another order on each GPU, and deadlock. NCCL has
+  // no other way to ask for it, and reads it at its first use.
+  ::setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite*/ 0);
   auto* api = new NcclApi{open_toolkit_library("libnccl.so.2")};
   int version = 0;
   if (api->ncclGetVersion == nullptr || api->ncclGetVersion(&version) != ncclSuccess) return api;

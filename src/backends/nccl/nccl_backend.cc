@@ -1,6 +1,7 @@
 #include "backends/nccl/nccl_backend.h"
 
 #include "backends/cpu/agreement.h"
+#include "backends/nccl/launch_gate.h"
 #include "backends/nccl/watchdog.h"
 #include "backends/staging/blocks.h"
 #include "backends/staging/stream_wait.h"
@@ -16,13 +17,14 @@ using DeviceMemory = std::shared_ptr<std::byte>;
 bool is_empty(const ConstBuffer& buffer) { return buffer.count() == 0; }
 bool is_on_cpu(const ConstBuffer& buffer) { return buffer.device().is_cpu(); }
 
-/// The Work of an isend or an irecv.
+/// The end of one flight.
 class Posted final : public Completion {
  public:
-  Posted(Watchdog& watchdog, const Flight& flight, const Cuda& cuda, int device, bool on_cpu)
+  Posted(Watchdog& watchdog, std::uint64_t number, Milliseconds timeout, const Cuda& cuda, int device,
+         bool on_cpu)
       : watchdog_(watchdog),
-        number_(flight.number),
-        timeout_(flight.timeout),
+        number_(number),
+        timeout_(timeout),
         cuda_(cuda),
         device_(device),
         on_cpu_(on_cpu) {}
@@ -62,9 +64,9 @@ class NcclBackend final : public Backend {
       : cuda_(cuda),
         device_(device),
         team_(watch.team()),
-        timeout_(watch.timeout()),
-        strict_(team_.plane()->config().strict_check),
+        closing_timeout_(std::min(watch.timeout(), longest_closing_wait)),
         communicator_(std::move(communicator)),
+        gate_(device.index(), watch),
         lane_(cuda.make_stream()),
         copies_(cuda.make_stream()),
         mark_(cuda.make_event(false)) {
@@ -73,15 +75,15 @@ class NcclBackend final : public Backend {
     barrier_token_ = Buffer(token.get(), 1, DataType::uint8, device);
     communicator_->keep(std::move(token));
     team_.status().defer();
-    watchdog_.emplace(cuda, device.index(), team_, *communicator_);
+    watchdog_.emplace(cuda, device.index(), team_, *communicator_, closing_timeout_);
   }
 
   ~NcclBackend() override {
     try {
       DeviceTask(cuda_, device_.index(), [this] {
-        finish_calls();
+        watchdog_->flush(closing_timeout_);
         watchdog_.reset();
-        mark_ = lane_ = copies_ = nullptr;
+        mark_ = lane_ = copies_ = bridge_ = bridge_mark_ = nullptr;
         communicator_->close(!team_.failed());
       }).get();
     } catch (const std::exception& error) {
@@ -91,6 +93,10 @@ class NcclBackend final : public Backend {
 
   std::string_view name() const noexcept override { return "nccl"; }
   bool supports_capture() const noexcept override { return true; }
+  bool would_capture(Stream stream) const override {
+    const DeviceScope scope(cuda_, device_.index());
+    return cuda_.is_capturing(stream);
+  }
 
   void run(const Op& op, Stream stream, Watch& watch) override {
     if (is_reduction(op.kind) && is_bitwise(op.reduction)) {
@@ -113,14 +119,14 @@ class NcclBackend final : public Backend {
     const DeviceScope scope(cuda_, device_.index());
     Flight& flight = watchdog_->prepare(watch);
     if (std::ranges::none_of(transfers, is_on_cpu, &Transfer::buffer)) {
-      launch(flight, transfers, stream);
+      launch(flight, transfers, stream, watch);
       return;
     }
     if (std::ranges::all_of(transfers, is_on_cpu, &Transfer::buffer)) stream = lane_.get();
     if (cuda_.is_capturing(stream))
       throw_invalid("the stream is being captured, but a buffer is in CPU memory");
     const Lodging lodging = lodge(transfers);
-    launch(flight, lodging.transfers, stream);
+    launch(flight, lodging.transfers, stream, watch);
     await_all(watch.timeout());
     bring_back(transfers, lodging);
   }
@@ -130,23 +136,29 @@ class NcclBackend final : public Backend {
     const DeviceScope scope(cuda_, device_.index());
     const bool on_cpu = is_on_cpu(transfer.buffer());
     Flight& flight = watchdog_->prepare(watch);
-    auto posted = std::make_shared<Posted>(*watchdog_, flight, cuda_, device_.index(), on_cpu);
+    auto posted =
+        std::make_shared<Posted>(*watchdog_, flight.number, flight.timeout, cuda_, device_.index(), on_cpu);
     if (on_cpu) {
       const Lodging lodging = lodge({&transfer, 1});
       flight.on_landing = [this, transfer, lodging] { bring_back({&transfer, 1}, lodging); };
       flight.completion = posted;
-      launch(flight, lodging.transfers, lane_.get());
+      launch(flight, lodging.transfers, lane_.get(), watch);
     } else if (cuda_.is_capturing(stream)) {
-      launch(flight, {&transfer, 1}, stream);
+      launch(flight, {&transfer, 1}, stream, watch);
       posted->captured_end = cuda_.make_event(false);
       cuda_.record(posted->captured_end, stream);
       posted->finish();
     } else {
       flight.completion = posted;
-      launch(flight, {&transfer, 1}, stream);
+      launch(flight, {&transfer, 1}, stream, watch);
     }
-    if (team_.failed()) watchdog_->step();  // its thread may have ended before the flight came
     return posted;
+  }
+
+  std::shared_ptr<Completion> follow_last_call(const Watch& watch) override {
+    auto posted = std::make_shared<Posted>(*watchdog_, watchdog_->submitted(), watch.timeout(), cuda_,
+                                           device_.index(), false);
+    return watchdog_->follow_last(posted) ? posted : nullptr;
   }
 
   void synchronize(std::optional<Stream> stream, Watch& watch) override {
@@ -169,6 +181,9 @@ class NcclBackend final : public Backend {
 
   std::unique_ptr<Backend> split(const SplitRanks& lists, const BackendRequest& request, Watch* child,
                                  Watch& parent) override {
+    // NCCL splits only an idle communicator, and nothing tells whether a graph is replaying its calls.
+    if (gate_.holds_anywhere(watchdog_->has_captured(), parent))
+      return Backend::split(lists, request, child, parent);
     // Whatever becomes of the child, this rank takes part in the split, or the other children would wait.
     const DeviceChoice choice =
         child == nullptr ? DeviceChoice{} : choose_for_devices(request, device_, *child);
@@ -197,55 +212,71 @@ class NcclBackend final : public Backend {
   };
 
   /// Returns whether the call was captured.
-  template <class Work>
-  bool launch(Flight& flight, const Work& work, bool moves_data, Stream stream) {
-    const Milliseconds timeout = flight.timeout;
+  bool launch(const Op& op, Stream stream, Watch& watch) {
     const bool captured = cuda_.is_capturing(stream);
-    if (captured) watchdog_->note_capture();
-    flight.on_stream = moves_data && !captured;
-    if (flight.on_stream) cuda_.record(flight.start, stream);
-    // It goes to the watchdog first, because NCCL may wait for peers to connect, who may be in another call.
-    watchdog_->submit();
-    if (strict_ || captured) watchdog_->await([&] { return flight.unchecked == 0; }, timeout);
-    if (moves_data) {
-      State state = communicator_->issue(work, stream);
-      for (Backoff backoff(team_.crowded()); state == State::in_progress && backoff.pause();) {
-        state = communicator_->state();
-      }
-      if (state != State::ready)
-        watchdog_->await([this] { return communicator_->state() == State::ready; }, timeout);
-    }
-    if (flight.on_stream) cuda_.record(flight.end, stream);
-    flight.launched.store(true, std::memory_order_release);
+    const LaunchGate::Turn turn = gate_.pass(op, captured, watch);
+    const bool moves_data = !is_empty(op.in) || !is_empty(op.out);
+    Flight& flight = watchdog_->prepare(watch);
+    submit(flight, moves_data, captured, stream);
+    if (moves_data) issue(op, stream, watch);
+    mark_launched(flight, stream, watch);
     return captured;
   }
 
-  bool launch(const Op& op, Stream stream, Watch& watch) {
-    Flight& flight = watchdog_->prepare(watch);
-    flight.in_counts.assign(op.in_counts.begin(), op.in_counts.end());
-    flight.out_counts.assign(op.out_counts.begin(), op.out_counts.end());
-    return launch(flight, op, !is_empty(op.in) || !is_empty(op.out), stream);
-  }
-
-  void launch(Flight& flight, std::span<const Transfer> transfers, Stream stream) {
+  void launch(Flight& flight, std::span<const Transfer> transfers, Stream stream, Watch& watch) {
     for (const Transfer& transfer : transfers) {
       if (transfer.peer() != team_.rank()) flight.transfers.push_back(signature_of(transfer));
     }
-    launch(flight, transfers, !std::ranges::all_of(transfers, is_empty, &Transfer::buffer), stream);
+    const bool moves_data = !std::ranges::all_of(transfers, is_empty, &Transfer::buffer);
+    submit(flight, moves_data, cuda_.is_capturing(stream), stream);
+    watchdog_->await_clearance(flight);
+    if (moves_data) {
+      const LaunchGate::Turn turn = gate_.take_turn(watch);
+      issue(transfers, stream, watch);
+    }
+    mark_launched(flight, stream, watch);
+  }
+
+  /// A flight goes to the watchdog before NCCL sees it, since NCCL may wait for peers to connect.
+  void submit(Flight& flight, bool moves_data, bool captured, Stream stream) {
+    if (captured) watchdog_->note_capture();
+    flight.on_stream = moves_data && !captured;
+    if (flight.on_stream) cuda_.record(flight.start, stream);
+    watchdog_->submit();
+  }
+
+  /// A non-blocking communicator launches from a thread of its own, where cudaStreamPerThread is another
+  /// stream.
+  template <class Work>
+  void issue(const Work& work, Stream stream, Watch& watch) {
+    const auto order = [this](Stream earlier, Stream later) {
+      cuda_.record(bridge_mark_, earlier);
+      cuda_.order_after(bridge_mark_, later);
+    };
+    const bool bridged = cuda_.is_per_thread(stream);
+    if (bridged && !bridge_) {
+      bridge_mark_ = cuda_.make_event(false);
+      bridge_ = cuda_.make_stream();
+    }
+    if (bridged) order(stream, bridge_.get());
+    State state = communicator_->issue(work, bridged ? bridge_.get() : stream);
+    for (Backoff backoff(team_.crowded()); state == State::in_progress && backoff.pause();) {
+      state = communicator_->state();
+    }
+    if (state != State::ready)
+      watchdog_->await_launch([this] { return communicator_->state() == State::ready; }, watch.timeout());
+    if (bridged) order(bridge_.get(), stream);
+  }
+
+  void mark_launched(Flight& flight, Stream stream, Watch& watch) {
+    if (flight.on_stream) cuda_.record(flight.end, stream);
+    flight.launched = true;
+    // The watchdog's thread may have ended before it saw the flight.
+    if (team_.failed()) watchdog_->await_launch([] { return false; }, watch.timeout());
   }
 
   void await_all(Milliseconds timeout) {
     watchdog_->await([this] { return watchdog_->has_landed(watchdog_->submitted()); }, timeout);
-  }
-
-  /// Nobody is left to catch an error, so it is logged.
-  void finish_calls() {
-    if (team_.failed() || watchdog_->has_landed(watchdog_->submitted())) return;
-    try {
-      await_all(std::min(timeout_, longest_closing_wait));
-    } catch (const Error& error) {
-      team_.plane()->logger().write(LogLevel::warn, error.what());
-    }
   }
 
   /// NCCL pairs a rank's sends to itself with its receives, in order, and only within one group call.
@@ -330,11 +361,13 @@ class NcclBackend final : public Backend {
   const Cuda& cuda_;
   Device device_;
   Team& team_;
-  Milliseconds timeout_;
-  bool strict_;
+  Milliseconds closing_timeout_;
   std::unique_ptr<NcclCommunicator> communicator_;
+  LaunchGate gate_;
   OwnedStream lane_;  // where calls on CPU buffers run
   OwnedStream copies_;
+  OwnedStream bridge_;  // where calls on cudaStreamPerThread run, from the first
+  Event bridge_mark_;
   Event mark_;
   Buffer barrier_token_;
   std::optional<Watchdog> watchdog_;

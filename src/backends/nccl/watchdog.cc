@@ -13,11 +13,15 @@ class Watchdog::Vigil {
   void poll(const Head& head, Milliseconds timeout) {
     if (!watch_ || head.number != number_ || head.started != started_) {
       watch_.emplace(team_, head.call, head.started ? timeout : no_timeout);
+      watch_->follow_stream();
       number_ = head.number;
       started_ = head.started;
       since_ = Clock::now();
     }
-    watch_->poll(head.awaited);
+    // A rank that only sends may have finished and exited before the call has started here.
+    const bool may_need_nobody =
+        head.awaited.empty() && (has_root(head.call.kind) || is_transfer(head.call.kind));
+    if (head.started || !may_need_nobody) watch_->poll(head.awaited);
   }
   /// After poll(), for a thread that is held up.
   void check_stream(Milliseconds timeout) {
@@ -33,22 +37,29 @@ class Watchdog::Vigil {
   TimePoint since_{};
 };
 
-Watchdog::Watchdog(const Cuda& cuda, int device, Team& team, NcclCommunicator& communicator)
+Watchdog::Watchdog(const Cuda& cuda, int device, Team& team, NcclCommunicator& communicator,
+                   Milliseconds exit_timeout)
     : cuda_(cuda),
       device_(device),
       team_(team),
       communicator_(communicator),
       checker_(team),
       subscription_(team.subscribe([this] { wake(); })),
-      thread_(start_thread("coll-watchdog", [this] { run(); })) {}
+      thread_(start_thread("coll-watchdog", [this] { run(); })) {
+  at_exit_.emplace([this, exit_timeout](int status) {
+    if (status == 0 && streams_have_drained()) flush(exit_timeout);
+  });
+}
 
 Watchdog::~Watchdog() {
+  at_exit_.reset();
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
   wake();
   thread_.join();
+  if (team_.failed()) step();  // so that no completion is left unfinished
 }
 
 void Watchdog::wake() {
@@ -78,8 +89,7 @@ Flight& Watchdog::prepare(const Watch& watch) {
 
 void Watchdog::submit() {
   Flight& flight = spare_.front();
-  flight.unchecked.store(is_collective(flight.call.kind) ? 1 : flight.transfers.size(),
-                         std::memory_order_relaxed);
+  flight.unchecked.store(flight.transfers.size(), std::memory_order_relaxed);
   ++submitted_count_;
   std::unique_lock lock(mutex_);
   submitted_.splice(submitted_.end(), spare_, spare_.begin());
@@ -87,6 +97,74 @@ void Watchdog::submit() {
   const bool was_dozing = std::exchange(dozing_, false);
   lock.unlock();
   if (was_dozing) wake();
+}
+
+void Watchdog::await_clearance(const Flight& flight) {
+  if (flight.transfers.empty()) return;
+  await_launch(
+      [&] {
+        const std::lock_guard lock(step_mutex_);
+        return !team_.failed() && checker_.allows(flight.transfers);
+      },
+      flight.timeout);
+}
+
+bool Watchdog::follow_last(const std::shared_ptr<Completion>& completion) {
+  {
+    const std::lock_guard lock(step_mutex_);
+    collect();
+    if (flying_.empty() || !flying_.back().on_stream) return false;
+    flying_.back().completion = completion;
+  }
+  if (team_.failed()) step();  // the thread may have ended
+  return true;
+}
+
+bool Watchdog::streams_have_drained() {
+  try {
+    const DeviceScope scope(cuda_, device_);
+    const std::lock_guard lock(step_mutex_);
+    collect();
+    return std::ranges::all_of(flying_, [this](const Flight& flight) {
+      return flight.launched && (!flight.on_stream || cuda_.has_happened(flight.end));
+    });
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void Watchdog::flush(Milliseconds timeout) noexcept {
+  if (team_.failed()) return;
+  std::vector<int> receiving;
+  const auto has_landed_all = [this] {
+    const std::lock_guard lock(step_mutex_);
+    return flying_.empty();
+  };
+  const auto await_receivers = [&](Checker::Stage stage, Milliseconds patience) {
+    const auto are_there = [&] {
+      const std::lock_guard lock(step_mutex_);
+      return (receiving = checker_.receivers_before(stage)).empty();
+    };
+    return await(are_there, timeout, deadline_after(patience));
+  };
+  try {
+    await(has_landed_all, timeout);
+    {
+      const std::lock_guard lock(step_mutex_);
+      checker_.ask_for_receipts();
+    }
+    if (await_receivers(Checker::started, timeout)) {
+      // A running kernel empties NCCL's buffers at once, but its exchange may go on waiting for other ranks.
+      await_receivers(Checker::finished, std::chrono::seconds(1));
+      return;
+    }
+    for (int& rank : receiving) rank = team_.world_ranks()[rank];
+    team_.plane()->logger().write(
+        LogLevel::warn, fmt::format("left {} after waiting {} for world {} to finish its last calls",
+                                    team_.label(), format_duration(timeout), format_ranks(receiving)));
+  } catch (const std::exception& error) {
+    fail(error);  // step() has logged a failure that cut a call short
+  }
 }
 
 void Watchdog::collect() {
@@ -100,15 +178,13 @@ void Watchdog::collect() {
 }
 
 void Watchdog::land_finished(std::vector<std::shared_ptr<Completion>>& finished) {
-  checker_.step();
+  const DeviceScope scope(cuda_, device_);
   auto end = flying_.begin();
   while (end != flying_.end() && end->launched && end->unchecked == 0 &&
          (!end->on_stream || cuda_.has_happened(end->end))) {
     ++end;
   }
-  if (end != flying_.end() && is_collective(end->call.kind) && has_started(*end)) {
-    team_.status().reach(end->call.sequence);
-  }
+  const bool next_has_started = end != flying_.end() && end->number > started_count_ && has_started(*end);
   // Asked after the events, since an abort or an error also ends a kernel.
   if (!broken_since_ && communicator_.state() == NcclCommunicator::State::broken)
     broken_since_ = Clock::now();
@@ -118,29 +194,52 @@ void Watchdog::land_finished(std::vector<std::shared_ptr<Completion>>& finished)
     if (flight.on_landing) std::exchange(flight.on_landing, nullptr)();
     if (flight.completion) finished.push_back(std::move(flight.completion));
     if (is_collective(flight.call.kind)) team_.status().finish(flight.call.sequence);
+    note_start(flight);
+    checker_.advance(Checker::finished, flight);
     landed_count_ = flight.number;
     const std::lock_guard lock(mutex_);
     landed_.splice(landed_.end(), flying_, flying_.begin());
   }
+  if (next_has_started && (is_collective(end->call.kind) || end->launched)) note_start(*end);
 }
 
-bool Watchdog::step() {
+void Watchdog::note_start(const Flight& flight) {
+  if (std::exchange(started_count_, flight.number) == flight.number) return;
+  if (is_collective(flight.call.kind)) team_.status().start(flight.call.sequence);
+  checker_.advance(Checker::started, flight);
+}
+
+// This comes before the abort, since an application that waits for its stream alone may exit straight after.
+void Watchdog::report_hidden_failure() {
+  const auto is_launched = [](const Flight& flight) { return flight.launched.load(); };
+  if (!error_ || (!captured_ && std::ranges::none_of(flying_, is_launched))) return;
+  if (team_.failure_hidden.exchange(true) || team_.failure_reported) return;
+  team_.plane()->logger().write(
+      LogLevel::error,
+      fmt::format("calls on CUDA streams were cut short, and have no results: {}", message_of(error_)));
+}
+
+bool Watchdog::step(bool in_launch) {
   std::vector<std::shared_ptr<Completion>> finished;
   std::vector<std::shared_ptr<Completion>> failed;
   std::exception_ptr error;
   std::unique_lock lock(step_mutex_);
   try {
     collect();
-    if (!team_.failed()) land_finished(finished);
+    if (!team_.failed()) checker_.step();
+    if (!team_.failed() && !in_launch) land_finished(finished);
   } catch (const std::exception& thrown) {
     fail(thrown);
   }
   if (team_.failed()) {
-    communicator_.close(false);
     // The error is worded for the call that it befell, not for whichever the application makes next.
-    const auto& dispute = checker_.dispute();
-    if (!flying_.empty())
-      error = std::make_exception_ptr(team_.error(dispute ? dispute->call : flying_.front().call));
+    if (!error_ && (!flying_.empty() || captured_)) {
+      error_ = std::make_exception_ptr(
+          team_.error(flying_.empty() ? Signature{.kind = OpKind::synchronize} : flying_.front().call));
+    }
+    error = error_;
+    report_hidden_failure();
+    communicator_.close(false);
     for (Flight& flight : flying_) {
       if (flight.completion) failed.push_back(std::move(flight.completion));
     }
@@ -155,6 +254,7 @@ bool Watchdog::step() {
 std::optional<Watchdog::Head> Watchdog::head() {
   const std::lock_guard lock(step_mutex_);
   if (flying_.empty()) return std::nullopt;
+  const DeviceScope scope(cuda_, device_);
   const Flight& flight = flying_.front();
   Head head{flight.number, flight.call, flight.timeout, has_started(flight), checker_.awaited_by(flight)};
   if (head.awaited.empty() && head.started) {
@@ -176,18 +276,28 @@ void Watchdog::order_after(std::uint64_t number, Stream stream) {
 }
 
 bool Watchdog::await(const std::function<bool()>& done, Milliseconds timeout, TimePoint until) {
+  return wait(done, timeout, until, false);
+}
+
+void Watchdog::await_launch(const std::function<bool()>& done, Milliseconds timeout) {
+  wait(done, timeout, TimePoint::max(), true);
+}
+
+bool Watchdog::wait(const std::function<bool()>& done, Milliseconds timeout, TimePoint until,
+                    bool in_launch) {
   Vigil vigil(team_);
   for (Pacer pacer(team_);;) {
     const bool had_failed = team_.failed();
-    step();
+    step(in_launch);
     if (had_failed) throw team_.error({.kind = OpKind::synchronize});
     if (done()) return true;
     if (Clock::now() >= until) return false;
     if (!pacer.pause()) continue;
     try {
-      // The watchdog's thread keeps the flight's own deadline.
+      // The watchdog's thread keeps the flight's own deadline, unless it is here, in a callback.
       const std::optional<Head> oldest = head();
-      if (oldest && (!oldest->started || timeout < oldest->timeout)) {
+      if (oldest &&
+          (!oldest->started || timeout < oldest->timeout || std::this_thread::get_id() == thread_.get_id())) {
         vigil.poll(*oldest, timeout);
         vigil.check_stream(timeout);
       } else {
@@ -201,14 +311,8 @@ bool Watchdog::await(const std::function<bool()>& done, Milliseconds timeout, Ti
 
 void Watchdog::guard(Vigil& vigil) {
   std::unique_lock lock(step_mutex_);
-  const std::optional<Checker::Dispute> dispute = checker_.dispute();
   const std::optional<TimePoint> broken_since = broken_since_;
-  const Milliseconds timeout = flying_.empty() ? Milliseconds() : flying_.front().timeout;
   lock.unlock();
-  if (dispute) {
-    Watch watch(team_, dispute->call, timeout);
-    Checker::settle(*dispute, watch);
-  }
   if (const std::optional<Head> oldest = head()) {
     vigil.poll(*oldest, oldest->timeout);
   } else {
@@ -216,7 +320,7 @@ void Watchdog::guard(Vigil& vigil) {
   }
   if (!captured_ && !broken_since) return;
   if (const auto death = team_.doom({.kind = OpKind::exchange}, {}, {})) team_.fail(*death);
-  // An error is often the effect of a death or a mismatch, which is given a moment to show.
+  // An error is often the effect of a death, which is given a moment to show.
   if (broken_since && Clock::now() >= *broken_since + ControlPlane::patience) {
     team_.fail(communicator_.failure(team_, ErrorCode::system));
   }
@@ -229,7 +333,7 @@ void Watchdog::fail(const std::exception& error) {
 
 void Watchdog::run() {
   // While calls keep coming it looks at this interval, so that the caller never has to wake it. Each look
-  // sends a message to every member, so larger groups look less often.
+  // goes through every member, so larger groups look less often.
   const Milliseconds period =
       std::clamp(Milliseconds(team_.size() / 8), Milliseconds(1), ControlPlane::tick_period);
   constexpr Milliseconds idle_before_dozing(200);

@@ -8,7 +8,6 @@
 #include "backends/staging/blocks.h"
 #include "backends/staging/stream_wait.h"
 #include "core/errors.h"
-#include "core/thread.h"
 #include "cuda/device_task.h"
 
 namespace collectives::detail {
@@ -163,6 +162,7 @@ class StagingBackend final : public Backend {
   void run(const Op& op, Stream stream, Watch& watch) override {
     const bool staged = needs_staging(op.in) || needs_staging(op.out);
     const bool may_be_large = is_large(watch.call());
+    if (op.kind == OpKind::barrier && stream != Stream()) synchronize(stream, watch);
     if (!staged && !may_be_large) return cpu_->run(op, stream, watch);
     std::optional<DeviceScope> scope;
     if (staged) {
@@ -324,8 +324,6 @@ class StagingBackend final : public Backend {
   std::exception_ptr deliver(const Transfer& transfer, const HostMemory& copy) {
     if (transfer.is_send()) return nullptr;
     try {
-      // The library's own threads have no device to go back to.
-      if (on_library_thread()) cuda_->set_device(device_.index());
       const DeviceScope scope(*cuda_, device_.index());
       start_upload(transfer, copy);
       cuda_->synchronize(dock_->uploads.get());

@@ -40,6 +40,15 @@ void ControlPlane::detach(Team& team) noexcept {
   teams_.erase(team.id());
 }
 
+std::shared_ptr<void> ControlPlane::every_tick(std::function<void()> chore) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = chores_.insert(chores_.end(), std::move(chore));
+  return {nullptr, [this, entry](void*) {
+            const std::lock_guard erase_lock(mutex_);
+            chores_.erase(entry);
+          }};
+}
+
 void ControlPlane::send(int to, const Envelope& envelope, std::string_view body, int fd) {
   if (to != rank()) peers_[to].link->send(envelope, body, fd);
 }
@@ -139,6 +148,7 @@ void ControlPlane::tick() {
   const std::lock_guard lock(mutex_);
   if (!open_) return;
   for (const auto& [id, team] : teams_) team->tick();
+  for (const auto& chore : chores_) chore();
   send_heartbeat();
 }
 
@@ -248,8 +258,9 @@ void ControlPlane::release_waiters(std::span<const Sighting> sightings, const Fa
     const auto waits_for_me = [&](const Sighting& sighting) {
       const GroupStatus* theirs = find_group(sighting.status, mine.id);
       if (sighting.state != Sighting::State::answered || theirs == nullptr) return false;
+      const auto [awaited, wait] = theirs->awaited;
       return theirs->stalled >= patience.count() &&
-             (theirs->waits_in_collective != 0 ? mine.entered < theirs->entered : theirs->awaited == rank());
+             (wait == Wait::elsewhere ? awaited == rank() : mine.reached(wait) < theirs->reached(wait));
     };
     const auto team = teams_.find(mine.id);
     if (team != teams_.end() && std::ranges::any_of(sightings, waits_for_me)) team->second->fail(failure);

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -46,6 +48,9 @@ class ControlPlane {
   /// A team gets its messages between these two calls. Messages for no team are dropped.
   void attach(Team& team);
   void detach(Team& team) noexcept;
+  /// Runs `chore` on the control thread for as long as the result lives. It holds the plane's lock, so it may
+  /// send and take teams' mail and fail them, but no more.
+  std::shared_ptr<void> every_tick(std::function<void()> chore);
 
   /// Never waits. A message to a rank that is gone is dropped.
   void send(int to, const Envelope& envelope, std::string_view body = {}, int fd = -1);
@@ -118,6 +123,7 @@ class ControlPlane {
   bool open_ = false;
   std::deque<std::pair<int, std::optional<Message>>> held_;  // no message: the link closed
   std::unordered_map<std::uint64_t, Team*> teams_;
+  std::list<std::function<void()>> chores_;
   std::uint64_t queries_ = 0;
   std::string last_heartbeat_;
   std::atomic<bool> anyone_gone_{false};

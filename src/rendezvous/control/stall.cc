@@ -13,7 +13,7 @@ namespace {
 
 /// The members that have not entered a collective; or, if all have, those that fell silent inside it.
 std::vector<int> holding_up(std::span<const Sighting> sightings, std::uint64_t team, std::uint64_t sequence,
-                            std::span<const int> members) {
+                            Wait wait, std::span<const int> members) {
   std::vector<int> absent;
   std::vector<int> silent;
   for (const int rank : members) {
@@ -22,7 +22,7 @@ std::vector<int> holding_up(std::span<const Sighting> sightings, std::uint64_t t
     // What is known of a rank that has gone may be out of date, and Team::doom() sees to it.
     if (sighting.state == Sighting::State::gone) continue;
     if (status == nullptr && sighting.state == Sighting::State::answered) continue;  // it has left
-    if (status == nullptr || status->entered < sequence) {
+    if (status == nullptr || status->reached(wait) < sequence) {
       absent.push_back(rank);
     } else if (status->completed < sequence && sighting.state == Sighting::State::silent) {
       silent.push_back(rank);
@@ -36,7 +36,7 @@ class WaitGraph {
   WaitGraph(const Stall& stall, std::span<const Sighting> sightings) : stall_(stall), sightings_(sightings) {
     std::vector<int> mine;
     if (is_collective(stall.call.kind)) {
-      mine = holding_up(sightings, stall.team, stall.call.sequence, stall.team_ranks);
+      mine = holding_up(sightings, stall.team, stall.call.sequence, stall.wait, stall.team_ranks);
     }
     if (mine.empty()) mine = stall.awaited;
     late_ = mine;
@@ -80,14 +80,15 @@ class WaitGraph {
  private:
   std::vector<int> waits_of(const GroupStatus& group) const {
     std::vector<int> ranks;
-    if (group.waits_in_collective != 0) {
+    const auto [awaited, wait] = group.awaited;
+    if (wait != Wait::elsewhere) {
       for (int rank = 0; rank < std::ssize(sightings_); ++rank) {
         if (find_group(sightings_[rank].status, group.id) != nullptr) ranks.push_back(rank);
       }
-      ranks = holding_up(sightings_, group.id, group.entered, ranks);
+      ranks = holding_up(sightings_, group.id, group.reached(wait), wait, ranks);
     }
     // A silent member may have left no word that it is one. The relays lead to it.
-    if (ranks.empty() && group.awaited >= 0) ranks.push_back(static_cast<int>(group.awaited));
+    if (ranks.empty() && awaited >= 0) ranks.push_back(awaited);
     return ranks;
   }
 
@@ -157,7 +158,7 @@ std::string describe_doings(const Sighting& sighting, const WaitGraph::Edges& ed
 
 bool all_have_come(const Stall& stall, std::span<const Sighting> sightings) {
   return is_collective(stall.call.kind) &&
-         holding_up(sightings, stall.team, stall.call.sequence, stall.team_ranks).empty();
+         holding_up(sightings, stall.team, stall.call.sequence, stall.wait, stall.team_ranks).empty();
 }
 
 Failure explain_stall(const Stall& stall, std::span<const Sighting> sightings,

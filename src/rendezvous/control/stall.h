@@ -26,6 +26,7 @@ struct Stall {
   std::uint64_t team = 0;
   std::span<const int> team_ranks{};
   Signature call{};
+  Wait wait = Wait::in_collective;
   Milliseconds timeout{};
   /// The world ranks that the backend was waiting for. In a collective they may just be relays.
   std::vector<int> awaited{};

@@ -26,11 +26,10 @@ const GroupStatus* find_group(const RankStatus& status, std::uint64_t id) noexce
   return found == status.end() ? nullptr : &*found;
 }
 
-void StatusSlot::stall(const Signature& call, TimePoint since, int awaited) noexcept {
+void StatusSlot::stall(const Signature& call, TimePoint since, Awaited awaited) noexcept {
   // A wait for an isend or an irecv can come long after the call, and after other calls.
   if (is_transfer(call.kind)) begin(call);
-  store(entry_->waits_in_collective, static_cast<std::uint64_t>(is_collective(call.kind)));
-  store(entry_->awaited, std::int64_t{awaited});
+  store(entry_->awaited, awaited);
   store(entry_->stalled, in_milliseconds(since));
 }
 

@@ -1,6 +1,7 @@
 // What each rank is doing, kept where the other ranks of its host can read it after it stops or dies.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdint>
@@ -14,19 +15,32 @@
 
 namespace collectives::detail {
 
+/// A collective on NCCL is waited for twice: until every host has made it, and then on its stream.
+enum class Wait : std::uint32_t { elsewhere, in_collective, on_stream };
+
+struct alignas(8) Awaited {
+  /// A world rank, or negative. In a collective it may just be a relay.
+  std::int32_t rank = -1;
+  Wait wait = Wait::elsewhere;
+};
+
 /// One rank's progress in one group.
 struct GroupStatus {
+  /// The number of the last collective in which a wait of that kind no longer waits for this rank.
+  std::uint64_t reached(Wait wait) const noexcept {
+    return wait == Wait::on_stream ? std::max(started, completed) : entered;
+  }
+
   std::uint64_t id = 0;
-  /// The numbers of the last collective that it began, and of the last that it finished.
+  /// The numbers of the last collective that it began, that began on its stream, and that it finished.
   std::uint64_t entered = 0;
+  std::uint64_t started = 0;
   std::uint64_t completed = 0;
   Signature last_call{};
   /// How long its wait has gone without progress, in milliseconds, or negative if it is not waiting.
   /// In the page this is the time at which the wait stalled.
   std::int64_t stalled = -1;
-  /// A world rank that the wait is for, or negative. In a collective it may just be a relay.
-  std::int64_t awaited = -1;
-  std::uint64_t waits_in_collective = 0;
+  Awaited awaited{};
   std::array<char, 56> label{};
 };
 
@@ -46,20 +60,21 @@ class StatusSlot {
   void begin(const Signature& call) noexcept {
     auto* last_call = reinterpret_cast<std::uint64_t*>(&entry_->last_call);
     for_each_word(call, [&](std::size_t index, std::uint64_t word) { store(last_call[index], word); });
-    if (is_collective(call.kind) && !deferred_) reach(call.sequence);
+    if (is_collective(call.kind)) reach(call.sequence);
     store(*latest_, index_);
   }
   void complete(std::uint64_t sequence) noexcept {
     if (!deferred_) finish(sequence);
   }
-  /// A backend whose collectives run after their calls return says itself when each begins and ends.
+  /// A backend whose collectives run after their calls return says itself when each starts and ends.
   void defer() noexcept { deferred_ = true; }
   void reach(std::uint64_t sequence) noexcept { store(entry_->entered, sequence); }
+  void start(std::uint64_t sequence) noexcept { store(entry_->started, sequence); }
   void finish(std::uint64_t sequence) noexcept { store(entry_->completed, sequence); }
   std::uint64_t completed() const noexcept {
     return std::atomic_ref(entry_->completed).load(std::memory_order_relaxed);
   }
-  void stall(const Signature& call, TimePoint since, int awaited) noexcept;
+  void stall(const Signature& call, TimePoint since, Awaited awaited) noexcept;
   void resume() noexcept { store(entry_->stalled, std::int64_t{-1}); }
   void release() noexcept { store(entry_->id, std::uint64_t{0}); }
 

@@ -69,6 +69,11 @@ Error Team::error(const Signature& call) {
   return error;
 }
 
+bool Team::has_worded(std::string_view message) {
+  const std::lock_guard lock(mutex_);
+  return error_ && error_->what() == message;
+}
+
 Error Team::word(const Failure& failure, const Signature& call) const {
   std::string kind(to_string(failure.code));
   std::ranges::replace(kind, '_', ' ');
@@ -103,16 +108,18 @@ bool Team::has_broken_link(int rank) {
   return broken_links_.contains(rank);
 }
 
-std::optional<Failure> Team::doom(const Signature& call, std::span<const int> awaited, TimePoint idle_since) {
+std::optional<Failure> Team::doom(const Signature& call, std::span<const int> awaited, TimePoint idle_since,
+                                  bool on_stream) {
   std::vector<std::pair<int, Departure>> departed;
   bool doomed = false;
   bool in_doubt = false;
   for (int other = 0; other < size(); ++other) {
     const auto departure = departure_of(other);
     if (!departure) continue;
-    if (is_collective(call.kind) && departure->completed) {
-      // A rank that finished the call has sent all that the others need.
-      if (*departure->completed >= call.sequence) continue;
+    const bool has_count = is_collective(call.kind) && departure->completed;
+    // A rank that finished the call has sent all that the others need.
+    if (has_count && *departure->completed >= call.sequence) continue;
+    if (has_count && (departure->orderly || !on_stream)) {
       doomed = true;
     } else {
       const bool hurts_all = !departure->orderly && (is_collective(call.kind) || is_transfer(call.kind));
@@ -121,7 +128,7 @@ std::optional<Failure> Team::doom(const Signature& call, std::span<const int> aw
       doomed = doomed ||
                (has_broken_link(other) && (departure->orderly || plane_->has_hung_up(world_ranks_[other])));
       // Otherwise what it sent before it went may still be on its way, after a lost packet even.
-      const Milliseconds grace(plane_->is_local(world_ranks_[other]) ? 100 : 400);
+      const Milliseconds grace(plane_->is_local(world_ranks_[other]) && !on_stream ? 100 : 400);
       if (Clock::now() >= std::max(departure->when, idle_since) + grace) {
         (is_collective(call.kind) && !awaited.empty() && !is_awaited ? in_doubt : doomed) = true;
       }

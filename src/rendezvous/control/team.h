@@ -63,16 +63,24 @@ class Team {
   /// Fails the team on every member, from any thread. Only the first failure counts.
   void fail(const Failure& failure) noexcept;
   std::optional<Failure> failure();
+  /// Whether the application has been thrown the team's error.
+  std::atomic<bool> failure_reported{false};
+  /// Whether the failure released a stream, which looks to the application as if its calls had finished.
+  std::atomic<bool> failure_hidden{false};
   /// A failure that is this rank's own doing.
   Failure own_failure(ErrorCode code, std::string_view what) const;
   /// A failed team's error, for throwing: it becomes this rank's setback. The first call words it, and
   /// later ones get the same.
   Error error(const Signature& call);
+  /// Whether error() has given this message.
+  bool has_worded(std::string_view message);
   /// Words a failure as this rank's error in `call`.
   Error word(const Failure& failure, const Signature& call) const;
   /// The failure, if a member that has left or died means that `call` cannot finish. An empty `awaited`
-  /// stands for all members in a collective, and for none elsewhere.
-  std::optional<Failure> doom(const Signature& call, std::span<const int> awaited, TimePoint idle_since);
+  /// stands for all members in a collective, and for none elsewhere. A call that is `on_stream` may have
+  /// finished on a dead member's GPU before that member could say so.
+  std::optional<Failure> doom(const Signature& call, std::span<const int> awaited, TimePoint idle_since,
+                              bool on_stream = false);
 
   /// Notes that a connection ended while more was needed from it, so that doom() need not allow for
   /// what that rank may have sent.

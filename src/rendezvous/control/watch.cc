@@ -9,8 +9,9 @@ namespace collectives::detail {
 void Watch::check(std::span<const int> awaited) {
   if (team_.failed()) throw team_.error(call_);
   if (idle_since_ == TimePoint{}) idle_since_ = Clock::now();
-  team_.status().stall(call_, idle_since_, awaited.empty() ? -1 : team_.world_ranks()[awaited.front()]);
-  if (const auto failure = team_.doom(call_, awaited, idle_since_)) fail(*failure);
+  team_.status().stall(call_, idle_since_,
+                       {awaited.empty() ? -1 : team_.world_ranks()[awaited.front()], wait()});
+  if (const auto failure = team_.doom(call_, awaited, idle_since_, on_stream_)) fail(*failure);
 }
 
 Milliseconds Watch::poll(std::span<const int> awaited) {
@@ -29,6 +30,7 @@ Milliseconds Watch::poll(std::span<const int> awaited) {
               .team = team_.id(),
               .team_ranks = team_.world_ranks(),
               .call = call_,
+              .wait = wait(),
               .timeout = timeout_};
   for (const int rank : awaited) stall.awaited.push_back(team_.world_ranks()[rank]);
   // A rank that timed out elsewhere just before this wait did is on its way here, and not at fault.

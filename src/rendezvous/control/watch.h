@@ -25,6 +25,9 @@ class Watch {
   const Signature& call() const noexcept { return call_; }
   Milliseconds timeout() const noexcept { return timeout_; }
 
+  /// Says that the call has been launched, and that this watches it on its stream.
+  void follow_stream() noexcept { on_stream_ = true; }
+
   /// Restarts the deadline.
   void progressed() noexcept {
     if (idle_since_ == TimePoint{}) return;
@@ -47,6 +50,9 @@ class Watch {
 
  private:
   void check(std::span<const int> awaited);
+  Wait wait() const noexcept {
+    return !is_collective(call_.kind) ? Wait::elsewhere : on_stream_ ? Wait::on_stream : Wait::in_collective;
+  }
 
   Team& team_;
   Signature call_;
@@ -54,6 +60,7 @@ class Watch {
   TimePoint idle_since_{};
   TimePoint reprieve_{};
   bool probed_ = false;
+  bool on_stream_ = false;
 };
 
 }  // namespace collectives::detail

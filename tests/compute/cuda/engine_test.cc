@@ -1,5 +1,6 @@
 // The shared suite on a GPU and on its emulation, and what only the CUDA engine promises.
 #include <collectives/error.h>
+#include <cuda.h>
 
 #include <cmath>
 #include <future>
@@ -254,9 +255,13 @@ TEST_P(CudaEngine, RefusesWhatAGraphCannotHoldAndCarriesOn) {
 }
 
 TEST_P(CudaEngine, LeavesAThreadsContextAsItWas) {
+  struct Driver {
+    detail::SharedLibrary library = detail::load_cuda().driver;
+    COLLECTIVES_IMPORT(cuCtxGetCurrent);  // NOLINT(readability-identifier-naming)
+  };
   const auto context = [] {
     CUcontext current = nullptr;
-    EXPECT_EQ(detail::DriverCalls().cuCtxGetCurrent(&current), CUDA_SUCCESS);
+    EXPECT_EQ(Driver().cuCtxGetCurrent(&current), CUDA_SUCCESS);
     return current;
   };
   // A new thread has none, or in the emulation that of device 0.

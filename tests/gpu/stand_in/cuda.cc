@@ -1,6 +1,10 @@
-// The CUDA runtime. STAND_IN_GPUS lists the visible devices by serial number, as in "0,1".
+// The CUDA runtime, and the driver's contexts. STAND_IN_GPUS lists the visible devices by serial number, as
+// in "0,1". Those from 100 are MIG slices, of the card that their tens name. No context may be made on the
+// device that STAND_IN_FORBIDDEN_GPU names.
+#include <cuda.h>
 #include <sys/mman.h>
 
+#include <array>
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
@@ -84,13 +88,26 @@ Machine& machine() {
 }
 
 thread_local int this_device = 0;
+/// The devices that pushed contexts have displaced.
+thread_local std::array<int, 8> displaced;
+thread_local std::size_t pushes = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 cudaError_t failed(cudaError_t error) { return last_error = error; }
 bool is_device(int device) { return device >= 0 && device < std::ssize(machine().serials); }
 
+CUcontext context_of(int device) { return reinterpret_cast<CUcontext>(std::intptr_t{device} + 1); }
+
+/// Nearly every call of the runtime makes a context on the current device, which is 0 until one is chosen.
+void make_context(int device = this_device) {
+  static const char* const forbidden = std::getenv("STAND_IN_FORBIDDEN_GPU");
+  if (forbidden != nullptr && forbidden == std::to_string(device))
+    broken_rule("a context was made on a GPU that is not this rank's");
+}
+
 void forbid_during_capture() {
+  make_context();
   const Lock lock(machine().mutex);
   if (machine().captures > 0 && capture_mode != cudaStreamCaptureModeRelaxed) {
     broken_rule("a call that may wait, or an event query, ruins a capture");
@@ -192,6 +209,13 @@ std::byte* device_bytes(const void* address, std::size_t bytes, int device) {
 
 cudaStream_t resolve(cudaStream_t stream) {
   const Lock lock(machine().mutex);
+  if (stream == cudaStreamLegacy) stream = nullptr;
+  if (stream == cudaStreamPerThread) {
+    thread_local std::array<cudaStream_t, 8> own;
+    cudaStream_t& mine = own.at(this_device);
+    if (mine == nullptr) (mine = &machine().streams.emplace_back())->device = this_device;
+    return mine;
+  }
   if (stream != nullptr && stream->destroyed) broken_rule("a stream was used after it was destroyed");
   return stream != nullptr ? stream : &machine().streams.at(this_device);
 }
@@ -247,7 +271,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   if (!is_device(device)) return failed(cudaErrorInvalidDevice);
   *properties = {};
   std::string_view("Stand-in (not a GPU)").copy(properties->name, sizeof properties->name);
-  properties->uuid.bytes[15] = static_cast<char>(machine().serials[device]);
+  const int serial = machine().serials[device];
+  properties->uuid.bytes[15] = static_cast<char>(serial);
+  properties->pciBusID = serial < 100 ? serial : serial / 10 * 10;
   properties->totalGlobalMem = std::size_t{1} << 30;
   properties->major = 9;
   return cudaSuccess;
@@ -262,12 +288,35 @@ cudaError_t cudaGetDevice(int* device) {
 }
 cudaError_t cudaSetDevice(int device) {
   if (!is_device(device)) return failed(cudaErrorInvalidDevice);
-  this_device = device;
+  make_context(this_device = device);
   return cudaSuccess;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  *device = ordinal;
+  return is_device(ordinal) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  make_context(device);
+  *context = context_of(device);
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = context_of(this_device);
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxPushCurrent(CUcontext context) {
+  displaced.at(pushes++) = std::exchange(this_device, reinterpret_cast<std::intptr_t>(context) - 1);
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  *context = context_of(std::exchange(this_device, displaced.at(--pushes)));
+  return CUDA_SUCCESS;
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
   const Lock lock(machine().mutex);
+  make_context();
   count_call(__func__);
   *stream = &machine().streams.emplace_back();
   (*stream)->device = this_device;
@@ -275,6 +324,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
 }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   const Lock lock(machine().mutex);
+  make_context();
   count_call(__func__);
   resolve(stream)->destroyed = true;
   return cudaSuccess;
@@ -292,17 +342,20 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  make_context();
   count_call(__func__);
   *event = new CUevent_st{this_device};
   return cudaSuccess;
 }
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  make_context();
   count_call(__func__);
   delete event;
   return cudaSuccess;
 }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const Lock lock(machine().mutex);
+  make_context();
   if (event->device != device_of(stream)) broken_rule("an event was recorded on another device's stream");
   event->captured_in = resolve(stream)->capture;
   event->time = std::make_shared<Time>();
@@ -322,6 +375,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   const Lock lock(machine().mutex);
+  make_context();
   if (event->captured_in != resolve(stream)->capture)
     broken_rule("a dependency crosses the edge of a capture");
   if (event->captured_in == nullptr) enqueue(stream, [marker = event->marker] { await(marker); });
@@ -338,6 +392,7 @@ cudaError_t cudaMallocAsync(void** address, std::size_t bytes, cudaStream_t stre
   return cudaSuccess;
 }
 cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
+  make_context();
   count_call(__func__);
   enqueue(stream, [address] {
     const Lock lock(machine().mutex);
@@ -367,6 +422,7 @@ cudaError_t cudaFreeHost(void* address) {
 }
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind /*kind*/,
                             cudaStream_t stream) {
+  make_context();
   const int device = device_of(stream);
   const Place target = place_of(to);
   const Place source = place_of(from);
@@ -379,11 +435,13 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  make_context();
   std::swap(*mode, capture_mode);
   return cudaSuccess;
 }
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   const Lock lock(machine().mutex);
+  make_context();
   *status = resolve(stream)->capture != nullptr ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
 #include <thread>
 
@@ -162,9 +163,8 @@ bool Fabric::advance(Message& message) {
     const ssize_t result = message.is_send ? ::recv(socket, &label, sizeof label, flags)
                                            : ::send(socket, &label, sizeof label, flags);
     if (moved(result) == 0) return false;
-    while (label != message.label && !aborted) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    message.agreed = !aborted;
-    if (!message.agreed) return false;
+    if (label != message.label) broken_rule("the kernels of calls that disagree have met");
+    message.agreed = true;
   }
   const std::size_t bytes = moved(message.is_send ? ::send(socket, message.data, message.bytes, flags)
                                                   : ::recv(socket, message.data, message.bytes, flags));
@@ -235,7 +235,13 @@ bool Fabric::run_collective(const Call& call) {
   return true;
 }
 
+void Fabric::flush() {
+  while (proxy_busy_) nap();
+}
+
 void Fabric::run(std::span<const Call> calls) {
+  static const bool buffers_sends = std::getenv("STAND_IN_BUFFERS_SENDS") != nullptr;
+  flush();
   std::vector<Message> transfers;
   for (const Call& call : calls) {
     if (aborted) return;
@@ -248,7 +254,17 @@ void Fabric::run(std::span<const Call> calls) {
     transfers.push_back(
         {is_send, call.peer, call.label, device_bytes(is_send ? call.in : call.out, bytes, device), bytes});
   }
-  carry(transfers);
+  if (!buffers_sends || transfers.size() != 1 || !transfers[0].is_send) {
+    carry(transfers);
+    return;
+  }
+  Message send = transfers[0];
+  proxy_busy_ = true;
+  std::thread([this, send, copy = std::vector(send.data, send.data + send.bytes)]() mutable {
+    send.data = copy.data();
+    carry({send});
+    proxy_busy_ = false;
+  }).detach();
 }
 
 }  // namespace stand_in

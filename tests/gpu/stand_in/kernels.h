@@ -13,7 +13,7 @@
 
 namespace stand_in {
 
-/// Which call a message belongs to. If its two ends differ, both hang.
+/// Which call a message belongs to. Real kernels move data even if its two ends differ.
 struct Label {
   enum Kind { transfer, all_reduce, reduce, reduce_scatter, broadcast, all_gather, set_up };
 
@@ -41,8 +41,11 @@ class Fabric {
   /// Each returns false if it was aborted.
   bool connect();
   bool gather(const std::string& mine, std::vector<std::string>& all);
-  /// The calls' transfers progress together.
+  /// The calls' transfers progress together. With STAND_IN_BUFFERS_SENDS set, a lone send ends once its data
+  /// is with a proxy thread, as over a network, and is lost if the process ends before it has been received.
   void run(std::span<const Call> calls);
+  /// Waits for the proxy.
+  void flush();
   /// Whether the ranks that these calls need have made such a call too, now or before.
   bool have_met(std::span<const Call> calls);
   void close();
@@ -66,6 +69,7 @@ class Fabric {
   std::vector<int> from_;
   std::map<std::string, int> beacons_;
   std::set<std::pair<int, std::string>> met_;
+  std::atomic<bool> proxy_busy_{false};
 };
 
 std::size_t size_of(ncclDataType_t type);

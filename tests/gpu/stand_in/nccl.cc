@@ -31,6 +31,7 @@ struct ncclComm {
   int splits = 0;
   unsigned launches = 0;
   Marker last_kernel;
+  std::atomic<bool> kernel_running{false};  // a graph's too
   /// Each graph that has captured it holds a copy.
   std::shared_ptr<int> graphs = std::make_shared<int>();
 
@@ -41,6 +42,8 @@ struct ncclComm {
   std::vector<Call> pending;
   std::function<void()> launch;
   cudaStream_t launch_stream = nullptr;
+  /// The thread whose launch is in progress, if any.
+  std::atomic<std::thread::id> launcher{};
 };
 
 namespace {
@@ -100,7 +103,8 @@ ncclResult_t run_job(ncclComm_t comm, std::function<void()> job) {
   return ncclInProgress;
 }
 
-/// Refuses two ranks on one GPU, unless they claim to be on different hosts.
+/// Refuses two ranks on one card, even in MIG slices of their own, unless they claim to be on different
+/// hosts.
 void form(ncclComm_t comm) {
   Fabric& fabric = comm->fabric;
   cudaDeviceProp gpu{};
@@ -108,7 +112,7 @@ void form(ncclComm_t comm) {
   const char* const host = std::getenv("NCCL_HOSTID");
   std::vector<std::string> places;
   if (!fabric.connect() ||
-      !fabric.gather(std::to_string(gpu.uuid.bytes[15]) + ' ' + (host != nullptr ? host : ""), places))
+      !fabric.gather(std::to_string(gpu.pciBusID) + ' ' + (host != nullptr ? host : ""), places))
     return;
   if (std::set(places.begin(), places.end()).size() != places.size()) fabric.error = ncclInvalidUsage;
 }
@@ -120,6 +124,7 @@ void reclaim(ncclComm_t comm) {
   };
   wait_while([&] { return comm->job_running.load(); });
   await(last_kernel(comm->fabric.device));
+  comm->fabric.flush();
   wait_while([&] { return comm->graphs.use_count() > 1; });
   comm->fabric.close();
 }
@@ -127,6 +132,24 @@ void reclaim(ncclComm_t comm) {
 bool is_connected(ncclComm_t comm) {
   static const bool connects_late = std::getenv("STAND_IN_CONNECTS_LATE") != nullptr;
   return !connects_late || comm->blocking || comm->fabric.have_met(comm->pending);
+}
+
+/// The rules for several communicators on one device. NCCL reads its variables once.
+void require_turn(ncclComm_t comm) {
+  static const bool keeps_launch_order = [] {
+    const char* const value = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    return value != nullptr && std::string_view(value) == "1";
+  }();
+  const std::lock_guard lock(registry().mutex);
+  for (const ncclComm& other : registry().communicators) {
+    if (&other == comm || other.gone || other.fabric.device != comm->fabric.device) continue;
+    const std::thread::id launcher = other.launcher;
+    if (launcher != std::thread::id() && launcher != std::this_thread::get_id())
+      broken_rule("two threads race to launch on one device");
+    if (!keeps_launch_order && other.last_kernel && !*other.last_kernel)
+      broken_rule("two communicators are in use at once without NCCL_LAUNCH_ORDER_IMPLICIT");
+  }
+  comm->launcher = std::this_thread::get_id();
 }
 
 ncclResult_t launch(ncclComm_t comm, cudaStream_t stream, std::vector<Call> calls) {
@@ -139,10 +162,18 @@ ncclResult_t launch(ncclComm_t comm, cudaStream_t stream, std::vector<Call> call
     });
   };
   if (to_self(true) != to_self(false)) return ncclInvalidUsage;
+  require_turn(comm);
   comm->pending = calls;
   comm->launch = [comm, stream, calls = std::move(calls)] {
-    const Marker end = launch_kernel(stream, [comm, calls] { comm->fabric.run(calls); }, comm->graphs);
+    const auto kernel = [comm, calls] {
+      comm->kernel_running = true;
+      comm->fabric.run(calls);
+      comm->kernel_running = false;
+    };
+    const Marker end = launch_kernel(stream, kernel, comm->graphs);
+    const std::lock_guard lock(registry().mutex);
     if (end) comm->last_kernel = end;
+    comm->launcher = std::thread::id();
   };
   comm->polls_left = comm->blocking ? 0 : static_cast<int>(++comm->launches % 4);
   if (is_connected(comm) && comm->polls_left == 0) {
@@ -159,6 +190,9 @@ ncclResult_t add(ncclComm_t comm, cudaStream_t stream, const Call& call) {
     broken_rule("the stream is on another device than the communicator");
   if (call.label.op >= ncclNumOps || call.label.root >= comm->fabric.size) return ncclInvalidArgument;
   if (call.label.count == 0) return ncclSuccess;
+  if (stream == cudaStreamPerThread && !comm->blocking)
+    broken_rule(
+        "a non-blocking communicator launches from its own thread, whose per-thread stream is another");
   stream = resolve(stream);
   if (group.depth == 0) return launch(comm, stream, {call});
   if (!group.calls.empty() && (group.comm != comm || group.stream != stream)) {
@@ -209,7 +243,8 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int colour, int key, ncclComm_t* chi
   count_call(__func__);
   const Inside inside(comm);
   require_idle(comm);
-  if (comm->last_kernel && !*comm->last_kernel) broken_rule("a communicator was split with work outstanding");
+  if (comm->kernel_running || (comm->last_kernel && !*comm->last_kernel))
+    broken_rule("a communicator was split with work outstanding");
   if (colour < 0 && colour != NCCL_SPLIT_NOCOLOR) return ncclInvalidArgument;
   *child = nullptr;
   const bool blocking = config == nullptr ? comm->blocking : config->blocking != 0;
@@ -263,7 +298,10 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const Inside inside(comm);
   require_idle(comm);
   comm->finalized = true;
-  return run_job(comm, [last = comm->last_kernel] { await(last); });
+  return run_job(comm, [comm, last = comm->last_kernel] {
+    await(last);
+    comm->fabric.flush();
+  });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {

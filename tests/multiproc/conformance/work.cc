@@ -134,6 +134,7 @@ void check_exceptions(Rank& self) {
   ASSERT_TRUE(log.error);
   EXPECT_THROW(std::rethrow_exception(log.error), std::domain_error);
   EXPECT_NO_THROW({ const Work dropped = self.group.async(fail); });
+  EXPECT_THROW(self.group.synchronize(self.options), std::domain_error);
   check_call(self, {.count = 3, .async = true});
 }
 

@@ -97,8 +97,8 @@ class Environment : public ::testing::Test {
 
  private:
   void SetUp() override {
-    for (const std::string name : {"CPU_BACKEND", "DEVICE_BACKEND", "TIMEOUT", "SOCKET_IFNAME", "HOST_ID",
-                                   "TOKEN", "CHECK", "LOG", "TRACE"}) {
+    for (const std::string name :
+         {"CPU_BACKEND", "DEVICE_BACKEND", "TIMEOUT", "SOCKET_IFNAME", "HOST_ID", "TOKEN", "LOG", "TRACE"}) {
       saved_[name] = environment_variable(("COLLECTIVES_" + name).c_str()).value_or("");
       set(name, "");
     }
@@ -116,7 +116,6 @@ TEST_F(Environment, EmptyVariablesGiveTheDefaults) {
   EXPECT_EQ(config.device_backend, BackendKind::automatic);
   EXPECT_EQ(config.timeout, 300s);
   EXPECT_EQ(config.log_level, LogLevel::warn);
-  EXPECT_FALSE(config.strict_check);
   EXPECT_EQ(config.interface_name + config.host_id + config.token + config.trace_folder, "");
 }
 
@@ -126,7 +125,6 @@ TEST_F(Environment, EachVariableReachesItsField) {
   set("SOCKET_IFNAME", "lo");
   set("HOST_ID", "node-b");
   set("TOKEN", "secret");
-  set("CHECK", "strict");
   set("LOG", "debug");
   set("TRACE", "traces");
   const Config config = Config::from_environment();
@@ -135,7 +133,6 @@ TEST_F(Environment, EachVariableReachesItsField) {
   EXPECT_EQ(config.interface_name, "lo");
   EXPECT_EQ(config.host_id, "node-b");
   EXPECT_EQ(config.token, "secret");
-  EXPECT_TRUE(config.strict_check);
   EXPECT_EQ(config.log_level, LogLevel::debug);
   EXPECT_EQ(config.trace_folder, "traces");
 }
@@ -152,7 +149,6 @@ TEST_F(Environment, TimeoutsAreSecondsAndNeverRoundToZero) {
 TEST_F(Environment, ABadValueIsNamedWithWhatIsAllowed) {
   const std::vector<std::array<const char*, 3>> cases = {{"CPU_BACKEND", "mpi", "auto, shm, gloo"},
                                                          {"DEVICE_BACKEND", "shm ", "gloo, nccl"},
-                                                         {"CHECK", "1", "strict"},
                                                          {"LOG", "loud", "warn, info, debug"},
                                                          {"TIMEOUT", "0", "positive"},
                                                          {"TIMEOUT", "-1", "positive"},

@@ -1,7 +1,4 @@
-// The calls of the driver and the runtime that kernels need, on top of the stand-in's streams and memory.
-#include <cuda.h>
-
-#include <array>
+// The calls of the runtime that kernels need, on top of the stand-in's streams and memory.
 #include <cstring>
 #include <list>
 #include <map>
@@ -26,10 +23,6 @@ std::function<void()>* keep_for_good(std::function<void()> work) {
   const std::lock_guard lock(mutex);
   return &kept->emplace_back(std::move(work));
 }
-
-/// A context is its device's number plus one. These are the devices that pushed contexts have displaced.
-thread_local std::array<int, 8> displaced;
-thread_local std::size_t depth = 0;
 
 }  // namespace
 
@@ -57,21 +50,6 @@ void enqueue(cudaStream_t stream, std::function<void(int device)> work) {
 }  // namespace emulation
 
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
-
-CUresult cuCtxGetCurrent(CUcontext* context) {
-  *context = reinterpret_cast<CUcontext>(std::intptr_t{stand_in::current_device()} + 1);
-  return CUDA_SUCCESS;
-}
-CUresult cuCtxPushCurrent(CUcontext context) {
-  emulation::displaced.at(emulation::depth++) = stand_in::current_device();
-  cudaSetDevice(static_cast<int>(reinterpret_cast<std::intptr_t>(context) - 1));
-  return CUDA_SUCCESS;
-}
-CUresult cuCtxPopCurrent(CUcontext* context) {
-  cuCtxGetCurrent(context);
-  cudaSetDevice(emulation::displaced.at(--emulation::depth));
-  return CUDA_SUCCESS;
-}
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   while (cudaEventQuery(event) == cudaErrorNotReady) {
