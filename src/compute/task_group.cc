@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/errors.h"
+#include "core/log.h"
 #include "core/thread.h"
 
 namespace collectives::compute {
@@ -70,9 +71,25 @@ class TaskGroup::State {
     }
     has_work_.notify_all();
     for (std::thread& thread : threads_) thread.join();
+    if (error_) log_untaken_error();
   }
 
  private:
+  void log_untaken_error() const noexcept {
+    const auto log = [](const char* what) {
+      detail::Logger().write(
+          detail::LogLevel::error,
+          fmt::format("a TaskGroup was destroyed without wait(), and a task had failed: {}", what));
+    };
+    try {
+      std::rethrow_exception(error_);
+    } catch (const std::exception& error) {
+      log(error.what());
+    } catch (...) {
+      log("its exception is no std::exception");
+    }
+  }
+
   /// Not start_thread(): tasks are the user's code, and the library must not take their threads for its own.
   void add_thread() {
     const detail::SignalsBlocked blocked;

@@ -134,6 +134,20 @@ TEST(TaskGroup, ItsDestructorCancelsAndWaits) {
   EXPECT_EQ(ended, 1);
 }
 
+TEST(TaskGroup, LogsAnErrorThatNobodyWaitedFor) {
+  std::latch running(1);
+  ::testing::internal::CaptureStderr();
+  {
+    TaskGroup tasks;
+    tasks.run([&] {
+      running.count_down();
+      throw std::runtime_error("the disk is full");
+    });
+    running.wait();
+  }
+  EXPECT_NE(::testing::internal::GetCapturedStderr().find("the disk is full"), std::string::npos);
+}
+
 TEST(TaskGroup, RefusesEmptyTasksAndWaitingForItself) {
   TaskGroup tasks;
   EXPECT_THROW(tasks.run(std::function<void()>()), Error);
