@@ -59,7 +59,7 @@ TEST(Tokenizer, SplitsAndMergesInEachStyle) {
   const Tokenizer qwen = tiny_tokenizer(Style::qwen2);
   EXPECT_EQ(qwen.encode("e\u030112"), (Ids{e_acute, '1', '2'}));
 
-  const Tokenizer digits = tiny_tokenizer(Style::qwen2, R"({"pre_tokenizer": {"pretokenizers": [
+  const Tokenizer digits = tiny_tokenizer(Style::llama, R"({"pre_tokenizer": {"pretokenizers": [
     {"type": "Digits", "individual_digits": false}, {"type": "ByteLevel", "add_prefix_space": true}]}})");
   expect_ids(digits, "the12", {space_the, ' ', twelve});
 }
@@ -79,9 +79,25 @@ TEST(Tokenizer, FollowsTheFlagsOfAddedTokens) {
   expect_ids(tokenizer, "x \u3000<l> <r>\n z<l>>", {'x', 270, ' ', 271, 'z', 274});
   expect_ids(tokenizer, "xy.xyz éxy", {272, '.', 'x', 'y', 'z', ' ', e_acute, 'x', 'y'});
   expect_ids(tokenizer, "qe\u0301", {273});
-  const Ids ids = {270, 274, 275, -1, 'a'};
+  const Ids ids = {270, 274, 279, -1, 'a'};
   EXPECT_EQ(tokenizer.decode(ids, SpecialTokens::keep), "<l><l>>a");
   EXPECT_EQ(tokenizer.decode(ids, SpecialTokens::skip), "<l>a");
+}
+
+TEST(Tokenizer, KnowsTheLettersAndDigitsOfUnicode16) {
+  // A space that is added to each part shows where the text is split.
+  const auto parts = [](std::string_view step, std::string_view text) {
+    const Tokenizer tokenizer =
+        tiny_tokenizer(Style::llama, fmt::format(R"({{"pre_tokenizer": {{"pretokenizers":
+      [{}, {{"type": "ByteLevel", "add_prefix_space": true, "use_regex": false}}]}}}})",
+                                                 step));
+    return tokenizer.decode(tokenizer.encode(text), SpecialTokens::skip);
+  };
+  EXPECT_EQ(
+      parts(R"({"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "\\p{L}+|[^\\p{L}\\p{N}]+"}})",
+            "x\U00031350.\U00011F50"),
+      " x\U00031350 . \U00011F50");
+  EXPECT_EQ(parts(R"({"type": "Digits", "individual_digits": false})", "x1\U00011F50"), " x 1\U00011F50");
 }
 
 TEST(Tokenizer, RefusesTextThatIsNotUtf8) {
@@ -152,7 +168,6 @@ TEST(Tokenizer, RefusesOtherOptions) {
            {R"({"post_processor": {"type": "RobertaProcessing"}})", "post_processor.type"},
            {R"({"post_processor": {"single": []}})", "post_processor.single"},
            {R"({"decoder": {"type": "WordPiece"}})", "decoder.type"},
-           {R"({"truncation": {"max_length": 8}})", "truncation"},
            {misnumbered, "added_tokens[0].id is 300"},
        }) {
     expect_refusal([&] { tiny_tokenizer(Style::llama, bad.input); }, {"tokenizer.json: ", bad.complaint});

@@ -12,6 +12,18 @@
 namespace collectives::detail {
 namespace {
 
+// What Unicode 15 and 16 added. The patterns of `tokenizers` know these, and PCRE2 10.40 to 10.42 does not.
+constexpr std::string_view recent_letters =
+    R"(\x{1C89}-\x{1C8A}\x{A7CB}-\x{A7CD}\x{A7DA}-\x{A7DC}\x{105C0}-\x{105F3}\x{10D4A}-\x{10D65})"
+    R"(\x{10D6F}-\x{10D85}\x{10EC2}-\x{10EC4}\x{1123F}-\x{11240}\x{11380}-\x{11389}\x{1138B}\x{1138E})"
+    R"(\x{11390}-\x{113B5}\x{113B7}\x{113D1}\x{113D3}\x{11BC0}-\x{11BE0}\x{11F02}\x{11F04}-\x{11F10})"
+    R"(\x{11F12}-\x{11F33}\x{1342F}\x{13441}-\x{13446}\x{13460}-\x{143FA}\x{16100}-\x{1611D})"
+    R"(\x{16D40}-\x{16D6C}\x{18CFF}\x{1B132}\x{1B155}\x{1DF25}-\x{1DF2A}\x{1E030}-\x{1E06D})"
+    R"(\x{1E4D0}-\x{1E4EB}\x{1E5D0}-\x{1E5ED}\x{1E5F0}\x{2B739}\x{2EBF0}-\x{2EE5D}\x{31350}-\x{323AF})";
+constexpr std::string_view recent_numbers =
+    R"(\x{10D40}-\x{10D49}\x{116D0}-\x{116E3}\x{11BF0}-\x{11BF9}\x{11F50}-\x{11F59}\x{16130}-\x{16139})"
+    R"(\x{16D70}-\x{16D79}\x{1CCF0}-\x{1CCF9}\x{1D2C0}-\x{1D2D3}\x{1E4F0}-\x{1E4F9}\x{1E5F1}-\x{1E5FA})";
+
 std::string describe_pcre2_error(int error) {
   std::array<PCRE2_UCHAR, 256> message{};
   pcre2_get_error_message(error, message.data(), message.size());
@@ -85,6 +97,23 @@ std::string from_oniguruma(const JsonField& field) {
   return translated;
 }
 
+std::string add_recent_characters(std::string_view source) {
+  std::string widened;
+  for (bool in_class = false; !source.empty();) {
+    const bool is_category = source.starts_with(R"(\p{L})") || source.starts_with(R"(\p{N})");
+    const std::string_view item = source.substr(0, is_category ? 5 : source[0] == '\\' ? 2 : 1);
+    source.remove_prefix(item.size());
+    if (item == "[" || item == "]") in_class = item == "[";
+    if (is_category) {
+      const std::string members = std::string(item[3] == 'L' ? recent_letters : recent_numbers).append(item);
+      widened += in_class ? members : fmt::format("[{}]", members);
+    } else {
+      widened += item;
+    }
+  }
+  return widened;
+}
+
 }  // namespace
 
 Pattern::Pattern(std::string_view source) {
@@ -98,9 +127,10 @@ Pattern::Pattern(const JsonField& field) {
 }
 
 std::string Pattern::compile(std::string_view source) {
+  const std::string widened = add_recent_characters(source);
   int error = 0;
   PCRE2_SIZE offset = 0;
-  pcre2_code* const code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(source.begin()), source.size(),
+  pcre2_code* const code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(widened.data()), widened.size(),
                                          PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE, &error, &offset, nullptr);
   if (code == nullptr) return describe_pcre2_error(error);
   code_ = std::shared_ptr<pcre2_code>(code, pcre2_code_free);
