@@ -10,6 +10,7 @@
 #include <system_error>
 
 #include "core/errors.h"
+#include "models/files/unicode.h"
 
 namespace collectives::tools {
 namespace {
@@ -22,7 +23,7 @@ Prompt read_prompt_file(const std::string& path) {
     detail::throw_invalid("{}: cannot {} it: {}", path, action, std::generic_category().message(errno));
   };
   // Standard input may be a socket, which cannot be opened by name.
-  const bool is_stdin = path == "/dev/stdin";
+  const bool is_stdin = path == "-" || path == "/dev/stdin";
   const detail::Fd file(is_stdin ? ::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)
                                  : ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY));
   struct stat status{};
@@ -41,6 +42,10 @@ Prompt read_prompt_file(const std::string& path) {
     if (prompt.text.size() > most_prompt_mebibytes << 20) {
       detail::throw_invalid("{}: a prompt may have at most {} MiB", path, most_prompt_mebibytes);
     }
+  }
+  // Without this, UTF-16 that has no byte order mark could pass for UTF-8.
+  if (const std::size_t zero = prompt.text.find('\0'); zero != std::string::npos) {
+    detail::throw_invalid("{}: byte {} is zero, but a prompt must be text; save it as UTF-8", path, zero);
   }
   return prompt;
 }
@@ -64,6 +69,7 @@ std::vector<Prompt> read_prompts(const GenerateFlags& flags) {
   prompts.reserve(flags.prompts.size() + flags.prompt_files.size());
   for (const std::string& text : flags.prompts) prompts.push_back({text, "--prompt"});
   for (const std::string& path : flags.prompt_files) prompts.push_back(read_prompt_file(path));
+  for (Prompt& prompt : prompts) prompt.text = std::string(detail::skip_byte_order_marks(prompt.text));
   return prompts;
 }
 

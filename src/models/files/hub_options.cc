@@ -74,7 +74,8 @@ HubOptions HubOptions::from_environment() {
   const std::filesystem::path home = hub_home();
   options.cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"});
   if (options.cache.empty() && !home.empty()) options.cache = home / "hub";
-  if (!flag_variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")) options.token = trim_spaces(hub_token(home));
+  if (!flag_variable("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
+    options.token = trim_spaces(skip_byte_order_marks(hub_token(home)));
   options.offline = flag_variable("HF_HUB_OFFLINE") || flag_variable("TRANSFORMERS_OFFLINE");
   options.certificates =
       first_variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}).value_or("");

@@ -22,6 +22,13 @@ constexpr std::string_view trim_spaces(std::string_view text) {
   return text.empty() ? text : text.substr(text.find_first_not_of(spaces));
 }
 
+/// Editors on Windows start a file with one. It is no part of the text.
+constexpr std::string_view skip_byte_order_marks(std::string_view text) {
+  constexpr std::string_view mark = "\xEF\xBB\xBF";
+  while (text.starts_with(mark)) text.remove_prefix(mark.size());
+  return text;
+}
+
 constexpr bool is_continuation_byte(char byte) { return (byte & 0xC0) == 0x80; }
 
 /// How some bytes begin. What is not whole is the longest run that could begin a character, or one byte:
