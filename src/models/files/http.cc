@@ -120,6 +120,10 @@ HttpResponse HttpClient::send(const HttpRequest& request) {
   COLLECTIVES_FUNCTION_OF(curl.library, curl_easy_getinfo)(curl.handle.get(), CURLINFO_REDIRECT_URL,
                                                            &redirect);
   if (redirect != nullptr) exchange.response.redirect = redirect;
+  curl_off_t retry_after = 0;
+  COLLECTIVES_FUNCTION_OF(curl.library, curl_easy_getinfo)(curl.handle.get(), CURLINFO_RETRY_AFTER,
+                                                           &retry_after);
+  exchange.response.retry_after = std::chrono::seconds(retry_after);
   return std::move(exchange.response);
 }
 

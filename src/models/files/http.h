@@ -16,6 +16,7 @@ struct HttpResponse {
   long status = 0;
   std::map<std::string, std::string> headers;  ///< By their names in lower case.
   std::string redirect;                        ///< A whole URL, or empty.
+  std::chrono::seconds retry_after{};  ///< From Retry-After, which gives seconds or a date. Zero without it.
 
   bool succeeded() const noexcept { return status >= 200 && status < 300; }
   /// Empty if there is none.

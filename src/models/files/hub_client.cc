@@ -19,6 +19,19 @@ std::string bare_etag(std::string etag) {
   return etag;
 }
 
+bool is_denial(const HttpResponse& response) { return response.status == 401 || response.status == 403; }
+
+/// Zero or less if the server does not say. The Hub's own header reads: RateLimit: "resolvers";r=0;t=55
+std::chrono::seconds pause_asked_by(const HttpResponse& response) {
+  const std::string limit = response.header("ratelimit");
+  const std::size_t found = limit.find(";t=");
+  if (response.retry_after.count() > 0 || response.status != 429 || found == std::string::npos) {
+    return response.retry_after;
+  }
+  const std::string_view rest = std::string_view(limit).substr(found + 3);
+  return std::chrono::seconds(parse_integer(rest.substr(0, rest.find_first_of(";, "))).value_or(0));
+}
+
 }  // namespace
 
 bool is_commit_name(std::string_view text) { return is_hexadecimal(text, 40); }
@@ -35,15 +48,30 @@ std::string HubClient::url_of(const std::string& name, const std::string& revisi
   return fmt::format("{}/{}/resolve/{}/{}", options_.endpoint, model_, revision, url_escape(name));
 }
 
+HttpResponse HubClient::send_once(const HttpRequest& request) {
+  if (options_.token.empty() || token_is_refused_ || origin_of(request.url) != origin_of(options_.endpoint)) {
+    return http_.send(request);
+  }
+  HttpRequest with_token = request;
+  with_token.headers.push_back("Authorization: Bearer " + options_.token);
+  HttpResponse response = http_.send(with_token);
+  if (!is_denial(response)) return response;
+  HttpResponse anonymous = http_.send(request);
+  if (is_denial(anonymous)) return response;
+  if (anonymous.succeeded() || !anonymous.redirect.empty()) {
+    token_is_refused_ = true;
+    options_.logger.write(
+        LogLevel::warn,
+        fmt::format("{} refuses the token in HF_TOKEN or the token file; {} does not need one",
+                    options_.endpoint, model_));
+  }
+  return anonymous;
+}
+
 HttpResponse HubClient::send(HttpRequest request, const std::function<bool(const HttpResponse&)>& is_enough) {
   request.headers.emplace_back("Accept-Encoding: identity");  // so that sizes are the file's
-  const std::size_t common_headers = request.headers.size();
   for (int redirects = 0; redirects <= 10; ++redirects) {
-    request.headers.resize(common_headers);
-    if (!options_.token.empty() && origin_of(request.url) == origin_of(options_.endpoint)) {
-      request.headers.push_back("Authorization: Bearer " + options_.token);
-    }
-    HttpResponse response = http_.send(request);
+    HttpResponse response = send_once(request);
     if (is_enough(response) || response.redirect.empty()) return response;
     const std::string_view next = origin_of(response.redirect);
     if (next.empty() || (request.url.starts_with("https:") && !next.starts_with("https:"))) {
@@ -70,8 +98,12 @@ void HubClient::throw_refusal(const HttpResponse& response, const std::string& n
         quote(model_), options_.endpoint, name, status, advice);
   }
   const bool passing = status >= 500 || status == 429 || status == 408;
-  throw_error(passing ? ErrorCode::unavailable : ErrorCode::system, "{} answers HTTP {} for {} of {}",
-              options_.endpoint, status, name, model_);
+  const std::string answer =
+      fmt::format("{} answers HTTP {} for {} of {}", options_.endpoint, status, name, model_);
+  if (const std::chrono::seconds pause = pause_asked_by(response); passing && pause.count() > 0) {
+    throw RetryLater(fmt::format("{}, and asks for a pause of {} s", answer, pause.count()), pause);
+  }
+  throw Error(passing ? ErrorCode::unavailable : ErrorCode::system, answer);
 }
 
 Lookup HubClient::look_up(const std::string& name, const std::string& revision) {

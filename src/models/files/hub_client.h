@@ -1,6 +1,8 @@
 // What the Hub says about one model's files, and their bytes.
 #pragma once
 
+#include <collectives/error.h>
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -26,6 +28,18 @@ struct Lookup {
 
 bool is_commit_name(std::string_view text);
 
+/// The server has said when to ask again.
+class RetryLater : public Error {
+ public:
+  RetryLater(const std::string& message, std::chrono::seconds pause)
+      : Error(ErrorCode::unavailable, message), pause_(pause) {}
+
+  std::chrono::seconds pause() const noexcept { return pause_; }
+
+ private:
+  std::chrono::seconds pause_;
+};
+
 class HubClient {
  public:
   using Receiver = std::function<void(std::uint64_t offset, std::string_view bytes)>;
@@ -40,6 +54,9 @@ class HubClient {
 
  private:
   std::string url_of(const std::string& name, const std::string& revision) const;
+  /// Sends the token if the request is for the endpoint. The Hub refuses an expired token even for a public
+  /// model, so a refused request is sent again without it.
+  HttpResponse send_once(const HttpRequest& request);
   /// Follows redirects until `is_enough` accepts a response or there are no more.
   HttpResponse send(HttpRequest request, const std::function<bool(const HttpResponse&)>& is_enough);
   [[noreturn]] void throw_refusal(const HttpResponse& response, const std::string& name) const;
@@ -47,6 +64,7 @@ class HubClient {
   std::string model_;
   const HubOptions& options_;
   HttpClient http_;
+  bool token_is_refused_ = false;
 };
 
 }  // namespace collectives::detail
