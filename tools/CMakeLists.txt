@@ -3,7 +3,8 @@ collectives_add_program(collectives_cli doctor.cc machine_report.cc main.cc run.
 set_target_properties(collectives_cli PROPERTIES OUTPUT_NAME collectives)
 target_link_libraries(collectives_cli PRIVATE collectives::collectives CLI11::CLI11 gloo)
 target_sources(collectives_cli PRIVATE analyze.cc)
-target_sources(collectives_cli PRIVATE generate.cc generate_job.cc generate_output.cc generate_prompts.cc)
+target_sources(collectives_cli PRIVATE generate.cc generate_job.cc generate_output.cc generate_prompts.cc
+  generate_transcript.cc)
 target_sources(collectives_cli PRIVATE plan.cc plan_output.cc)
 target_link_libraries(collectives_cli PRIVATE collectives_models nlohmann_json::nlohmann_json)
 set_property(SOURCE machine_report.cc PROPERTY COMPILE_DEFINITIONS

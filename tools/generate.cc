@@ -79,28 +79,30 @@ void add_count(CLI::App& command, const char* flag, const char* name, std::int64
   });
 }
 
-void add_sampling_flags(CLI::App& command, detail::Sampling& sampling) {
-  add_value(command, "--temperature", "T",
-            "Sample at this temperature (default: 0, greedy; 1 with any of the next three)",
-            [&sampling](const std::string& text) {
-              sampling.temperature = parse_real(text);
-              if (!(sampling.temperature >= 0 && sampling.temperature <= 100)) {
-                detail::throw_invalid("--temperature is {}, but must be a number from 0 to 100",
-                                      detail::quote(text));
-              }
-            });
-  add_count(command, "--top-k", "K", 1, std::numeric_limits<std::int32_t>::max(), sampling.top_k,
-            "Sample among the K likeliest tokens");
-  add_value(command, "--top-p", "P", "Sample among the likeliest tokens whose probabilities add up to P",
-            [&sampling](const std::string& text) {
-              sampling.top_p = parse_real(text);
-              if (!(sampling.top_p > 0 && sampling.top_p <= 1)) {
-                detail::throw_invalid("--top-p is {}, but must be a number above 0 and at most 1",
-                                      detail::quote(text));
-              }
-            });
-  add_count(command, "--seed", "S", 0, std::numeric_limits<std::int64_t>::max(), sampling.seed,
+template <class Number>
+void add_real(CLI::App& command, const char* flag, const char* name, bool allows_zero, double most,
+              std::optional<Number>& number, const char* help) {
+  add_value(command, flag, name, help, [=, &number](const std::string& text) {
+    const auto value = static_cast<Number>(parse_real(text));
+    if (!((allows_zero ? value >= 0 : value > 0) && value <= most)) {
+      detail::throw_invalid("{} is {}, but must be a number {} {}", flag, detail::quote(text),
+                            allows_zero ? "from 0 to" : "above 0 and at most", most);
+    }
+    number = value;
+  });
+}
+
+void add_decoding_flags(CLI::App& command, DecodingFlags& flags) {
+  add_real(command, "--temperature", "T", true, 100, flags.temperature,
+           "Sample at this temperature (default: 0, greedy; the model's with any of the next three)");
+  add_count(command, "--top-k", "K", 0, std::numeric_limits<std::int32_t>::max(), flags.top_k,
+            "Sample among the K likeliest tokens, or all for 0 (default: the model's)");
+  add_real(command, "--top-p", "P", false, 1, flags.top_p,
+           "Sample among the likeliest tokens whose probabilities add up to P (default: the model's)");
+  add_count(command, "--seed", "S", 0, std::numeric_limits<std::int64_t>::max(), flags.seed,
             "Sample with this seed (default: 0)");
+  add_real(command, "--repetition-penalty", "R", false, 100, flags.repetition_penalty,
+           "Above 1, the tokens so far become less likely (default: the model's)");
 }
 
 }  // namespace
@@ -117,11 +119,12 @@ void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
       ->required();
   command.add_option("--prompt", "The texts to continue, as they are, with no chat template")
       ->type_name("TEXT...");
-  command.add_option("--prompt-file", "Files or pipes that each hold one more prompt")->type_name("FILE...");
+  command.add_option("--prompt-file", "Files or pipes that each hold one more prompt; - is standard input")
+      ->type_name("FILE...");
   add_count(command, "--max-tokens", "K", 1, std::numeric_limits<std::int32_t>::max(), flags->max_tokens,
             "The most new tokens for each prompt (default: 128)");
   command.add_flag("--ignore-eos", flags->ignore_eos, "Go on after the model's end token");
-  add_sampling_flags(command, flags->sampling);
+  add_decoding_flags(command, flags->decoding);
 
   add_count(command, "--stages", "N", 1, detail::most_local_ranks, flags->stages,
             "How many processes share the layers (default: the launcher's ranks, the plan's stages, or 1)");
@@ -142,16 +145,11 @@ void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
   command.add_option("--logits", flags->logits_file, "Write every new token's logits to a NumPy file")
       ->type_name("FILE");
 
-  command.callback([&command, flags] {
+  command.add_option("--transcript", flags->transcript)->group("");  // hidden
+
+  command.callback([flags] {
     if (flags->prompts.empty() && flags->prompt_files.empty()) {
       detail::throw_invalid("there is no prompt; give --prompt TEXT or --prompt-file FILE");
-    }
-    for (const char* flag : {"--top-k", "--top-p", "--seed"}) {
-      if (command.count(flag) == 0) continue;
-      if (command.count("--temperature") == 0) flags->sampling.temperature = 1;
-      if (flags->sampling.is_greedy()) {
-        flags->notes.push_back(fmt::format("{} has no effect, since --temperature 0 is greedy", flag));
-      }
     }
     run_generate(*flags);
   });

@@ -3,11 +3,10 @@
 
 #include <collectives/types.h>
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
-
-#include "models/sampler.h"
 
 namespace collectives::tools {
 
@@ -17,13 +16,22 @@ struct StageDevice {
   std::optional<Device> device{};
 };
 
+/// Where one is unset, the model's generation_config.json decides.
+struct DecodingFlags {
+  std::optional<double> temperature;
+  std::optional<std::size_t> top_k;
+  std::optional<double> top_p;
+  std::optional<std::uint64_t> seed;
+  std::optional<float> repetition_penalty;
+};
+
 struct GenerateFlags {
   std::string model;
   std::vector<std::string> prompts;
   std::vector<std::string> prompt_files;
   std::size_t max_tokens = 128;
   bool ignore_eos = false;
-  detail::Sampling sampling;
+  DecodingFlags decoding;
 
   std::optional<int> stages;
   std::optional<int> threads;
@@ -34,8 +42,8 @@ struct GenerateFlags {
 
   bool json = false;
   std::string logits_file;
-  /// About flags that have no effect.
-  std::vector<std::string> notes;
+  /// The descriptor of the Transcript, in the stages that the command has started.
+  std::optional<int> transcript;
   /// All but the prompts and their files, for starting the ranks.
   std::vector<std::string> arguments;
 };

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <csignal>
 #include <cstdio>
 
@@ -33,14 +34,26 @@ namespace {
 /// A GPU needs more rows than a CPU to be kept busy. This is not tuned.
 constexpr std::size_t gpu_chunk_rows = 512;
 
-volatile std::sig_atomic_t was_interrupted = 0;
+std::atomic<bool> was_interrupted = false;
+
+void catch_signal(int signal, unsigned flags) {
+  struct sigaction action{};
+  action.sa_handler = [](int) { was_interrupted = true; };
+  action.sa_flags = static_cast<int>(flags);
+  ::sigaction(signal, &action, nullptr);
+}
 
 /// The first Ctrl-C lets the first stage wind the job down, and a second ends the process.
-void catch_interrupt() {
-  struct sigaction action{};
-  action.sa_handler = [](int) { was_interrupted = 1; };
-  action.sa_flags = static_cast<int>(SA_RESETHAND);
-  ::sigaction(SIGINT, &action, nullptr);
+void catch_interrupt() { catch_signal(SIGINT, SA_RESETHAND); }
+
+/// For the first stage, once it has text to lose. The handlers stay, since `timeout` sends its signal twice.
+void catch_termination() {
+  for (const int signal : {SIGTERM, SIGHUP}) {
+    struct sigaction before{};
+    ::sigaction(signal, nullptr, &before);
+    // nohup ignores SIGHUP.
+    if (before.sa_handler != SIG_IGN) catch_signal(signal, SA_RESTART);
+  }
 }
 
 bool has_plan_file(const GenerateFlags& flags) {
@@ -70,6 +83,32 @@ pipeline::Plan first_plan(const GenerateFlags& flags, const detail::LlamaFiles& 
   return plan;
 }
 
+/// Decoding is greedy unless a flag asks for sampling. The model's settings then fill in the other flags.
+detail::Sampling choose_sampling(const DecodingFlags& flags, const detail::GenerationConfig& model,
+                                 std::vector<std::string>& notes) {
+  std::vector<const char*> given;
+  if (flags.top_k) given.push_back("--top-k");
+  if (flags.top_p) given.push_back("--top-p");
+  if (flags.seed) given.push_back("--seed");
+  if (flags.temperature == 0) {
+    for (const char* flag : given) {
+      notes.push_back(fmt::format("{} has no effect, since --temperature 0 is greedy", flag));
+    }
+    return {};
+  }
+  if (!flags.temperature && given.empty()) {
+    if (model.do_sample)
+      notes.emplace_back("decoding is greedy; give --seed to sample with the model's settings");
+    return {};
+  }
+  if (!model.sampling_refusal.empty()) detail::throw_invalid("{}", model.sampling_refusal);
+  return {.temperature = flags.temperature.value_or(model.temperature > 0 ? model.temperature : 1),
+          .top_k = flags.top_k.value_or(model.top_k),
+          .top_p = flags.top_p.value_or(model.top_p),
+          .min_p = model.min_p,
+          .seed = flags.seed.value_or(0)};
+}
+
 std::vector<detail::Tokens> encode_prompts(const std::vector<Prompt>& texts,
                                            const detail::Tokenizer& tokenizer) {
   std::vector<detail::Tokens> prompts;
@@ -86,11 +125,9 @@ std::vector<detail::Tokens> encode_prompts(const std::vector<Prompt>& texts,
 }
 
 std::filesystem::path fetch_model(const std::string& name, detail::Progress& progress) {
-  detail::HubOptions hub = detail::HubOptions::from_environment();
-  hub.progress = detail::progress_bar();
   // A download that stalls ends by itself.
   progress.excuse();
-  std::filesystem::path folder = detail::locate_model(name, hub);
+  std::filesystem::path folder = detail::locate_model(name, detail::HubOptions::from_environment());
   progress.advance();
   return folder;
 }
@@ -101,9 +138,9 @@ struct GenerateInputs {
                  detail::Progress& progress)
       : folder(fetch_model(flags.model, progress)),
         model(folder),
-        notes(flags.notes),
         plan(first_plan(flags, model, ranks, notes)) {
     if (texts.empty()) return;
+    sampling = choose_sampling(flags.decoding, model.config.generation, notes);
     progress.advance();
     tokenizer.emplace(folder);
     if (tokenizer->size() > model.config.vocabulary_size) {
@@ -121,6 +158,7 @@ struct GenerateInputs {
   detail::LlamaFiles model;
   std::vector<std::string> notes;
   pipeline::Plan plan;
+  detail::Sampling sampling;
   std::optional<detail::Tokenizer> tokenizer;
   std::vector<detail::Tokens> prompts;
 };
@@ -159,14 +197,30 @@ compute::ComputeDevice open_stage_device(const StageDevice& wanted, Device of_gr
   return compute::ComputeDevice(wanted.name, options);
 }
 
+/// Prints what a job that failed had produced and not yet printed.
+void print_rest(const GenerateFlags& flags, const GenerateInputs& inputs, Transcript& transcript,
+                std::string_view error) {
+  const std::vector<detail::NewToken> tokens = transcript.tokens();
+  if (tokens.empty()) return;
+  StandardOutput output(transcript);
+  if (!flags.json) {
+    TextPrinter printer(*inputs.tokenizer, inputs.prompts.size(), output);
+    for (const detail::NewToken& token : tokens) printer.add(token);
+    printer.finish();
+  } else if (transcript.printed_bytes() == 0) {
+    output.write(format_failure_json(error, tokens, inputs.prompts, *inputs.tokenizer));
+  }
+}
+
 /// The first stage's dealings with the user.
 class GenerateSession {
  public:
-  GenerateSession(const GenerateFlags& flags, const GenerateInputs& inputs) : inputs_(inputs) {
+  GenerateSession(const GenerateFlags& flags, const GenerateInputs& inputs)
+      : flags_(flags),
+        inputs_(inputs),
+        transcript_(flags.transcript ? Transcript(*flags.transcript) : Transcript()),
+        output_(transcript_) {
     const detail::ModelConfig& config = inputs.model.config;
-    for (const std::string& setting : config.decoding_settings) {
-      say(fmt::format("generation_config.json has {}, which is not applied", setting));
-    }
     std::ranges::for_each(inputs.notes, say);
     const std::size_t most_tokens = std::min(flags.max_tokens, config.context_length);
     if (!flags.json) printer_.emplace(*inputs.tokenizer, inputs.prompts.size(), most_tokens, output_);
@@ -177,9 +231,12 @@ class GenerateSession {
 
   void attach(detail::GenerationRequest& request) {
     request.prompts = inputs_.prompts;
+    request.sampling = inputs_.sampling;
     request.returns_logits = logits_.has_value();
-    request.should_stop = [this] { return was_interrupted != 0 || output_.has_failed(); };
+    request.should_stop = [this] { return was_interrupted || output_.has_failed(); };
     request.on_token = [this](const detail::NewToken& token) {
+      if (!std::exchange(has_text_, true)) catch_termination();
+      transcript_.add(token);
       if (printer_) printer_->add(token);
       if (logits_) logits_->add(token);
     };
@@ -202,12 +259,23 @@ class GenerateSession {
       const detail::SigpipeGuard guard;
       (void)std::fputs(format_generation_table(outcome.report).c_str(), stderr);
     }
-    if (was_interrupted != 0) throw std::runtime_error("interrupted");
+    if (was_interrupted) throw std::runtime_error("interrupted");
     output_.check();
   }
 
+  void fail(std::string_view error) {
+    if (printer_) {
+      printer_->finish();
+    } else {
+      print_rest(flags_, inputs_, transcript_, error);
+    }
+  }
+
  private:
+  const GenerateFlags& flags_;
   const GenerateInputs& inputs_;
+  Transcript transcript_;
+  bool has_text_ = false;
   StandardOutput output_;
   std::optional<BackgroundPrinter> printer_;
   std::optional<LogitsFile> logits_;
@@ -227,7 +295,7 @@ void run_stage(const GenerateFlags& flags, int rank, std::vector<Prompt> texts) 
   std::optional<GenerateSession> session;
   detail::GenerationRequest request{.max_tokens = flags.max_tokens,
                                     .ignores_end_tokens = flags.ignore_eos,
-                                    .sampling = flags.sampling,
+                                    .repetition_penalty = flags.decoding.repetition_penalty,
                                     .planning = flags.plan.empty()     ? detail::Planning::when_it_pays
                                                 : flags.plan == "auto" ? detail::Planning::always
                                                                        : detail::Planning::never};
@@ -244,15 +312,24 @@ void run_stage(const GenerateFlags& flags, int rank, std::vector<Prompt> texts) 
   });
   if (device->device().is_cuda()) request.chunk_rows = gpu_chunk_rows;
 
-  const detail::GenerationReport report =
-      detail::generate(world, inputs->model, *device, inputs->plan, request);
+  detail::GenerationReport report;
+  try {
+    report = detail::generate(world, inputs->model, *device, inputs->plan, request);
+  } catch (const std::exception& error) {
+    if (session) session->fail(error.what());
+    throw;
+  }
   if (session) session->finish({report, idle_memory});
 }
 
-void start_stages(const GenerateFlags& flags, int stages, const std::vector<Prompt>& texts) {
+void start_stages(const GenerateFlags& flags, const GenerateInputs& inputs,
+                  const std::vector<Prompt>& texts) {
+  const auto stages = static_cast<int>(inputs.plan.layers.size());
+  Transcript transcript;
   const PromptFlags prompt_flags(texts);
   detail::JobSpec spec{.command = flags.arguments, .ranks = stages, .forward_signals = true, .notify = say};
   spec.command.insert(spec.command.begin(), detail::this_program());
+  spec.command.insert(spec.command.end(), {"--transcript", std::to_string(transcript.descriptor())});
   std::ranges::copy(prompt_flags.words(), std::back_inserter(spec.command));
   // The model is in the cache by now.
   spec.environment = [](int) { return detail::EnvironmentChanges{{"HF_HUB_OFFLINE", "1"}}; };
@@ -262,6 +339,7 @@ void start_stages(const GenerateFlags& flags, int stages, const std::vector<Prom
 
   const detail::JobResult job = detail::run_job(spec);
   if (job.succeeded()) return;
+  if (job.ranks.front().signal != 0) print_rest(flags, inputs, transcript, job.failure);
   if (job.first_failed && job.ranks[*job.first_failed].exit_status == 2)
     detail::throw_invalid("{}", job.failure);
   throw std::runtime_error(job.failure);
@@ -278,11 +356,12 @@ void run_generate(const GenerateFlags& flags) {
     texts = read_prompts(flags);
     const bool is_alone =
         flags.stages ? flags.stages == 1 : flags.devices.size() == 1 && !has_plan_file(flags);
-    // Checking here gives one progress bar, and one message for a bad input.
-    detail::Progress unwatched;
-    const auto stages =
-        is_alone ? 1 : std::ssize(GenerateInputs(flags, std::nullopt, texts, unwatched).plan.layers);
-    if (stages > 1) return start_stages(flags, static_cast<int>(stages), texts);
+    if (!is_alone) {
+      // Checking here gives one progress bar, and one message for a bad input.
+      detail::Progress unwatched;
+      const GenerateInputs inputs(flags, std::nullopt, texts, unwatched);
+      if (inputs.plan.layers.size() > 1) return start_stages(flags, inputs, texts);
+    }
   }
   try {
     run_stage(flags, launch.rank, std::move(texts));

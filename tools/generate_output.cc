@@ -13,6 +13,9 @@
 namespace collectives::tools {
 namespace {
 
+using Json = nlohmann::ordered_json;
+
+constexpr int json_version = 1;
 constexpr std::size_t npy_header_bytes = 128;
 
 double in_seconds(std::chrono::nanoseconds time) { return std::chrono::duration<double>(time).count(); }
@@ -47,18 +50,39 @@ std::vector<std::string> slow_stage_notes(const detail::GenerationReport& report
   return notes;
 }
 
+Json describe_sequences(const std::vector<detail::Sequence>& sequences,
+                        const std::vector<detail::Tokens>& prompts, const detail::Tokenizer& tokenizer) {
+  Json list = Json::array();
+  for (const detail::Sequence& sequence : sequences) {
+    list.push_back({{"tokens", sequence.tokens},
+                    {"text", tokenizer.decode(sequence.tokens, detail::SpecialTokens::skip)},
+                    {"end", name_of(sequence.ending)},
+                    {"prompt_tokens", prompts[list.size()]}});
+  }
+  return list;
+}
+
+std::string as_line(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
 }  // namespace
 
 void StandardOutput::write(std::string_view text) {
+  const std::size_t skipped = std::min<std::uint64_t>(to_skip_, text.size());
+  to_skip_ -= skipped;
+  text.remove_prefix(skipped);
   if (text.empty()) return;
   const detail::SigpipeGuard guard;
   while (!text.empty() && error_ == 0) {
     const ssize_t written = ::write(STDOUT_FILENO, std::to_address(text.begin()), text.size());
     if (written >= 0) {
       text.remove_prefix(static_cast<std::size_t>(written));
+      printed_ += static_cast<std::size_t>(written);
+      transcript_.set_printed_bytes(printed_);
     } else if (errno == EAGAIN) {
       detail::wait_ready(STDOUT_FILENO, POLLOUT, detail::deadline_after(std::chrono::seconds(1)));
-    } else {
+    } else if (errno != EINTR) {
       error_ = errno;
     }
   }
@@ -202,20 +226,12 @@ std::string format_generation_table(const detail::GenerationReport& report) {
 
 std::string format_generation_json(const GenerateOutcome& outcome, const std::vector<detail::Tokens>& prompts,
                                    const detail::Tokenizer& tokenizer) {
-  using Json = nlohmann::ordered_json;
   const detail::GenerationReport& report = outcome.report;
   const auto phase = [](const detail::PhaseReport& figures) {
     return Json{{"tokens", figures.tokens},
                 {"seconds", figures.seconds},
                 {"tokens_per_second", figures.tokens_per_second()}};
   };
-  Json sequences = Json::array();
-  for (const detail::Sequence& sequence : report.sequences) {
-    sequences.push_back({{"tokens", sequence.tokens},
-                         {"text", tokenizer.decode(sequence.tokens, detail::SpecialTokens::skip)},
-                         {"end", name_of(sequence.ending)},
-                         {"prompt_tokens", prompts[sequences.size()]}});
-  }
   Json stages = Json::array();
   for (const detail::StageReport& stage : report.stages) {
     stages.push_back({{"layers", stage.layers},
@@ -228,8 +244,8 @@ std::string format_generation_json(const GenerateOutcome& outcome, const std::ve
                       {"peak_memory_bytes", stage.peak_memory_bytes}});
     if (report.forecast) stages.back()["speed"] = report.forecast->speeds[stages.size() - 1];
   }
-  Json all{{"version", 1},
-           {"sequences", sequences},
+  Json all{{"version", json_version},
+           {"sequences", describe_sequences(report.sequences, prompts, tokenizer)},
            {"prompt", phase(report.prompt)},
            {"decode", phase(report.decode)},
            {"micro_batches", report.micro_batches},
@@ -240,7 +256,20 @@ std::string format_generation_json(const GenerateOutcome& outcome, const std::ve
     all["predicted_step_seconds"] = report.forecast->step_seconds;
     all["planning_seconds"] = report.profile_seconds;
   }
-  return all.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+  return as_line(all);
+}
+
+std::string format_failure_json(std::string_view error, const std::vector<detail::NewToken>& tokens,
+                                const std::vector<detail::Tokens>& prompts,
+                                const detail::Tokenizer& tokenizer) {
+  std::vector<detail::Sequence> sequences(prompts.size());
+  for (const detail::NewToken& token : tokens) {
+    sequences[token.sequence].tokens.push_back(token.token);
+    sequences[token.sequence].ending = token.ending;
+  }
+  return as_line({{"version", json_version},
+                  {"sequences", describe_sequences(sequences, prompts, tokenizer)},
+                  {"error", error}});
 }
 
 }  // namespace collectives::tools

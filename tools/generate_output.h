@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/fd.h"
+#include "generate_transcript.h"
 #include "models/files/tokenizer.h"
 #include "models/generator.h"
 
@@ -18,6 +19,10 @@ namespace collectives::tools {
 /// Unbuffered. After a failure it drops what it is given, so that the job can end in good order.
 class StandardOutput {
  public:
+  /// It counts its bytes in the transcript, and skips as many as that has counted already.
+  explicit StandardOutput(Transcript& transcript)
+      : transcript_(transcript), printed_(transcript.printed_bytes()), to_skip_(printed_) {}
+
   void write(std::string_view text);
 
   bool has_failed() const noexcept { return error_ != 0; }
@@ -25,6 +30,9 @@ class StandardOutput {
   void check() const;
 
  private:
+  Transcript& transcript_;
+  std::uint64_t printed_;
+  std::uint64_t to_skip_;
   std::atomic<int> error_ = 0;
 };
 
@@ -112,5 +120,9 @@ struct GenerateOutcome {
 std::string format_generation_table(const detail::GenerationReport& report);
 std::string format_generation_json(const GenerateOutcome& outcome, const std::vector<detail::Tokens>& prompts,
                                    const detail::Tokenizer& tokenizer);
+/// For a job that failed after `tokens`, and so has no figures.
+std::string format_failure_json(std::string_view error, const std::vector<detail::NewToken>& tokens,
+                                const std::vector<detail::Tokens>& prompts,
+                                const detail::Tokenizer& tokenizer);
 
 }  // namespace collectives::tools

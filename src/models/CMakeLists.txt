@@ -1,6 +1,6 @@
 add_subdirectory(files)
 
 collectives_add_layer(collectives_models
-  batcher.cc generator.cc llama_files.cc llama_layers.cc llama_stage.cc memory_use.cc profile.cc sampler.cc split.cc
-  together.cc)
+  batcher.cc generator.cc llama_files.cc llama_layers.cc llama_stage.cc logits_processor.cc memory_use.cc profile.cc
+  sampler.cc split.cc together.cc)
 target_link_libraries(collectives_models PUBLIC collectives::compute collectives::pipeline collectives_model_files)

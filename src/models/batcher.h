@@ -6,10 +6,9 @@
 #include <vector>
 
 #include "models/batch.h"
+#include "models/files/generation_config.h"
 
 namespace collectives::detail {
-
-using Tokens = std::vector<std::int32_t>;
 
 enum class Ending { none, end_token, max_tokens, context_length };
 

@@ -19,7 +19,14 @@ double seconds_between(TimePoint start, TimePoint end) {
   return std::chrono::duration<double>(end - start).count();
 }
 
-Batcher make_batcher(const ModelConfig& config, const pipeline::Plan& plan,
+LogitsRules choose_rules(const ModelConfig& config, const GenerationRequest& request) {
+  LogitsRules rules = config.generation.rules;
+  rules.repetition_penalty = request.repetition_penalty.value_or(rules.repetition_penalty);
+  if (request.ignores_end_tokens) rules.end_tokens.clear();
+  return rules;
+}
+
+Batcher make_batcher(const ModelConfig& config, const Tokens& end_tokens, const pipeline::Plan& plan,
                      const GenerationRequest& request) {
   check_prompts(config, request.prompts);
   pipeline::validate(plan);
@@ -29,7 +36,7 @@ Batcher make_batcher(const ModelConfig& config, const pipeline::Plan& plan,
   return {request.prompts,
           {.max_tokens = request.max_tokens,
            .context_length = config.context_length,
-           .end_tokens = request.ignores_end_tokens ? Tokens() : config.end_tokens,
+           .end_tokens = end_tokens,
            .micro_batches = static_cast<std::size_t>(plan.micro_batches),
            .chunk_rows = request.chunk_rows,
            .batch_sequences = request.batch_sequences}};
@@ -57,17 +64,33 @@ struct SharedSettings {
   std::optional<PlanGoal> goal{};
 };
 
+std::string encode_rules(const LogitsRules& rules) {
+  return encode(std::bit_cast<std::uint32_t>(rules.repetition_penalty), rules.no_repeat_ngram_size,
+                rules.banned_runs, rules.banned_first_tokens, rules.end_tokens, rules.min_length,
+                rules.min_new_tokens);
+}
+
+LogitsRules decode_rules(WireReader& reader) {
+  return {std::bit_cast<float>(reader.get<std::uint32_t>()),
+          reader.get<std::size_t>(),
+          reader.get<std::vector<Tokens>>(),
+          reader.get<Tokens>(),
+          reader.get<Tokens>(),
+          reader.get<std::size_t>(),
+          reader.get<std::size_t>()};
+}
+
 /// Gives every rank the first one's.
 SharedSettings share_settings(GroupCoordinator& group, const SharedSettings& own) {
   using SamplingWords = std::array<std::uint64_t, sizeof(Sampling) / sizeof(std::uint64_t)>;
-  const std::string message =
-      group.broadcast_bytes(encode(own.stage.limits, std::bit_cast<SamplingWords>(own.stage.sampling),
-                                   static_cast<char>(own.stage.returns_logits)) +
-                                (own.goal ? encode(*own.goal) : ""),
-                            0);
+  const std::string message = group.broadcast_bytes(
+      encode(own.stage.limits, std::bit_cast<SamplingWords>(own.stage.sampling)) +
+          encode_rules(own.stage.rules) + encode(static_cast<char>(own.stage.returns_logits)) +
+          (own.goal ? encode(*own.goal) : ""),
+      0);
   WireReader reader(message);
   SharedSettings settings{{reader.get<BatchLimits>(), std::bit_cast<Sampling>(reader.get<SamplingWords>()),
-                           reader.get<char>() != 0}};
+                           decode_rules(reader), reader.get<char>() != 0}};
   if (!reader.done()) settings.goal = reader.get<PlanGoal>();
   return settings;
 }
@@ -182,8 +205,11 @@ GenerationReport generate(GroupCoordinator& group, const LlamaFiles& model,
   SharedSettings settings;
   fail_together(group, [&](Progress&) {
     if (!group.is_first_rank()) return;
-    const BatchLimits& limits = batcher.emplace(make_batcher(model.config, plan, request)).limits();
-    settings = {{limits, request.sampling, request.returns_logits}, choose_goal(request, plan, limits)};
+    const LogitsRules rules = choose_rules(model.config, request);
+    const BatchLimits& limits =
+        batcher.emplace(make_batcher(model.config, rules.end_tokens, plan, request)).limits();
+    settings = {{limits, request.sampling, rules, request.returns_logits},
+                choose_goal(request, plan, limits)};
   });
   settings = share_settings(group, settings);
   check_same_files(group, model);

@@ -23,7 +23,7 @@ struct NewToken {
   std::size_t index = 0;
   std::int32_t token = 0;
   Ending ending = Ending::none;
-  /// What it was chosen from, with GenerationRequest::returns_logits.
+  /// Before the LogitsRules, with GenerationRequest::returns_logits.
   std::span<const float> logits{};
 };
 
@@ -37,6 +37,8 @@ struct GenerationRequest {
   std::size_t max_tokens = 128;
   bool ignores_end_tokens = false;
   Sampling sampling{};
+  /// Replaces the model's. Its other LogitsRules always apply.
+  std::optional<float> repetition_penalty{};
   bool returns_logits = false;
   Planning planning = Planning::never;
 

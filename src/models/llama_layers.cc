@@ -3,6 +3,9 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
+#include <optional>
+
+#include "models/logits_processor.h"
 
 namespace collectives::detail {
 namespace {
@@ -128,20 +131,22 @@ class DecoderLayer final : public LlamaLayer {
 
 class OutputLayer final : public LlamaLayer {
  public:
-  OutputLayer(Workspace& workspace, const LlamaFiles& model, const Sampling& sampling, bool returns_logits,
-              Progress& progress)
+  OutputLayer(Workspace& workspace, const LlamaFiles& model, const Sampling& sampling,
+              const LogitsRules& rules, bool returns_logits, Progress& progress)
       : LlamaLayer(workspace),
         vocabulary_(model.config.vocabulary_size),
-        is_greedy_(sampling.is_greedy()),
+        chooses_on_device_(sampling.is_greedy() && !rules.changes_logits()),
         returns_logits_(returns_logits),
         norm_(load_vectors(space_.device, {model.output_norm})),
         head_(load_linear(space_.device, model.output_head, progress)),
         output_rows_(allocate_rows(space_.device, space_.limits.output_rows, 1, DataType::int32)),
         logits_(allocate_rows(space_.device, space_.limits.output_rows, vocabulary_)),
         likeliest_(allocate_rows(space_.device, 2, space_.limits.output_rows, DataType::int32)),
-        cpu_logits_(is_greedy_ && !returns_logits ? 0 : logits_.data.count()),
+        cpu_logits_(chooses_on_device_ && !returns_logits ? 0 : logits_.data.count()),
         tokens_(likeliest_.data.count()),
-        sampler_(sampling, vocabulary_) {}
+        sampler_(sampling, vocabulary_) {
+    if (rules.changes_logits()) processor_.emplace(rules, space_.limits, vocabulary_);
+  }
 
   void prepare(const BatchView& batch) override {
     const BatchSize size = size_of_batch(batch);
@@ -161,22 +166,25 @@ class OutputLayer final : public LlamaLayer {
     }
     space_.device.rms_norm(chosen, norm_.data, space_.config.norm_epsilon, normalized);
     space_.device.multiply(normalized, head_.weights, logits);
-    if (is_greedy_) find_likeliest(logits);
+    if (chooses_on_device_) find_likeliest(logits);
   }
 
   void finish(const BatchView& batch, pipeline::Tensors& outputs) override {
     const std::size_t count = batch.output_rows.size();
+    if (processor_) processor_->observe(batch);
     if (count == 0) return;
     const std::span tokens(tokens_.data(), count);
     const std::span logits(cpu_logits_.data(), cpu_logits_.empty() ? 0 : count * vocabulary_);
     if (!logits.empty()) space_.device.copy(first_elements(logits_, logits.size()), logits);
-    if (is_greedy_)
+    if (chooses_on_device_)
       space_.device.copy(first_elements(likeliest_, 2 * count), std::span(tokens_).first(2 * count));
     for (std::size_t row = 0; row < count; ++row) {
       const std::int32_t sequence = batch.output_sequences[row];
       const std::int32_t position = batch.positions[batch.output_rows[row]];
-      if (!is_greedy_) {
-        tokens[row] = sampler_.draw(logits.subspan(row * vocabulary_, vocabulary_), sequence, position);
+      if (!chooses_on_device_) {
+        std::span<const float> scores = logits.subspan(row * vocabulary_, vocabulary_);
+        if (processor_) scores = processor_->apply(scores, batch.slots[batch.output_rows[row]]);
+        tokens[row] = sampler_.draw(scores, sequence, position);
       } else if (!std::isfinite(std::bit_cast<float>(tokens_[count + row]))) {
         refuse_logits(sequence, position);
       }
@@ -201,7 +209,7 @@ class OutputLayer final : public LlamaLayer {
   }
 
   std::size_t vocabulary_;
-  bool is_greedy_;
+  bool chooses_on_device_;  // if the token is the largest of the unchanged logits
   bool returns_logits_;
   Tensor norm_;
   Linear head_;
@@ -211,6 +219,7 @@ class OutputLayer final : public LlamaLayer {
   std::vector<float> cpu_logits_;
   std::vector<std::int32_t> tokens_;
   Sampler sampler_;
+  std::optional<LogitsProcessor> processor_;
 };
 
 }  // namespace
@@ -261,9 +270,9 @@ std::unique_ptr<LlamaLayer> make_decoder_layer(Workspace& workspace, const Store
 }
 
 std::unique_ptr<LlamaLayer> make_output_layer(Workspace& workspace, const LlamaFiles& model,
-                                              const Sampling& sampling, bool returns_logits,
-                                              Progress& progress) {
-  return std::make_unique<OutputLayer>(workspace, model, sampling, returns_logits, progress);
+                                              const Sampling& sampling, const LogitsRules& rules,
+                                              bool returns_logits, Progress& progress) {
+  return std::make_unique<OutputLayer>(workspace, model, sampling, rules, returns_logits, progress);
 }
 
 }  // namespace collectives::detail

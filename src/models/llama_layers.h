@@ -65,9 +65,9 @@ class LlamaLayer : public pipeline::Layer {
 std::unique_ptr<LlamaLayer> make_embedding_layer(Workspace& workspace, const StoredTensor& table);
 std::unique_ptr<LlamaLayer> make_decoder_layer(Workspace& workspace, const StoredDecoder& stored,
                                                Progress& progress);
-/// Its outputs are the new tokens and, with `returns_logits`, the logits that they were chosen from.
+/// Its outputs are the new tokens and, with `returns_logits`, their logits as they were before the rules.
 std::unique_ptr<LlamaLayer> make_output_layer(Workspace& workspace, const LlamaFiles& model,
-                                              const Sampling& sampling, bool returns_logits,
-                                              Progress& progress);
+                                              const Sampling& sampling, const LogitsRules& rules,
+                                              bool returns_logits, Progress& progress);
 
 }  // namespace collectives::detail

@@ -60,7 +60,8 @@ std::unique_ptr<LlamaLayer> LlamaStage::make_layer(std::size_t index, Progress& 
   if (index == 0) return make_embedding_layer(*workspace_, model_.embedding);
   if (index <= model_.decoders.size())
     return make_decoder_layer(*workspace_, model_.decoders[index - 1], progress);
-  return make_output_layer(*workspace_, model_, settings_.sampling, settings_.returns_logits, progress);
+  return make_output_layer(*workspace_, model_, settings_.sampling, settings_.rules, settings_.returns_logits,
+                           progress);
 }
 
 void LlamaStage::forward(const pipeline::Context& context, const pipeline::Tensors& inputs,

@@ -14,6 +14,7 @@ namespace collectives::detail {
 struct StageSettings {
   BatchLimits limits{};
   Sampling sampling{};
+  LogitsRules rules{};
   bool returns_logits = false;
 };
 

@@ -31,6 +31,8 @@ std::int32_t Sampler::draw(std::span<const float> logits, std::int32_t sequence,
   if (!std::isfinite(largest) || std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); })) {
     refuse_logits(sequence, position);
   }
+  if (sampling_.is_greedy())
+    return static_cast<std::int32_t>(std::ranges::find(logits, largest) - logits.begin());
   std::span<Candidate> kept = candidates_;
   for (std::size_t token = 0; token < kept.size(); ++token) {
     kept[token] = {logits[token], 0, static_cast<std::int32_t>(token)};
@@ -63,6 +65,15 @@ std::int32_t Sampler::draw(std::span<const float> logits, std::int32_t sequence,
       total += end->weight;
     } while (total < wanted && end != kept.begin());
     kept = {end, kept.end()};
+  }
+
+  if (sampling_.min_p > 0) {
+    // The likeliest token's weight is 1.
+    total = 0;
+    for (Candidate& candidate : kept) {
+      if (candidate.weight < sampling_.min_p) candidate.weight = 0;
+      total += candidate.weight;
+    }
   }
 
   double left = uniform_for(sampling_.seed, sequence, position) * total;

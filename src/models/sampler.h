@@ -15,6 +15,8 @@ struct Sampling {
   std::size_t top_k = 0;
   /// Keeps the fewest of the likeliest tokens whose probabilities add up to this.
   double top_p = 1;
+  /// Keeps the tokens that have at least this share of the likeliest one's probability.
+  double min_p = 0;
   std::uint64_t seed = 0;
 
   bool is_greedy() const noexcept { return temperature == 0; }

@@ -88,6 +88,27 @@ class Checker:
             split_logits.unlink()
             self.report(equal, f"{name}: {stages} stages give the bits that 1 does")
 
+    def compare_rules(self, folder: Path, tokenizer: Any) -> None:
+        """Tries each setting of generation_config.json that changes the greedy tokens."""
+        model = load(folder)
+        given, plain, _ = continue_greedily(model, tokenizer, PROMPTS[0], 12)
+        # A penalty below 1 makes a random model repeat itself.
+        for settings in (
+            {"repetition_penalty": 0.6},
+            {"repetition_penalty": 0.2, "no_repeat_ngram_size": 2},
+            {"suppress_tokens": [plain[3]]},
+            {"begin_suppress_tokens": [plain[0]]},
+            {"bad_words_ids": [plain[2:5], [plain[9]]], "eos_token_id": plain[9]},
+            {"min_new_tokens": 3, "eos_token_id": plain[2]},
+            {"min_length": len(given) + 3, "eos_token_id": plain[2]},
+        ):
+            (folder / "generation_config.json").write_text(json.dumps(settings))
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+            _, theirs, _ = continue_greedily(model, tokenizer, PROMPTS[0], 12)
+            report = self.generate(folder, PROMPTS[:1], "--json", "--max-tokens", "12", "--stages", "2")
+            ours = json.loads(report)["sequences"][0]["tokens"]
+            self.report(ours == theirs != plain[: len(theirs)], f"the greedy tokens agree with {settings}")
+
 
 def load(folder: Path) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -164,10 +185,13 @@ def check_all(build: Path, scratch: Path) -> bool:
         save_random(config, dtype, scratch / name)
         shutil.copy(real / "tokenizer.json", scratch / name)
         checker.compare(name, scratch / name, tokenizer, [PROMPTS[0], LONG_PROMPT], 16)
+    checker.compare_rules(scratch / "random Llama 3", tokenizer)
 
-    script = Path(__file__).parents[1] / "models/check_tokenizer.py"
-    result = subprocess.run([sys.executable, script, build / "tests/bin/tokenize_lines", real], check=False)
+    scripts, program = Path(__file__).parents[1] / "models", build / "tests/bin/tokenize_lines"
+    result = subprocess.run([sys.executable, scripts / "check_tokenizer.py", program, real], check=False)
     checker.report(result.returncode == 0, "the tokenizer agrees with `tokenizers`")
+    result = subprocess.run([sys.executable, scripts / "check_tokenizer_config.py", program], check=False)
+    checker.report(result.returncode == 0, "the tokenizer's settings act as in transformers")
     return not checker.failed
 
 

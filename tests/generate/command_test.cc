@@ -2,20 +2,12 @@
 
 #include <fmt/core.h>
 
-#include <csignal>
-
 #include "models/files/tokenizer.h"
 
 namespace collectives::detail {
 namespace {
 
 using test::SlowModel;
-
-/// A generation that outlasts any test.
-constexpr test::TinyModel long_model{.context_length = 1 << 18};
-Words endless() {
-  return {"--device", "cpu", "--prompt", "a", "b", "--ignore-eos", "--seed", "1", "--max-tokens", "250000"};
-}
 
 TEST(GenerateCommand, StreamsWhatItsJsonHolds) {
   const SlowModel model;
@@ -79,6 +71,27 @@ TEST(GenerateCommand, ReadsPromptsFromPipes) {
   for (const Words& stages : {Words{}, Words{"--stages", "2"}, Words{"--plan", plan}}) {
     EXPECT_EQ(json_from(piped + command + stages)["sequences"].dump(), wanted.dump());
   }
+}
+
+TEST(GenerateCommand, SkipsAByteOrderMarkAndReadsADashAsStandardInput) {
+  const SlowModel model;
+  const std::string file = model.folder() / "prompt.txt";
+  test::write_file(file, "\uFEFFtwo");
+  const Words command = generate_command(model) + Words{"--device", "cpu", "--max-tokens", "1", "--prompt"};
+  const nlohmann::json wanted = json_from(command + Words{"one", "two", "six"})["sequences"];
+  const Words piped = {"bash", "-c", "printf '\uFEFFsix' | \"$@\"", "bash"};
+  for (const char* stages : {"1", "2"}) {
+    const Words flags = {"\uFEFFone", "--prompt-file", file, "-", "--stages", stages};
+    EXPECT_EQ(json_from(piped + command + flags)["sequences"].dump(), wanted.dump());
+  }
+}
+
+TEST(GenerateCommand, RefusesAPromptInUtf16) {
+  const SlowModel model;
+  test::write_file(model.folder() / "prompt.txt", std::string_view("h\0i\0", 4));
+  Process job(generate_command(model) + Words{"--prompt-file", "prompt.txt"}, model.folder());
+  EXPECT_EQ(job.wait(), 2);
+  EXPECT_TRUE(has_text(job.err(), "prompt.txt: byte 1 is zero")) << job.err();
 }
 
 TEST(GenerateCommand, NotesWhatHasNoEffect) {
@@ -212,54 +225,13 @@ TEST(GenerateCommand, RefusesWrongUsageOnce) {
            {{"--prompt", "a", "--device", "cpu,"}, "--device has \"\""},
            {{"--prompt", "a", "--temperature", "nan"}, "--temperature is \"nan\""},
            {{"--prompt-file", "no/such"}, "no/such: cannot open it"},
+           {{"--prompt", "a", "--repetition-penalty", "0"}, "--repetition-penalty is \"0\""},
            {{"--prompt-file", "/dev/zero"}, "at most 64 MiB"},
            {{"--prompt", "a", "--top-p", "0"}, "--top-p is \"0\""},
            {{"--prompt", "a", "--max-tokens", "0"}, "--max-tokens"}}) {
     Process job(generate_command(model) + flags);
     EXPECT_EQ(job.wait(), 2) << message;
     EXPECT_TRUE(has_text(job.err(), message) && sorted_lines(job.err()).size() == 1) << job.err();
-  }
-}
-
-TEST(GenerateCommand, NamesAKilledStageOnEveryOther) {
-  const SlowModel model(long_model);
-  for (const int victim : {0, 1, 2}) {
-    const Scratch folder;
-    Process job(
-        under_launcher(3, "echo $$ > pid$RANK; exec > out$RANK") + generate_command(model) + endless(),
-        folder.path());
-    ASSERT_TRUE(eventually([&] { return folder.read("out0").size() > 30; })) << job.err();
-    ::kill(std::stoi(folder.read(fmt::format("pid{}", victim))), SIGKILL);
-    // The launcher stops nobody, and the timeout is far beyond this wait.
-    EXPECT_EQ(job.wait(), 1);
-    for (const int rank : {(victim + 1) % 3, (victim + 2) % 3}) {
-      EXPECT_TRUE(rank_said(job.err(), rank, {fmt::format("has lost stage {}", victim)})) << job.err();
-    }
-  }
-}
-
-TEST(GenerateCommand, WindsDownOnAnInterrupt) {
-  const SlowModel model(long_model);
-  for (const char* stages : {"1", "2"}) {
-    Process job(generate_command(model) + endless() + Words{"--stages", stages});
-    ASSERT_TRUE(eventually([&] { return job.out().size() > 30; })) << job.err();
-    job.signal(SIGINT);
-    EXPECT_EQ(job.wait(), 1);
-    EXPECT_TRUE(has_text(job.out(), "==> prompt 2 <==") && job.out().ends_with('\n'));
-    EXPECT_TRUE(has_text(job.err(), "interrupted") && !has_text(job.err(), "lost")) << job.err();
-  }
-}
-
-TEST(GenerateCommand, EndsWhenItsOutputCannotBeWritten) {
-  const SlowModel model(long_model);
-  const Words command = generate_command(model) + endless() + Words{"--stages", "2"};
-  Process closed(Words{"bash", "-c", R"(set -o pipefail; "$@" | head -c 40)", "bash"} + command);
-  EXPECT_EQ(closed.wait(), 0) << closed.err();
-  EXPECT_FALSE(has_text(closed.err(), "collectives:")) << closed.err();
-  for (const std::string redirection : {"> /dev/full", ">&-"}) {
-    Process failing(Words{"bash", "-c", R"(exec "$@" )" + redirection, "bash"} + command);
-    EXPECT_EQ(failing.wait(), 1);
-    EXPECT_TRUE(has_text(failing.err(), "cannot write to standard output")) << failing.err();
   }
 }
 

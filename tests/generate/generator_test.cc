@@ -164,8 +164,10 @@ COLLECTIVES_TEST(Generator, EndsEachSequenceByItself, 2) {
   EXPECT_EQ(sequences[2].tokens, Tokens(endless.tokens[2].begin(), endless.tokens[2].begin() + 4));
 }
 
-void expect_no_allocation_in_decoding(GroupCoordinator group, const Sampling& sampling) {
+void expect_no_allocation_in_decoding(GroupCoordinator group, const Sampling& sampling,
+                                      const char* generation_config = "{}") {
   const SlowModel slow;
+  test::write_file(slow.folder() / "generation_config.json", generation_config);
   const LlamaFiles model(slow.folder());
   std::array<TimePoint, 2> window{};
   GenerationRequest request{
@@ -185,6 +187,8 @@ void expect_no_allocation_in_decoding(GroupCoordinator group, const Sampling& sa
 TEST(Generator, AllocatesNothingInADecodeStep) {
   expect_no_allocation_in_decoding(lone_rank(), {});
   expect_no_allocation_in_decoding(lone_rank(), {.temperature = 1, .top_k = 40, .top_p = 0.9});
+  expect_no_allocation_in_decoding(lone_rank(), {},
+                                   R"({"repetition_penalty": 1.5, "no_repeat_ngram_size": 2})");
 }
 
 COLLECTIVES_TEST(Generator, AllocatesNothingInADecodeStepOnAnyStage, 3) {

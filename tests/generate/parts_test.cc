@@ -39,6 +39,7 @@ TEST(Sampler, DrawsFromTheDistributionThatItsSettingsLeave) {
   expect_frequencies({.temperature = 1, .top_k = 99}, {1, 4, 2, 3, 0});
   expect_frequencies({.temperature = 1, .top_p = 0.75}, {0, 4, 2, 3, 0});
   expect_frequencies({.temperature = 1, .top_p = 1e-9}, {0, 1, 0, 0, 0});
+  expect_frequencies({.temperature = 1, .min_p = 0.4}, {0, 4, 2, 3, 0});
   // top_p counts within what the temperature and top_k have left.
   expect_frequencies({.temperature = 0.5, .top_p = 0.75}, {0, 16, 0, 9, 0});
   expect_frequencies({.temperature = 1, .top_k = 3, .top_p = 0.75}, {0, 4, 0, 3, 0});

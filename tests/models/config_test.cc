@@ -67,14 +67,38 @@ TEST_F(ModelConfigFile, GivesTheFrequenciesOfTransformersInBothSpellings) {
 }
 
 TEST_F(ModelConfigFile, PrefersTheEndTokensOfTheGenerationConfig) {
-  EXPECT_EQ(patched("{}").end_tokens, std::vector{test::tiny_end_token});
+  EXPECT_EQ(patched("{}").generation.rules.end_tokens, std::vector{test::tiny_end_token});
   const auto path = folder / "generation_config.json";
-  test::write_file(path, R"({"eos_token_id": [7, 9], "repetition_penalty": 1.1, "temperature": 0.7})");
-  const ModelConfig config = patched("{}");
-  EXPECT_EQ(config.end_tokens, (std::vector{7, 9}));
-  EXPECT_EQ(config.decoding_settings, std::vector<std::string>{"repetition_penalty = 1.1"});
+  test::write_file(path, R"({"eos_token_id": [7, 9]})");
+  EXPECT_EQ(patched("{}").generation.rules.end_tokens, (std::vector{7, 9}));
   test::write_file(path, R"({"eos_token_id": [7, 280]})");
   expect_refusal([&] { patched("{}"); }, {"generation_config.json: eos_token_id[1] is 280", "0 to 279"});
+}
+
+TEST_F(ModelConfigFile, TakesTheDecodingSettingsFromOneFile) {
+  const char* const penalty = R"({"repetition_penalty": 1.5})";
+  EXPECT_EQ(patched(penalty).generation.rules.repetition_penalty, 1.5F);
+  test::write_file(folder / "generation_config.json", R"({"eos_token_id": 7, "min_length": 9, "num_beams": 1,
+    "min_new_tokens": 2, "suppress_tokens": [3], "bad_words_ids": [[7], [7, 8], [4]], "typical_p": 0.5})");
+  const GenerationConfig config = patched(penalty).generation;
+  EXPECT_TRUE(config.rules.repetition_penalty == 1 && config.rules.min_length == 0 &&
+              config.rules.min_new_tokens == 2);
+  EXPECT_EQ(config.rules.banned_runs, (std::vector<Tokens>{{3}, {7, 8}, {4}}));
+  EXPECT_NE(config.sampling_refusal.find("typical_p is 0.5"), std::string::npos);
+}
+
+TEST_F(ModelConfigFile, RefusesOtherWaysOfDecoding) {
+  for (const BadInput& bad : std::initializer_list<BadInput>{
+           {R"({"num_beams": 4})", "num_beams is 4"},
+           {R"({"forced_eos_token_id": 0})", "forced_eos_token_id is 0"},
+           {R"({"stop_strings": ["."]})", "stop_strings"},
+           {R"({"sequence_bias": [[[1], 2.0]]})", "sequence_bias"},
+           {R"({"repetition_penalty": 0})", "repetition_penalty is 0"},
+           {R"({"bad_words_ids": [[]]})", "bad_words_ids[0]"},
+       }) {
+    test::write_file(folder / "generation_config.json", bad.input);
+    expect_refusal([&] { patched("{}"); }, {"generation_config.json: ", bad.complaint});
+  }
 }
 
 TEST_F(ModelConfigFile, RefusesWhatItCannotCompute) {

@@ -1,9 +1,12 @@
 #include "models/files/hub.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 
 #include "models/files/checksum.h"
@@ -12,6 +15,17 @@
 #include "models/mock_hub.h"
 #include "models/refusal.h"
 #include "models/tiny_model.h"
+
+namespace {
+std::atomic<bool> disk_lacks_links = false;
+}  // namespace
+
+/// Replaces the C library's in this program, to fail as it does on FAT and on many network shares.
+extern "C" int symlink(const char* from, const char* to) noexcept {
+  if (!disk_lacks_links) return ::symlinkat(from, AT_FDCWD, to);
+  errno = EPERM;
+  return -1;
+}
 
 namespace collectives::detail {
 namespace {
@@ -37,6 +51,7 @@ class Hub : public ::testing::Test {
     ::setenv("no_proxy", "127.0.0.1", 1);
     test::write_tiny_model(source.path(), {.layers = 1});
   }
+  ~Hub() override { disk_lacks_links = false; }
 
   static fs::path locate(const std::string& model = "owner/tiny", ProgressCallback progress = {}) {
     HubOptions options = HubOptions::from_environment();
@@ -189,6 +204,72 @@ TEST_F(Hub, UsesTheCacheWhenOfflineOrWhenTheServerFails) {
   fs::remove(weights_blob());
   expect_refusal([] { locate(); }, {"lacks its model.safetensors"}, ErrorCode::unavailable);
   EXPECT_TRUE(server.take_requests().empty());
+}
+
+TEST_F(Hub, WaitsForAsLongAsTheServerAsks) {
+  const auto limit = [&](const std::string& header, bool (*applies)(const MockRequest&)) {
+    server.meddle([=, until = TimePoint()](const MockRequest& request, MockReply& reply) mutable {
+      if (!applies(request)) return;
+      if (until == TimePoint()) until = Clock::now() + std::chrono::seconds(1);
+      if (Clock::now() < until) reply = {.status = 429, .more_headers = header + "\r\n"};
+    });
+  };
+  const auto any = [](const MockRequest&) { return true; };
+  limit("Retry-After: 1", any);
+  expect_whole(locate());
+  limit(R"(RateLimit: "resolvers";r=0;t=1)", gets_weights);
+  expect_whole(locate("owner/other"));
+  limit("Retry-After: 86400", any);
+  expect_refusal([] { locate("owner/third"); }, {"HTTP 429", "86400 s"}, ErrorCode::unavailable);
+}
+
+TEST_F(Hub, GetsAPublicModelDespiteAnExpiredToken) {
+  test::write_file(home / "token", "secret");
+  server.meddle([](const MockRequest& request, MockReply& reply) {
+    if (request.has_token) reply = {.status = 401};
+  });
+  expect_whole(locate());
+  server.meddle([](const MockRequest&, MockReply& reply) { reply = {.status = 401}; });
+  expect_refusal([] { locate("owner/private"); }, {"HTTP 401", "check that the token"});
+}
+
+TEST_F(Hub, SharesOneCopyOnADiskWithoutLinks) {
+  disk_lacks_links = true;
+  std::vector<std::jthread> ranks(3);
+  for (std::jthread& rank : ranks) rank = std::jthread([&] { EXPECT_NO_THROW(expect_whole(locate())); });
+  ranks.clear();
+  EXPECT_EQ(downloads(), "config.json tokenizer.json model.safetensors");
+  EXPECT_FALSE(fs::exists(weights_blob()));
+}
+
+TEST_F(Hub, KeepsTheBlobsThatEarlierLinksNeed) {
+  const fs::path earlier = locate();
+  disk_lacks_links = true;
+  server.meddle([](const MockRequest&, MockReply& reply) { reply.commit.assign(40, 'd'); });
+  expect_whole(locate());
+  expect_whole(earlier);
+}
+
+TEST_F(Hub, AddsTheTokenizersSettingsToACacheThatLacksThem) {
+  const fs::path folder = locate();
+  fs::remove_all(repository / ".no_exist");
+  server.meddle([](const MockRequest& request, MockReply& reply) {
+    if (request.file != "config.json") reply = {.status = 503};
+  });
+  EXPECT_EQ(locate(), folder);
+  server.meddle({});
+  server.take_requests();
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}) {
+    test::write_file(source / name, "{}");
+  }
+  locate();
+  EXPECT_TRUE(is_present(folder / "tokenizer_config.json") &&
+              is_present(folder / "special_tokens_map.json") && is_present(folder / "added_tokens.json"));
+}
+
+TEST_F(Hub, ReadsATokenFileWithAByteOrderMark) {
+  test::write_file(home / "token", "\uFEFFsecret\r\n");
+  EXPECT_EQ(HubOptions::from_environment().token, "secret");
 }
 
 TEST_F(Hub, SendsTheTokenToTheEndpointAlone) {

@@ -44,6 +44,7 @@ void AddedTokenFinder::split(std::string_view text, std::vector<std::int32_t>& i
     }
     std::size_t begin = at;
     at += token->text.size();
+    if (token->stays_text) continue;
     if (token->single_word &&
         (word_.matches_start(character_before(text, begin)) || word_.matches_start(text.substr(at)))) {
       continue;

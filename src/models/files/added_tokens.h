@@ -15,6 +15,7 @@ struct AddedToken {
   bool single_word = false;  ///< It does not count next to a letter, a digit or the like.
   bool strip_left = false;   ///< It takes the spaces before it.
   bool strip_right = false;
+  bool stays_text = false;  ///< It is found, which hides the tokens inside it, but is not cut out.
 };
 
 /// Finds the tokens that are cut out of a text before it is split into words.

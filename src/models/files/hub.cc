@@ -14,13 +14,21 @@
 #include "models/files/model_config.h"
 #include "models/files/safetensors.h"
 #include "models/files/tokenizer.h"
+#include "models/files/tokenizer_config.h"
 #include "models/files/unicode.h"
 
 namespace collectives::detail {
 namespace {
 
 constexpr int most_attempts = 4;
-constexpr const char* generation_config_name = "generation_config.json";
+/// For one request. The Hub counts requests over five minutes, so this outlasts two such periods.
+constexpr std::chrono::seconds longest_asked_pauses = std::chrono::minutes(11);
+
+/// The failures of a request since it last got further.
+struct Failures {
+  int count = 0;
+  std::chrono::seconds asked_pauses{};
+};
 
 /// NAME or OWNER/NAME, by the Hub's rules, which also make it one safe folder name in the cache.
 bool is_hub_name(std::string_view name) {
@@ -64,9 +72,13 @@ class ModelDownload {
     std::filesystem::path snapshot = cache_.snapshot(commit_);
     if (!cache_.holds(commit_, config.name)) store(config);
     fetch(generation_config_name);
-    read_model_config(snapshot);  // a model that cannot run is refused before its weights are downloaded
+    // A model that cannot run is refused before its weights are downloaded.
+    const bool is_new =
+        !cache_.holds(commit_, single_weights_name) && !cache_.holds(commit_, weights_index_name);
+    if (is_new) read_model_config(snapshot);
     require("tokenizer.json");
-    if (!cache_.holds(commit_, single_weights_name) && !cache_.holds(commit_, weights_index_name)) {
+    for (const char* name : {tokenizer_config_name, special_tokens_map_name, added_tokens_name}) fetch(name);
+    if (is_new) {
       const Tokenizer checked(snapshot);
     }
     if (!fetch(single_weights_name)) {
@@ -99,26 +111,41 @@ class ModelDownload {
   }
 
   Lookup look_up(const std::string& name, const std::string& revision) {
-    for (int failures = 0;;) {
+    for (Failures failures;;) {
       try {
         return client_.look_up(name, revision);
       } catch (const Error& error) {
-        pause_or_throw(error, ++failures);
+        pause_or_throw(error, failures);
       }
     }
   }
 
-  void pause_or_throw(const Error& error, int failures) const {
+  void pause_or_throw(const Error& error, Failures& failures) const {
     if (error.code() != ErrorCode::unavailable) throw error;
-    if (failures == most_attempts) throw_error(error.code(), "cannot download {}: {}", model_, error.what());
-    options_.logger.write(LogLevel::info, fmt::format("trying again: {}", error.what()));
-    std::this_thread::sleep_for(options_.retry_pause * (1 << (failures - 1)));
+    const auto* const asked = dynamic_cast<const RetryLater*>(&error);
+    if (asked != nullptr ? asked->pause() > longest_asked_pauses - failures.asked_pauses
+                         : ++failures.count == most_attempts) {
+      throw_error(error.code(), "cannot download {}: {}", model_, error.what());
+    }
+    options_.logger.write(asked != nullptr ? LogLevel::warn : LogLevel::info,
+                          fmt::format("trying again: {}", error.what()));
+    if (asked == nullptr)
+      return std::this_thread::sleep_for(options_.retry_pause * (1 << (failures.count - 1)));
+    failures.asked_pauses += asked->pause();
+    std::this_thread::sleep_for(asked->pause());
   }
 
   void store(const RemoteFile& file) {
     const Fd lock = cache_.lock(file);
-    if (!has_blob(file)) download_blob(file);
-    cache_.link(file);
+    if (cache_.holds(file.commit, file.name)) return;
+    const bool is_new = !has_blob(file);
+    try {
+      if (is_new) download_blob(file);
+      cache_.link(file, is_new);
+    } catch (const Error&) {
+      // Where locks do nothing, another process may have moved the blob into the snapshot.
+      if (!cache_.holds(file.commit, file.name)) throw;
+    }
   }
 
   bool has_blob(const RemoteFile& file) const {
@@ -158,7 +185,7 @@ class ModelDownload {
       reached = std::max(reached, offset + bytes.size());
       if (reached < file.size) report(file, reached);
     };
-    for (int failures = 0; reached < file.size;) {
+    for (Failures failures; reached < file.size;) {
       const std::uint64_t start = reached;
       try {
         client_.download(file, start, receive);
@@ -167,7 +194,7 @@ class ModelDownload {
                       file.size);
         }
       } catch (const Error& error) {
-        failures = reached > start ? 1 : failures + 1;
+        if (reached > start) failures = {};
         pause_or_throw(error, failures);
       }
     }
@@ -199,9 +226,9 @@ std::string first_missing_file(const HubCache& cache, const std::optional<std::s
 }
 
 std::filesystem::path use_cached(const HubCache& cache, const std::string& commit, const Logger& logger) {
-  if (!cache.holds(commit, generation_config_name) && !cache.known_absent(commit, generation_config_name)) {
-    logger.write(LogLevel::warn,
-                 "generation_config.json is not cached, so the end tokens come from config.json");
+  for (const char* name : {generation_config_name, tokenizer_config_name}) {
+    if (cache.holds(commit, name) || cache.known_absent(commit, name)) continue;
+    logger.write(LogLevel::warn, fmt::format("{} is not cached, so the model is taken to have none", name));
   }
   return cache.snapshot(commit);
 }
@@ -234,6 +261,8 @@ std::filesystem::path locate_model(const std::string& model, const HubOptions& o
   RemoteFile config;
   try {
     config = download.emplace(model, options, cache).look_up_config(/*patiently=*/!missing.empty());
+    // At most some optional files are left to fetch, and the cache may be read-only.
+    if (missing.empty() && config.commit == cached) return download->complete(config);
   } catch (const Error& error) {
     if (missing.empty()) {
       options.logger.write(LogLevel::warn, fmt::format("using the cached {}: {}", model, error.what()));

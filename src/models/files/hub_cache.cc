@@ -108,10 +108,17 @@ Fd HubCache::lock(const RemoteFile& file) const {
   return lock;
 }
 
-void HubCache::link(const RemoteFile& file) const {
+void HubCache::link(const RemoteFile& file, bool blob_is_new) const {
   const std::string target = "../../blobs/" + file.checksum;
   replace_atomically(snapshot(file.commit) / file.name, folder_, [&](const auto& draft) {
-    if (::symlink(target.c_str(), draft.c_str()) != 0) throw_errno("make a link in " + folder_.string());
+    if (::symlink(target.c_str(), draft.c_str()) == 0) return;
+    std::error_code error;
+    if (blob_is_new) {
+      std::filesystem::rename(blob(file), draft, error);
+    } else {
+      std::filesystem::copy_file(blob(file), draft, error);
+    }
+    if (error) throw_errno(fmt::format("put {} in {}", file.name, folder_.string()), error.value());
   });
 }
 

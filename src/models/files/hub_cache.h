@@ -1,8 +1,8 @@
 // One model's part of the Hugging Face cache, laid out and locked as huggingface_hub does it:
 //
 //   models--OWNER--NAME/blobs/CHECKSUM           a whole, verified file
-//   models--OWNER--NAME/snapshots/COMMIT/FILE    a link to its blob
-//   models--OWNER--NAME/.no_exist/COMMIT/FILE    says that the commit has no such file
+//   models--OWNER--NAME/snapshots/COMMIT/FILE    a link to its blob, or the file itself on a disk without
+//   links models--OWNER--NAME/.no_exist/COMMIT/FILE    says that the commit has no such file
 //   models--OWNER--NAME/refs/main                the last commit seen
 //   .locks/models--OWNER--NAME/CHECKSUM.lock
 #pragma once
@@ -31,8 +31,9 @@ class HubCache {
   /// Waits until no other process or thread works on the file's blob. A process that dies lets go.
   [[nodiscard]] Fd lock(const RemoteFile& file) const;
   std::filesystem::path blob(const RemoteFile& file) const { return folder_ / "blobs" / file.checksum; }
-  /// Puts the blob in its snapshot.
-  void link(const RemoteFile& file) const;
+  /// Puts the blob in its snapshot. On a disk without links, a new blob is moved there, and an older one, to
+  /// which other snapshots may link, is copied.
+  void link(const RemoteFile& file, bool blob_is_new) const;
 
  private:
   std::filesystem::path folder_;

@@ -58,6 +58,12 @@ double JsonField::number() const {
   return is(JsonKind::integer) ? node_->real : expect(JsonKind::real, "a number").real;
 }
 
+double JsonField::number(double least, double most) const {
+  const double value = number();
+  if (value < least || value > most) reject("it must be from {} to {}", least, most);
+  return value;
+}
+
 const std::string& JsonField::choice(std::initializer_list<std::string_view> supported) const {
   if (!is(JsonKind::text) || std::ranges::find(supported, node_->text) == supported.end()) {
     reject("only \"{}\" {} supported", fmt::join(supported, "\", \""), supported.size() == 1 ? "is" : "are");

@@ -165,6 +165,8 @@ std::unique_ptr<JsonNode> parse_json(const InputFile& file, std::uint64_t offset
 
 }  // namespace
 
+JsonFile::JsonFile() : root_(std::make_unique<JsonNode>()) { root_->kind = JsonKind::object; }
+
 JsonFile::JsonFile(const std::filesystem::path& path, const JsonConsumers& consumers) {
   const InputFile file(path);
   root_ = parse_json(file, 0, file.size(), consumers);

@@ -50,6 +50,7 @@ class JsonField {
   bool boolean_or(bool otherwise) const { return *this ? boolean() : otherwise; }
   std::int64_t integer(std::int64_t least, std::int64_t most) const;
   double number() const;
+  double number(double least, double most) const;
   const std::string& text() const;
   /// The text, which must be one of `supported`.
   const std::string& choice(std::initializer_list<std::string_view> supported) const;
@@ -86,8 +87,14 @@ using JsonConsumers = std::map<std::pair<std::string_view, std::string_view>, st
 /// An object, of bounded depth and size, in which no key is repeated.
 class JsonFile {
  public:
+  /// An object without members.
+  JsonFile();
   explicit JsonFile(const std::filesystem::path& path, const JsonConsumers& consumers = {});
   JsonFile(const InputFile& file, std::uint64_t offset, std::uint64_t bytes);
+  /// For a file that need not exist.
+  static JsonFile or_empty(const std::filesystem::path& path) {
+    return is_present(path) ? JsonFile(path) : JsonFile();
+  }
 
   JsonField root() const noexcept { return JsonField(*root_); }
 

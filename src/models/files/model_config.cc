@@ -15,12 +15,6 @@ std::size_t dimension_or(const JsonField& field, std::size_t otherwise) {
   return field ? dimension(field) : otherwise;
 }
 
-double number_between(const JsonField& field, double least, double most) {
-  const double value = field.number();
-  if (value < least || value > most) field.reject("it must be from {} to {}", least, most);
-  return value;
-}
-
 /// Returns whether it is Qwen2.
 bool check_architecture(const JsonField& root) {
   const bool qwen = root["model_type"].choice({"llama", "qwen2"}) == "qwen2";
@@ -83,9 +77,9 @@ void check_full_attention(const JsonField& root, bool qwen, const ModelConfig& c
 
 /// Rounds where PyTorch does, which divides a scalar by a tensor through the tensor's reciprocal.
 void scale_as_llama3(const JsonField& root, const JsonField& rope, ModelConfig& config) {
-  const auto factor = static_cast<float>(number_between(rope["factor"], 1e-6, 1e9));
-  const double low = number_between(rope["low_freq_factor"], 1e-6, 1e9);
-  const double high = number_between(rope["high_freq_factor"], 1e-6, 1e9);
+  const auto factor = static_cast<float>(rope["factor"].number(1e-6, 1e9));
+  const double low = rope["low_freq_factor"].number(1e-6, 1e9);
+  const double high = rope["high_freq_factor"].number(1e-6, 1e9);
   if (high <= low) rope["high_freq_factor"].reject("it must exceed low_freq_factor, which is {}", low);
   constexpr std::string_view length_key = "original_max_position_embeddings";
   const auto length = static_cast<double>(
@@ -115,7 +109,7 @@ void read_rotary(const JsonField& root, ModelConfig& config) {
   if (!base_field && rope.key() == "rope_scaling" && root["rope_parameters"]) {
     rope.reject("rope_parameters is given too; put all in that one");
   }
-  const auto base = static_cast<float>(base_field ? number_between(base_field, 1, 1e30) : 10000);
+  const auto base = static_cast<float>(base_field ? base_field.number(1, 1e30) : 10000);
   for (std::size_t column = 0; column < config.head_size; column += 2) {
     const float exponent = static_cast<float>(column) / static_cast<float>(config.head_size);
     config.rotary_frequencies.push_back(1 / static_cast<float>(std::pow(double{base}, double{exponent})));
@@ -132,41 +126,10 @@ void read_rotary(const JsonField& root, ModelConfig& config) {
     scale_as_llama3(root, rope, config);
   } else if (type == "linear") {
     rope.allow_only({"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"});
-    const auto factor = static_cast<float>(number_between(rope["factor"], 1e-6, 1e9));
+    const auto factor = static_cast<float>(rope["factor"].number(1e-6, 1e9));
     for (float& frequency : config.rotary_frequencies) frequency /= factor;
   } else {
     rope.allow_only({"rope_type", "type", "rope_theta", "partial_rotary_factor"});
-  }
-}
-
-void read_end_tokens(const JsonField& field, ModelConfig& config) {
-  if (!field) return;
-  const auto last = static_cast<std::int64_t>(config.vocabulary_size) - 1;
-  for (const JsonField& token : field.is(JsonKind::list) ? field.items() : std::vector{field}) {
-    config.end_tokens.push_back(static_cast<std::int32_t>(token.integer(0, last)));
-  }
-}
-
-void note_decoding_settings(const JsonField& root, ModelConfig& config) {
-  const auto note = [&](const JsonField& field) {
-    config.decoding_settings.push_back(fmt::format("{} = {}", field.key(), field.shown()));
-  };
-  const auto note_unless_one = [&](const JsonField& field) {
-    if (field && field.number() != 1) note(field);
-  };
-  if (root["do_sample"].boolean_or(false)) {
-    note(root["do_sample"]);
-    for (const char* key : {"temperature", "top_p", "typical_p"}) note_unless_one(root[key]);
-    for (const char* key : {"top_k", "min_p", "epsilon_cutoff", "eta_cutoff"}) {
-      if (!root[key].is_off()) note(root[key]);
-    }
-  }
-  for (const char* key : {"repetition_penalty", "num_beams", "guidance_scale"}) note_unless_one(root[key]);
-  for (const char* key :
-       {"no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha", "bad_words_ids",
-        "stop_strings", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "forced_bos_token_id",
-        "forced_eos_token_id", "exponential_decay_length_penalty", "watermarking_config"}) {
-    if (!root[key].is_off()) note(root[key]);
   }
 }
 
@@ -183,17 +146,13 @@ ModelConfig read_model_config(const std::filesystem::path& folder) {
   check_full_attention(root, qwen, config);
   read_rotary(root, config);
   const JsonField epsilon = root["rms_norm_eps"];
-  config.norm_epsilon = static_cast<float>(epsilon ? number_between(epsilon, 0, 1) : 1e-6);
+  config.norm_epsilon = static_cast<float>(epsilon ? epsilon.number(0, 1) : 1e-6);
   config.tied_embeddings = root["tie_word_embeddings"].boolean_or(false);
   config.output_bias = !qwen && root["attention_bias"].boolean_or(false);
   config.qkv_bias = qwen || config.output_bias;
   config.mlp_bias = !qwen && root["mlp_bias"].boolean_or(false);
 
-  const std::filesystem::path generation_path = folder / "generation_config.json";
-  const JsonFile generation(is_present(generation_path) ? generation_path : folder / "config.json");
-  const JsonField end = generation.root()["eos_token_id"];
-  read_end_tokens(end ? end : root["eos_token_id"], config);
-  note_decoding_settings(generation.root(), config);
+  config.generation = read_generation_config(folder, root, config.vocabulary_size);
   return config;
 }
 

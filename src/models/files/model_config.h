@@ -1,10 +1,12 @@
-// config.json and generation_config.json of the Llama family. docs/models.md lists the fields.
+// config.json of the Llama family. docs/models.md lists the fields.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <string>
 #include <vector>
+
+#include "models/files/generation_config.h"
 
 namespace collectives::detail {
 
@@ -29,11 +31,8 @@ struct ModelConfig {
 
   /// head_size / 2 of them, in radians per position, with any scaling applied.
   std::vector<float> rotary_frequencies;
-  /// Each is below vocabulary_size. There may be none.
-  std::vector<std::int32_t> end_tokens;
-  /// The settings of generation_config.json that would change which token transformers picks, such as
-  /// "repetition_penalty = 1.1". The caller chooses how to decode, and tells the user about these.
-  std::vector<std::string> decoding_settings;
+
+  GenerationConfig generation;
 };
 
 /// Throws invalid_argument naming the file and the field.

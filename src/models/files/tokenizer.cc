@@ -8,6 +8,7 @@
 #include "core/errors.h"
 #include "models/files/added_tokens.h"
 #include "models/files/bpe.h"
+#include "models/files/tokenizer_config.h"
 #include "models/files/unicode.h"
 
 namespace collectives::detail {
@@ -46,12 +47,16 @@ struct Tokenizer::Parts {
     bool special = false;
   };
 
-  explicit Parts(const std::filesystem::path& path);
+  explicit Parts(const std::filesystem::path& folder);
   void read_normalizer(const JsonField& field);
   void read_pre_tokenizer(const JsonField& field);
-  void read_added_tokens(const JsonField& field);
+  void check_added_ids(const JsonField& field);
+  void add_tokens(const TokenizerConfig& config);
   void read_post_processor(const JsonField& field);
   void read_template(const JsonField& step);
+
+  /// The id that `tokenizers` gives an added token, whatever a file says. `next_id` starts at bpe.count().
+  std::int32_t number_token(const std::string& content, std::int32_t& next_id) const;
 
   /// Applies the splits from `first` on, and then ByteLevel and the merges.
   void encode_from(std::size_t first, std::string_view text, std::vector<std::int32_t>& tokens) const;
@@ -61,7 +66,7 @@ struct Tokenizer::Parts {
   bool nfc = false;
   AddedTokenFinder normalized_tokens;
   std::vector<Pattern> splits;
-  bool prefix_space = false;
+  PrefixSpace prefix_space = PrefixSpace::none;
   std::optional<Pattern> byte_level_split;
   Bpe bpe;
   std::vector<std::int32_t> before, after;
@@ -70,7 +75,7 @@ struct Tokenizer::Parts {
   std::size_t size = 0;
 };
 
-Tokenizer::Parts::Parts(const std::filesystem::path& path) {
+Tokenizer::Parts::Parts(const std::filesystem::path& folder) {
   // Another kind of tokenizer has another kind of vocabulary, and its kind is the better complaint.
   std::exception_ptr bad_element;
   const auto feeding = [&](void (Bpe::*add)(const JsonField&)) {
@@ -82,15 +87,15 @@ Tokenizer::Parts::Parts(const std::filesystem::path& path) {
       }
     };
   };
-  const JsonFile file(path, {{{"model", "vocab"}, feeding(&Bpe::add_token)},
-                             {{"model", "merges"}, feeding(&Bpe::add_merge)}});
+  const JsonFile file(folder / "tokenizer.json", {{{"model", "vocab"}, feeding(&Bpe::add_token)},
+                                                  {{"model", "merges"}, feeding(&Bpe::add_merge)}});
   const JsonField root = file.root();
+  // "truncation" and "padding" are left over from an earlier call: transformers turns both off for each new
+  // one.
   root.allow_only({"version", "truncation", "padding", "added_tokens", "normalizer", "pre_tokenizer",
                    "post_processor", "decoder", "model"});
   if (root["version"]) root["version"].choice({"1.0"});
   if (root["model"]["type"]) root["model"]["type"].choice({"BPE"});
-  root["truncation"].require_off();
-  root["padding"].require_off();
   read_normalizer(root["normalizer"]);
   read_pre_tokenizer(root["pre_tokenizer"]);
   root["decoder"]["type"].choice({"ByteLevel"});
@@ -99,8 +104,12 @@ Tokenizer::Parts::Parts(const std::filesystem::path& path) {
   if (bad_element) std::rethrow_exception(bad_element);
   bpe.finish(root["model"]);
   size = bpe.size();
-  if (root["added_tokens"]) read_added_tokens(root["added_tokens"]);
+  if (root["added_tokens"]) check_added_ids(root["added_tokens"]);
   read_post_processor(root["post_processor"]);
+
+  const TokenizerConfig config = read_tokenizer_config(folder, root);
+  prefix_space = config.prefix_space.value_or(prefix_space);
+  add_tokens(config);
 }
 
 void Tokenizer::Parts::read_normalizer(const JsonField& field) {
@@ -120,7 +129,7 @@ void Tokenizer::Parts::read_pre_tokenizer(const JsonField& field) {
     if (type == "ByteLevel") {
       check_byte_level_fields(step);
       byte_level = true;
-      prefix_space = step["add_prefix_space"].boolean();
+      if (step["add_prefix_space"].boolean()) prefix_space = PrefixSpace::each_part;
       if (step["use_regex"].boolean_or(true)) byte_level_split.emplace(byte_level_pattern);
     } else if (type == "Digits") {
       step.allow_only({"type", "individual_digits"});
@@ -136,35 +145,43 @@ void Tokenizer::Parts::read_pre_tokenizer(const JsonField& field) {
   if (!byte_level) field.reject("it must end with ByteLevel: only byte-level BPE is supported");
 }
 
-void Tokenizer::Parts::read_added_tokens(const JsonField& field) {
-  std::vector<AddedToken> raw;
-  std::vector<AddedToken> normalized;
+std::int32_t Tokenizer::Parts::number_token(const std::string& content, std::int32_t& next_id) const {
+  const std::int32_t known = bpe.find_spelled(content);
+  const std::int32_t id = known != no_token ? known : next_id;
+  next_id = std::max(next_id, id + 1);
+  return id;
+}
+
+void Tokenizer::Parts::check_added_ids(const JsonField& field) {
   std::set<std::string_view> seen;
   auto next_id = static_cast<std::int32_t>(bpe.count());
   for (const JsonField& entry : field.items()) {
-    entry.allow_only({"id", "content", "single_word", "lstrip", "rstrip", "normalized", "special"});
     const std::string& content = entry["content"].text();
     if (content.empty() || !seen.insert(content).second)
       entry["content"].reject("it must be new and not empty");
-    // `tokenizers` numbers them itself, whatever the file says.
-    const std::int32_t known = bpe.find_spelled(content);
-    const std::int32_t id = known != no_token ? known : next_id;
+    const std::int32_t id = number_token(content, next_id);
     if (entry["id"].integer(0, largest_token) != id) {
       entry["id"].reject("model.vocab and the tokens before it make it {}", id);
     }
-    next_id = std::max(next_id, id + 1);
     size = std::max<std::size_t>(size, id + 1);
+  }
+}
 
-    const bool normalize = entry["normalized"].boolean();
-    std::vector<AddedToken>& group = normalize ? normalized : raw;
-    group.push_back({.text = normalize && nfc ? to_nfc(content) : content,
-                     .id = id,
-                     .single_word = entry["single_word"].boolean(),
-                     .strip_left = entry["lstrip"].boolean(),
-                     .strip_right = entry["rstrip"].boolean()});
-    AddedBytes decoded{.bytes = {}, .special = entry["special"].boolean()};
+void Tokenizer::Parts::add_tokens(const TokenizerConfig& config) {
+  std::vector<AddedToken> raw;
+  std::vector<AddedToken> normalized;
+  auto next_id = static_cast<std::int32_t>(bpe.count());
+  for (const TokenDefinition& token : config.added_tokens) {
+    std::vector<AddedToken>& group = token.normalized ? normalized : raw;
+    group.push_back({.text = token.normalized && nfc ? to_nfc(token.content) : token.content,
+                     .id = number_token(token.content, next_id),
+                     .single_word = token.single_word,
+                     .strip_left = token.strip_left,
+                     .strip_right = token.strip_right,
+                     .stays_text = token.special && config.splits_special_tokens});
+    AddedBytes decoded{.bytes = {}, .special = token.special};
     append_spelled_bytes(group.back().text, decoded.bytes);
-    added[id] = std::move(decoded);
+    added[group.back().id] = std::move(decoded);
   }
   raw_tokens = AddedTokenFinder(std::move(raw));
   normalized_tokens = AddedTokenFinder(std::move(normalized));
@@ -203,17 +220,17 @@ void Tokenizer::Parts::read_template(const JsonField& step) {
 
 void Tokenizer::Parts::encode_from(std::size_t first, std::string_view text,
                                    std::vector<std::int32_t>& tokens) const {
+  const bool wants_space = (prefix_space == PrefixSpace::each_text && first == 0) ||
+                           (prefix_space == PrefixSpace::each_part && first == splits.size());
+  if (wants_space && !text.starts_with(' ')) return encode_from(first, std::string(" ").append(text), tokens);
   if (first < splits.size()) {
     return splits[first].split(text, [&](std::string_view part) { encode_from(first + 1, part, tokens); });
   }
-  if (prefix_space && !text.starts_with(' '))
-    return encode_from(first, std::string(" ").append(text), tokens);
   if (!byte_level_split) return bpe.encode(text, tokens);
   byte_level_split->split(text, [&](std::string_view word) { bpe.encode(word, tokens); });
 }
 
-Tokenizer::Tokenizer(const std::filesystem::path& folder)
-    : parts_(std::make_unique<Parts>(folder / "tokenizer.json")) {}
+Tokenizer::Tokenizer(const std::filesystem::path& folder) : parts_(std::make_unique<Parts>(folder)) {}
 Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
 Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
 Tokenizer::~Tokenizer() = default;

@@ -16,18 +16,18 @@ enum class SpecialTokens { keep, skip };
 /// Threads can share one.
 class Tokenizer {
  public:
-  /// Reads folder/tokenizer.json. Throws invalid_argument naming the file and the field.
+  /// Reads tokenizer.json and the settings beside it. Throws invalid_argument naming the file and the field.
   explicit Tokenizer(const std::filesystem::path& folder);
   Tokenizer(Tokenizer&&) noexcept;
   Tokenizer& operator=(Tokenizer&&) noexcept;
   ~Tokenizer();
 
-  /// One more than the largest id. A model's vocabulary is often padded beyond it.
+  /// One more than the largest id in tokenizer.json. A model's vocabulary is often padded beyond it, and the
+  /// other files may add tokens that the model lacks, such as one for padding.
   std::size_t size() const noexcept;
 
   /// `around` says whether to add what the post-processor puts around a text, such as Llama 3's
-  /// <|begin_of_text|>. Special tokens written in the text always count as such. Throws invalid_argument
-  /// if the text is not UTF-8.
+  /// <|begin_of_text|>. Throws invalid_argument if the text is not UTF-8.
   std::vector<std::int32_t> encode(std::string_view text, SpecialTokens around = SpecialTokens::keep) const;
   /// Always valid UTF-8: bytes that are not become U+FFFD.
   std::string decode(std::span<const std::int32_t> tokens, SpecialTokens special) const;
