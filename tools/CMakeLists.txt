@@ -6,6 +6,6 @@ target_sources(collectives_cli PRIVATE analyze.cc)
 target_sources(collectives_cli PRIVATE generate.cc generate_job.cc generate_output.cc generate_prompts.cc
   generate_transcript.cc)
 target_sources(collectives_cli PRIVATE plan.cc plan_output.cc)
-target_link_libraries(collectives_cli PRIVATE collectives_models nlohmann_json::nlohmann_json)
+target_link_libraries(collectives_cli PRIVATE collectives_models Boost::headers nlohmann_json::nlohmann_json)
 set_property(SOURCE machine_report.cc PROPERTY COMPILE_DEFINITIONS
   OTHER_LIBRARIES="Highway ${hwy_VERSION}, Boost ${Boost_VERSION}, fmt ${fmt_VERSION}")

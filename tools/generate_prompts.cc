@@ -6,7 +6,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <boost/algorithm/string/replace.hpp>
 #include <system_error>
 
 #include "core/errors.h"
@@ -47,6 +49,9 @@ Prompt read_prompt_file(const std::string& path) {
   if (const std::size_t zero = prompt.text.find('\0'); zero != std::string::npos) {
     detail::throw_invalid("{}: byte {} is zero, but a prompt must be text; save it as UTF-8", path, zero);
   }
+  // Models have seen few carriage returns, and an editor's choice of line ends should change no token.
+  boost::replace_all(prompt.text, "\r\n", "\n");
+  std::ranges::replace(prompt.text, '\r', '\n');
   return prompt;
 }
 

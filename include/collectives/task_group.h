@@ -20,7 +20,7 @@ class TaskGroup {
   explicit TaskGroup(std::size_t max_concurrency = 0);
   TaskGroup(const TaskGroup&) = delete;
   TaskGroup& operator=(const TaskGroup&) = delete;
-  /// Cancels, and waits for the running tasks. An error that wait() has not thrown is dropped.
+  /// Cancels, and waits for the running tasks. An error that wait() has not thrown is logged.
   ~TaskGroup();
 
   /// Adds a task, without waiting for it to start.

@@ -86,6 +86,15 @@ TEST(GenerateCommand, SkipsAByteOrderMarkAndReadsADashAsStandardInput) {
   }
 }
 
+TEST(GenerateCommand, ReadsEveryLineEndOfAPromptFileAlike) {
+  const SlowModel model;
+  const std::string file = model.folder() / "prompt.txt";
+  test::write_file(file, "a\r\nb\rc\n");
+  const Words command = generate_command(model) + Words{"--device", "cpu", "--max-tokens", "1"};
+  EXPECT_EQ(json_from(command + Words{"--prompt-file", file})["sequences"].dump(),
+            json_from(command + Words{"--prompt", "a\nb\nc\n"})["sequences"].dump());
+}
+
 TEST(GenerateCommand, RefusesAPromptInUtf16) {
   const SlowModel model;
   test::write_file(model.folder() / "prompt.txt", std::string_view("h\0i\0", 4));
