@@ -63,8 +63,8 @@ void validate(const LayerCosts& costs);
 
 /// The text of a layer-cost file.
 std::string to_json(const LayerCosts& costs);
-/// Fields that they do not know are ignored. A bad file is invalid_argument, naming `source` or `path`, the
-/// layer and the field.
+/// A bad file, or one with a misspelt or repeated field, is invalid_argument, naming `source` or `path`, the
+/// layer and the field. Other fields are ignored.
 LayerCosts parse_layer_costs(std::string_view json, std::string_view source = "text");
 LayerCosts load_layer_costs(const std::string& path);
 

@@ -40,8 +40,8 @@ void validate(const Plan& plan);
 
 /// The plan as the text of a plan file. docs/pipeline.md has the format.
 std::string to_json(const Plan& plan);
-/// Fields that they do not know are ignored. A bad file is invalid_argument, naming `source` or `path` and
-/// the field.
+/// A bad file, or one with a misspelt or repeated field, is invalid_argument, naming `source` or `path` and
+/// the field. Other fields are ignored.
 Plan parse_plan(std::string_view json, std::string_view source = "text");
 Plan load_plan(const std::string& path);
 

@@ -5,10 +5,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <system_error>
+#include <tuple>
 
 #include "core/fd.h"
 
@@ -50,7 +53,59 @@ std::string quote_non_finite(std::string_view json) {
   return text;
 }
 
+/// The members of `root` whose key appears more than once in `text`, from which it was parsed.
+std::set<const nlohmann::json*> find_repeated_members(const std::string& text, const nlohmann::json& root) {
+  using Event = nlohmann::json::parse_event_t;
+  struct Container {
+    /// Null inside a value that a later one of the same key has replaced.
+    const nlohmann::json* value;
+    const nlohmann::json* member = nullptr;
+    std::size_t items = 0;
+    std::set<const nlohmann::json*> seen{};
+
+    const nlohmann::json* next() {
+      return value != nullptr && value->is_array() && items < value->size() ? &(*value)[items++] : member;
+    }
+  };
+  std::vector<Container> open = {{.value = nullptr, .member = &root}};
+  std::set<const nlohmann::json*> repeated;
+  std::ignore = nlohmann::json::parse(text, [&](int, Event event, const nlohmann::json& parsed) {
+    Container& top = open.back();
+    if (event == Event::key) {
+      const auto& key = parsed.get_ref<const std::string&>();
+      top.member = top.value != nullptr && top.value->contains(key) ? &top.value->at(key) : nullptr;
+      if (top.member != nullptr && !top.seen.insert(top.member).second) repeated.insert(top.member);
+      return true;
+    }
+    if (event == Event::object_start || event == Event::array_start) {
+      open.push_back({top.next()});
+      return true;
+    }
+    event == Event::value ? static_cast<void>(top.next()) : open.pop_back();
+    // With a callback, the parser takes quadratic time on a list whose objects are kept.
+    return false;
+  });
+  return repeated;
+}
+
+/// In lower case and without spaces or punctuation.
+std::string letters_of_key(std::string_view key) {
+  std::string letters;
+  for (const unsigned char letter : key) {
+    if (std::isalnum(letter) != 0) letters += static_cast<char>(std::tolower(letter));
+  }
+  return letters;
+}
+
 }  // namespace
+
+struct JsonValue::Document {
+  explicit Document(const std::string& text)
+      : root(nlohmann::json::parse(text)), repeated(find_repeated_members(text, root)) {}
+
+  nlohmann::json root;
+  std::set<const nlohmann::json*> repeated;
+};
 
 JsonValue JsonValue::parse(std::string_view text) {
   if (const std::string zero = describe_zero_byte(text); !zero.empty()) {
@@ -58,7 +113,8 @@ JsonValue JsonValue::parse(std::string_view text) {
   }
   JsonValue root;
   try {
-    root.value_ = std::make_shared<const nlohmann::json>(nlohmann::json::parse(quote_non_finite(text)));
+    root.document_ = std::make_shared<const Document>(quote_non_finite(text));
+    root.value_ = &root.document_->root;
   } catch (const nlohmann::json::exception& error) {
     throw_invalid("it is not JSON: {}", describe_json_error(error));
   }
@@ -73,16 +129,18 @@ std::string JsonValue::name() const {
 }
 
 JsonValue JsonValue::known_as(std::string_view owner) const {
-  JsonValue same = inner(value_.get(), "");
+  JsonValue same = inner(value_, "");
   same.owner_ = owner;
   return same;
 }
 
 JsonValue JsonValue::inner(const nlohmann::json* value, std::string path) const {
   JsonValue result;
-  result.value_ = std::shared_ptr<const nlohmann::json>(value_, value);
+  result.document_ = document_;
+  result.value_ = value;
   result.path_ = std::move(path);
   result.owner_ = owner_;
+  if (document_->repeated.contains(value)) throw_invalid("{} is given twice; keep one", result.name());
   return result;
 }
 
@@ -110,6 +168,24 @@ std::vector<JsonValue> JsonValue::items() const {
     list.push_back(inner(&item, fmt::format("{}[{}]", path_, list.size())));
   }
   return list;
+}
+
+void JsonValue::refuse_near_misses(std::span<const std::string_view> keys) const {
+  // A shorter key is one letter away from real words, as "type" is from "dtype".
+  constexpr std::size_t long_key = 10;
+  if (!is_object()) refuse("an object");
+  for (const auto& [found, value] : value_->get_ref<const nlohmann::json::object_t&>()) {
+    if (std::ranges::find(keys, found) != keys.end()) continue;
+    const std::string letters = letters_of_key(found);
+    for (const std::size_t typos : {0, 1, 2}) {
+      for (const std::string_view key : keys) {
+        const std::string wanted = letters_of_key(key);
+        if (wanted.size() < long_key && (typos > 1 || value_->contains(std::string(key)))) continue;
+        if (!is_within_typos(letters, wanted, typos)) continue;
+        throw_invalid("{} has the unknown key {}; did you mean {}?", name(), quote(found), quote(key));
+      }
+    }
+  }
 }
 
 std::optional<double> JsonValue::number() const {
@@ -154,6 +230,19 @@ std::string read_small_file(std::string_view what, const std::string& path) {
     }
   }
   return text;
+}
+
+bool is_within_typos(std::string_view a, std::string_view b, std::size_t typos) {
+  const auto [rest_of_a, rest_of_b] = std::ranges::mismatch(a, b);
+  a = {rest_of_a, a.end()};
+  b = {rest_of_b, b.end()};
+  if (a.empty() || b.empty()) return a.size() + b.size() <= typos;
+  const auto matches_after = [&](std::size_t of_a, std::size_t of_b) {
+    return typos > 0 && is_within_typos(a.substr(of_a), b.substr(of_b), typos - 1);
+  };
+  const bool is_swap = a.size() > 1 && b.size() > 1 && a[0] == b[1] && a[1] == b[0];
+  return matches_after(1, 1) || matches_after(1, 0) || matches_after(0, 1) ||
+         (is_swap && matches_after(2, 2));
 }
 
 std::string describe_zero_byte(std::string_view text, std::uint64_t offset) {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -17,7 +18,7 @@
 namespace collectives::detail {
 
 /// A value, or the lack of one, and what an error calls it. Asking for another type than it has throws
-/// invalid_argument.
+/// invalid_argument, and so does reading a member whose key appears twice.
 class JsonValue {
  public:
   /// Takes NaN and Infinity, which Python writes bare, as strings, so that an error can name their field.
@@ -34,6 +35,8 @@ class JsonValue {
   JsonValue operator[](const std::string& key) const;
   std::vector<std::pair<std::string, JsonValue>> members() const;
   std::vector<JsonValue> items() const;
+  /// Throws if this object has a key that is none of `keys`, but looks like a misspelling of one.
+  void refuse_near_misses(std::span<const std::string_view> keys) const;
 
   /// Empty for anything else.
   std::optional<double> number() const;
@@ -47,10 +50,12 @@ class JsonValue {
   [[noreturn]] void refuse(std::string_view wanted) const;
 
  private:
+  struct Document;
+
   JsonValue inner(const nlohmann::json* value, std::string path) const;
 
-  /// Keeps the whole document alive.
-  std::shared_ptr<const nlohmann::json> value_;
+  std::shared_ptr<const Document> document_;
+  const nlohmann::json* value_ = nullptr;
   std::string path_;
   std::string owner_;
 };
@@ -67,6 +72,9 @@ auto read_json(std::string_view what, std::string_view source, std::string_view 
 
 /// All of a file or a pipe, up to 16 MiB. Throws invalid_argument naming "the <what>" and the path.
 std::string read_small_file(std::string_view what, const std::string& path);
+
+/// Whether adding, dropping, changing or swapping letters at most `typos` times turns `a` into `b`.
+bool is_within_typos(std::string_view a, std::string_view b, std::size_t typos);
 
 /// nlohmann's parser takes a zero byte for the end, and overlooks what follows. This says where `text`, which
 /// starts at byte `offset`, has one, and is otherwise empty.

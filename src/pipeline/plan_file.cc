@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "core/errors.h"
@@ -17,6 +18,10 @@ using pipeline::Plan;
 using pipeline::Recompute;
 
 constexpr int plan_file_version = 1;
+constexpr auto plan_file_keys =
+    std::to_array<std::string_view>({"version", "schedule", "micro_batches", "stages"});
+constexpr auto plan_stage_keys =
+    std::to_array<std::string_view>({"layers", "chunks", "recompute", "recomputed"});
 
 std::ptrdiff_t count_recomputed(const std::vector<Recompute>& modes) {
   return std::ssize(modes) - std::ranges::count(modes, Recompute::none);
@@ -57,12 +62,14 @@ std::vector<Recompute> read_modes(const JsonValue& stage, int layers) {
 Plan read_plan(const JsonValue& root) {
   Plan plan;
   if (const JsonValue version = root["version"]) version.whole_number(plan_file_version, plan_file_version);
+  root.refuse_near_misses(plan_file_keys);
   if (const JsonValue name = root["schedule"]) plan.schedule = pipeline::parse_schedule(name.text());
   if (const JsonValue count = root["micro_batches"])
     plan.micro_batches = count.whole_number(1, largest_plan_count);
   std::vector<std::vector<Recompute>> modes;
   int total = 0;
   for (const JsonValue& stage : root["stages"].items()) {
+    stage.refuse_near_misses(plan_stage_keys);
     const int layers = stage["layers"].whole_number(0, largest_plan_count);
     check_plan_count("the number of layers", total += layers, 0);
     plan.layers.push_back(read_chunks(stage["chunks"], layers));

@@ -20,6 +20,20 @@ using pipeline::LayerCosts;
 constexpr int cost_file_version = 1;
 constexpr std::string_view cost_file_noun = "layer-cost file";
 constexpr auto layer_type_names = std::to_array<std::string_view>({"HEAD", "BODY", "TAIL"});
+constexpr auto cost_file_keys =
+    std::to_array<std::string_view>({"version", "name", "layers_description", "stage_speeds", "analysis"});
+/// As SAPP spells it.
+constexpr const char* spaced_recompute_time = "recompute_time ";
+
+std::vector<std::string_view> layer_cost_keys() {
+  std::vector<std::string_view> keys = {"name",           "type",         "nb_layer",
+                                        "time",           "forward_time", "forward_times",
+                                        "backward_times", "output_bytes", "memory_parameter"};
+  for (const ModeFields& fields : mode_fields)
+    keys.insert(keys.end(), {fields.memory, fields.time, fields.coefficient});
+  keys.emplace_back(spaced_recompute_time);
+  return keys;
+}
 
 double read_cost(const JsonValue& field) {
   const double number = field.number().value_or(-1);
@@ -42,14 +56,20 @@ double read_backward_time(const JsonValue& layer, const ModeFields& fields, doub
   const double coefficient =
       read_optional_cost(layer[fields.coefficient]).value_or(fields.default_coefficient);
   std::optional<double> given = read_optional_cost(layer[fields.time]);
-  if (!given && fields.mode == pipeline::Recompute::full)
-    given = read_optional_cost(layer["recompute_time "]);
+  if (fields.mode == pipeline::Recompute::full && layer[spaced_recompute_time]) {
+    const double spaced = read_cost(layer[spaced_recompute_time]);
+    if (given.value_or(spaced) != spaced) {
+      throw_invalid("{} is given twice, once with a trailing space; keep one", layer[fields.time].name());
+    }
+    given = spaced;
+  }
   return given.value_or(2 * time * (1 + coefficient));
 }
 
 LayerCost read_layer_cost(const JsonValue& item) {
-  LayerCost layer{.name = item["name"].text()};
-  const JsonValue entry = item.known_as("layer " + quote(layer.name));
+  const JsonValue entry = item["name"] ? item.known_as("layer " + quote(item["name"].text())) : item;
+  entry.refuse_near_misses(layer_cost_keys());
+  LayerCost layer{.name = entry["name"].text()};
 
   const JsonValue type = entry["type"];
   layer.kind = static_cast<pipeline::LayerKind>(parse_choice(type.name(), type.text(), layer_type_names));
@@ -82,6 +102,7 @@ std::string read_analysis(const JsonValue& analysis) {
 
 LayerCosts read_layer_costs(const JsonValue& root) {
   if (const JsonValue version = root["version"]) version.whole_number(cost_file_version, cost_file_version);
+  root.refuse_near_misses(cost_file_keys);
   LayerCosts costs;
   if (const JsonValue name = root["name"]) costs.name = name.text();
   for (const JsonValue& entry : root["layers_description"].items()) {

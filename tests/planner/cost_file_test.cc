@@ -63,6 +63,37 @@ TEST(LayerCostFiles, NameTheLayerAndTheFieldOfABadCost) {
                R"(time of layer "x" is nan)");
 }
 
+TEST(LayerCostFiles, RefuseAMisspeltKey) {
+  for (const auto& [key, meant] : {std::pair<std::string, std::string>("backward_tme", "backward_time"),
+                                   {"backwardTime", "backward_time"},
+                                   {"memory_parameter_mb", "memory_parameter"},
+                                   {"memory_activation ", "memory_activation"},
+                                   {"memory_recomptue", "memory_recompute"},
+                                   {"output-bytes", "output_bytes"}}) {
+    EXPECT_PRED2(contains, why_unreadable(file_with(R"("time": 1, ")" + key + "\": 1")),
+                 R"(layer "Block" has the unknown key ")" + key + R"("; did you mean ")" + meant + "\"?");
+  }
+  EXPECT_PRED2(contains, why_unreadable(file_with(R"("tiem": 1)")), R"("tiem"; did you mean "time"?)");
+  EXPECT_PRED2(contains, why_unreadable(R"({"stage_speed": [1]})"), R"(did you mean "stage_speeds"?)");
+}
+
+TEST(LayerCostFiles, RefuseAKeyTwice) {
+  EXPECT_PRED2(contains, why_unreadable(file_with(R"("time": 1, "x": [1, {"a": []}], "t\u0069me": 2)")),
+               R"(time of layer "Block" is given twice)");
+  EXPECT_PRED2(contains, why_unreadable(file_with(R"("time": 1, "recompute_time": 3, "recompute_time ": 4)")),
+               R"(recompute_time of layer "Block" is given twice)");
+  EXPECT_PRED2(contains,
+               why_unreadable(R"({"layers_description": [{"a": [1]}, 2], "layers_description": {}})"),
+               "layers_description is given twice");
+}
+
+TEST(LayerCostFiles, MayHaveKeysOfTheirOwnEvenTwice) {
+  const std::string others =
+      R"(, "dtype": "bf16", "note": 1, "note": 2, "input_bytes": 4, "model_name": "m")";
+  EXPECT_TRUE(parse_layer_costs(file_with(R"("time": 1)" + others)) ==
+              parse_layer_costs(file_with(R"("time": 1)")));
+}
+
 TEST(LayerCostFiles, SayWhatElseIsWrong) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"", "not JSON"},

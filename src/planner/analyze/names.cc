@@ -1,6 +1,7 @@
 #include "planner/analyze/names.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <tuple>
 
@@ -18,13 +19,18 @@ std::string name_of_model(const JsonValue& entry) { return entry["name"] ? entry
 JsonValue pick_model(const JsonValue& root, const std::string& model) {
   const std::vector<JsonValue> entries = root.is_object() ? std::vector<JsonValue>(1, root) : root.items();
   if (entries.empty()) throw_invalid("it lists no model");
-  if (model.empty() && entries.size() == 1) return entries[0];
+  constexpr auto keys = std::to_array<std::string_view>({"name", "pre_defined_layer", "auto_partition_layer"});
   std::string names;
+  JsonValue picked;
   for (const JsonValue& entry : entries) {
-    if (!model.empty() && name_of_model(entry) == model) return entry;
+    entry.refuse_near_misses(keys);
     names += (names.empty() ? "" : ", ") + quote(name_of_model(entry));
+    if (model.empty() ? entries.size() > 1 : name_of_model(entry) != model) continue;
+    if (picked) throw_invalid("it has two models called {}; keep one", quote(model));
+    picked = entry;
   }
-  throw_invalid("--model must be one of {}", names);
+  if (!picked) throw_invalid("--model must be one of {}", names);
+  return picked;
 }
 
 WantedNames read_model_layers(const JsonValue& model, const std::string& path) {
@@ -46,21 +52,8 @@ WantedNames read_model_layers(const JsonValue& model, const std::string& path) {
 
 /// Whether one holds the other, or at most two letters differ.
 bool look_alike(const std::string& a, const std::string& b) {
-  constexpr std::size_t typos = 2;
   if (a.empty() || b.empty()) return false;
-  if (a.find(b) != a.npos || b.find(a) != b.npos) return true;
-  if (a.size() > b.size() + typos || b.size() > a.size() + typos) return false;
-  std::vector<std::size_t> distances(b.size() + 1);
-  std::iota(distances.begin(), distances.end(), 0);
-  for (const char letter : a) {
-    std::size_t diagonal = distances[0]++;
-    for (std::size_t place = 1; place <= b.size(); ++place) {
-      const std::size_t changed = diagonal + (letter != b[place - 1]);
-      diagonal = distances[place];
-      distances[place] = std::min({changed, diagonal + 1, distances[place - 1] + 1});
-    }
-  }
-  return distances.back() <= typos;
+  return a.find(b) != a.npos || b.find(a) != b.npos || is_within_typos(a, b, 2);
 }
 
 }  // namespace

@@ -113,6 +113,8 @@ TEST(PyTorchTrace, SaysWhatIsWrongWithAFileOfNames) {
       {R"([{"auto_partition_layer":["Block"]}])", "is an array, but must be an object"},
       {R"([{"name":7}])", "[0].name is 7, but must be a string"},
       {"[7]", "[0] is 7, but must be an object"},
+      {R"([{"predefined_layers":{"In":0}}])", R"(did you mean "pre_defined_layer"?)"},
+      {R"([{"auto_partition_layer":{"Block":2,"Block":3}}])", R"(["Block"] of model "" is given twice)"},
       {"[]", "it lists no model"},
       {"[{}]", "it has neither"},
       {"[{},]", "is wrong: it is not JSON: parse error at line 1"},
@@ -121,6 +123,8 @@ TEST(PyTorchTrace, SaysWhatIsWrongWithAFileOfNames) {
     folder.write("model_layers.json", text);
     expect_within(refusal_of({folder.path()}), reason);
   }
+  folder.write("model_layers.json", R"([{"name":"m"},{"name":"m"}])");
+  expect_within(refusal_of({folder.path()}, {.model = "m"}), R"(two models called "m")");
   expect_within(refusal_of({folder.path()}, {.model_layers = "/absent"}), "No such file");
 }
 
