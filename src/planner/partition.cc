@@ -9,12 +9,17 @@
 #include "planner/cost_fields.h"
 #include "planner/exact_search.h"
 #include "planner/local_search.h"
+#include "planner/prediction.h"
 
 namespace collectives::detail {
 namespace {
 
 /// The tables grow with the square of it.
 constexpr int most_planned_layers = 1000;
+/// Of a micro-batch through a chunk, in one step. Their step lists take about a second and 200 MB to make.
+constexpr int most_planned_passes = 1 << 18;
+/// Fitting a stage's chunks into its memory grows with the cube of their number, and took over 10 s for 500.
+constexpr int most_fitted_chunks = 64;
 constexpr int bound_bisections = 10;
 
 struct SearchResult {
@@ -79,6 +84,18 @@ LayerTable plannable_table(const pipeline::LayerCosts& costs, const pipeline::Pl
     throw_invalid("{} body layers cannot be split over {} stages{}, since each needs a layer; use fewer",
                   table.layers(), table.stages(), chunks > 1 ? fmt::format(" of {} chunks", chunks) : "");
   }
+  if (const int most = most_planned_passes / table.parts();
+      request.micro_batches > most && !is_stream(request)) {
+    throw_invalid(
+        "{} micro-batches are too many to plan: stages x chunks x micro-batches must be at most {}. Plan for "
+        "{} "
+        "or fewer, and then set micro_batches in the plan",
+        request.micro_batches, most_planned_passes, most);
+  }
+  if (request.chunks > most_fitted_chunks && has_memory_limit(request)) {
+    throw_invalid("{} chunks on a stage are too many to plan under a memory limit; use at most {}",
+                  request.chunks, most_fitted_chunks);
+  }
   return table;
 }
 
@@ -91,8 +108,7 @@ class Partitioner {
  public:
   Partitioner(const pipeline::LayerCosts& costs, const pipeline::PlanRequest& request,
               const SearchLimits& limits)
-      : costs_(costs),
-        request_(request),
+      : request_(request),
         effort_(limits.effort),
         table_(plannable_table(costs, request)),
         frontiers_(table_.body(), has_memory_limit(request), limits.frontier_points),
@@ -172,7 +188,7 @@ class Partitioner {
   }
 
   pipeline::Prediction predict(const pipeline::Plan& plan) const {
-    return pipeline::simulate(costs_, plan, request_.stages, request_.objective);
+    return predict_plan(plan, request_, table_, simulator_);
   }
 
   pipeline::PlanChoice describe(const Candidate& candidate) {
@@ -182,7 +198,6 @@ class Partitioner {
     return choice;
   }
 
-  const pipeline::LayerCosts& costs_;
   const pipeline::PlanRequest& request_;
   std::int64_t effort_;
   LayerTable table_;

@@ -14,8 +14,7 @@ Simulator::Simulator(const pipeline::PlanRequest& request)
     : stages_(static_cast<int>(request.stages.size())),
       chunks_(request.chunks),
       micro_batches_(request.micro_batches),
-      streams_(request.schedule == pipeline::Schedule::forward_only &&
-               request.objective == pipeline::Objective::throughput),
+      streams_(is_stream(request)),
       most_held_(static_cast<std::size_t>(stages_) * chunks_) {
   for (int part = 0; part < stages_ * chunks_; ++part) {
     latencies_.push_back(stages_ > 1 ? request.stages[part % stages_].link_latency : 0);

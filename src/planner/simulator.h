@@ -21,6 +21,12 @@ struct TimedSpan {
   double end = 0;
 };
 
+/// Whether a step is a lap of a stream, which is timed by a formula and not step by step.
+inline bool is_stream(const pipeline::PlanRequest& request) {
+  return request.schedule == pipeline::Schedule::forward_only &&
+         request.objective == pipeline::Objective::throughput;
+}
+
 class Simulator {
  public:
   /// The request has been checked.

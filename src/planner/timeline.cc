@@ -5,8 +5,7 @@
 #include <array>
 #include <cmath>
 
-#include "planner/layer_table.h"
-#include "planner/simulator.h"
+#include "planner/prediction.h"
 #include "planner/wording.h"
 
 namespace collectives::detail {
@@ -148,9 +147,10 @@ namespace collectives::pipeline {
 
 std::string draw_timeline(const LayerCosts& costs, const Plan& plan, const std::vector<StageHardware>& stages,
                           Objective objective) {
-  const Prediction prediction = simulate(costs, plan, stages, objective);
   const PlanRequest request = detail::request_of(plan, stages, objective);
   const detail::LayerTable table(costs, request);
+  const detail::Simulator simulator(request);
+  const Prediction prediction = detail::predict_plan(plan, request, table, simulator);
   const std::vector<std::string> contents = detail::describe_contents(costs, plan);
   const std::vector<std::string> recompute = detail::describe_recompute(plan);
 
@@ -162,7 +162,7 @@ std::string draw_timeline(const LayerCosts& costs, const Plan& plan, const std::
   for (int stage = 0; stage < table.stages(); ++stage) {
     timeline.row(stage, contents[stage], recompute[stage], prediction.stages[stage].bubble);
   }
-  timeline.bars(detail::Simulator(request).spans(table.loads(plan)));
+  timeline.bars(simulator.spans(table.loads(plan)));
   return std::move(timeline).finish(request.chunks > 1);
 }
 

@@ -112,11 +112,18 @@ TEST_F(PlanCommand, ExportsToOtherFrameworks) {
   EXPECT_TRUE(contains(late, "\nrecompute: [2]") && contains(late, "more layers than the plan")) << late;
 }
 
+TEST_F(PlanCommand, PlansAStreamOfAnyLength) {
+  EXPECT_PRED2(contains, run("costs.json --stages 2 --objective throughput --micro-batches 400000"),
+               "Step time:   24000000 ms");
+}
+
 TEST_F(PlanCommand, RefusesWrongUsage) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"", "--stages is required"},
       {"--stages 0", "--stages is"},
       {"--stages 12", "cannot be split over 12 stages"},
+      {"--stages 8 --micro-batches 100000", "Plan for 32768 or fewer"},
+      {"--split 4,5 --micro-batches 400000 --objective latency", "Plan for 131072 or fewer"},
       {"--stages 2 --schedule zigzag", "one of: forward-only"},
       {"--stages 2 --chunks 2", "only interleaved"},
       {"--stages 2 --schedule gpipe --objective latency", "--objective is for"},

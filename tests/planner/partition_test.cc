@@ -137,6 +137,10 @@ TEST(Partitioner, RefusesWhatItCannotPlan) {
   EXPECT_PRED2(contains, why({}, {}), "the number of stages is 0");
   EXPECT_PRED2(contains, why({}, {{{}, {}}}), "1 body layers cannot be split over 2 stages");
   EXPECT_PRED2(contains, why({.count = 1001}, {{{}}}), "at most 1000");
+  EXPECT_PRED2(contains,
+               why({.count = 65, .parameter_memory = 0, .activation_memory = 0},
+                   {limited.stages, Schedule::interleaved, 1, 65}),
+               "use at most 64");
   EXPECT_PRED2(contains, why({.name = "x"}, limited), R"(memory_parameter of layer "x" is missing)");
   EXPECT_PRED2(contains, why({.name = "x", .parameter_memory = 1}, limited),
                R"(memory_activation of layer "x" is missing)");
