@@ -44,10 +44,12 @@ struct Analysis {
   std::int64_t outliers = 0;
   /// Sentences for people: what was chosen, assumed and left out.
   std::vector<std::string> notes;
+  /// The share of the steps' computing that is in no layer's cost, such as the optimizer's, from 0 to 1.
+  double left_out = 0;
 };
 
-/// Reads trace files, and folders of them. A broken file, a name that matches nothing and traces without
-/// layers are invalid_argument.
+/// Reads trace files, and folders of them. A broken file, a name that matches nothing, traces without
+/// layers and traces of different runs that disagree are invalid_argument.
 Analysis analyze_traces(const std::vector<std::string>& paths, const AnalysisOptions& options = {});
 
 }  // namespace collectives::pipeline

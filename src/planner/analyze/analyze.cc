@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -22,8 +22,6 @@ using pipeline::TraceClock;
 /// All that is kept of a file, so that memory does not grow with their number.
 struct FileFindings {
   bool is_trace = false;
-  /// What the file says that it is, if it holds one rank.
-  std::optional<std::int64_t> rank;
   std::vector<RankCosts> ranks;
   LayerChoice choice;
   std::vector<std::string> notes;
@@ -56,9 +54,9 @@ class TraceAnalyzer {
     std::vector<RankCosts> ranks;
     for (FileFindings& file : files_) std::ranges::move(file.ranks, std::back_inserter(ranks));
     check_names(ranks);
-    note_choices();
+    note_choices(ranks);
     summarise(ranks);
-    note_repeated_ranks();
+    note_left_out(ranks);
     note_busy_rank(ranks);
     result_.costs = join_ranks(std::move(ranks), wanted_.names, result_.notes);
     result_.costs.name = wanted_.model;
@@ -90,8 +88,8 @@ class TraceAnalyzer {
     for (RankCosts& rank : file.ranks) {
       rank.path = path.path;
       rank.rank = trace.file.rank.value_or(0);
+      rank.has_rank = trace.file.rank && file.ranks.size() == 1;
     }
-    if (file.ranks.size() == 1) file.rank = trace.file.rank;
     const auto note = [&](bool applies, std::string_view text) {
       if (applies) file.notes.push_back(fmt::format("{} {}.", path.path, text));
     };
@@ -116,7 +114,7 @@ class TraceAnalyzer {
       return;
     }
     const TraceDialect dialect = arrange_spans(trace);
-    likely_.add(trace.names);
+    likely_.add(trace);
     file.choice = choose_layers(trace.names, body);
     for (const Label& label : trace.names.labels) {
       if (label.wanted >= 0) matched_.insert(wanted_.names[label.wanted].name);
@@ -147,39 +145,43 @@ class TraceAnalyzer {
     for (const WantedName& wanted : wanted_.names) {
       if (has_layer([&](const MeasuredLayer& layer) { return layer.name == wanted.name; })) continue;
       throw_invalid(
-          "{} from {} matches {}{}", quote(wanted.name), wanted.source,
+          "{} from {} matches {}{}{}", quote(wanted.name), wanted.source,
           matched_.contains(wanted.name)
               ? "no forward pass of its own: its spans lie inside or around other layers, in a backward "
                 "pass or outside the measured steps, or have no end"
               : "nothing in the traces",
-          likely_.describe(wanted.name));
+          likely_.advise_recording(), likely_.describe(wanted.name));
     }
     if (!has_layer([](const MeasuredLayer& layer) { return layer.kind == LayerKind::body; })) {
-      throw_invalid("found no repeated block in the traces; name the layers with --layers{}",
-                    likely_.describe(""));
+      const std::string advice = likely_.advise_recording();
+      const std::string names = likely_.describe("");
+      throw_invalid("found no repeated block in the traces{}{}{}", advice,
+                    advice.empty()  ? "; name the layers with --layers"
+                    : names.empty() ? ""
+                                    : "\nOr name the layers with --layers",
+                    names);
     }
   }
 
-  void note_choices() {
-    const auto note = [&](std::vector<std::string> LayerChoice::* list, const char* what, const char* flag) {
+  void note_choices(const std::vector<RankCosts>& ranks) {
+    std::set<std::pair<LayerKind, std::string>> measured;
+    for (const RankCosts& rank : ranks) {
+      for (const MeasuredLayer& layer : rank.layers) measured.emplace(layer.kind, layer.name);
+    }
+    const auto note = [&](std::vector<std::string> LayerChoice::* list, LayerKind kind, const char* what,
+                          const char* flag) {
       std::set<std::string> names;
       for (const FileFindings& file : files_)
         names.insert((file.choice.*list).begin(), (file.choice.*list).end());
+      std::erase_if(names, [&](const std::string& name) { return !measured.contains({kind, name}); });
       if (names.empty()) return;
       result_.notes.push_back(
           fmt::format("Chose {} as the {}; {} overrides that.", quote_all(names), what, flag));
     };
-    note(&LayerChoice::found_body, "repeated block", "--layers");
-    note(&LayerChoice::found_head, "head", "--head");
-    note(&LayerChoice::found_tail, "tail", "--tail");
-    for (const FileFindings& file : files_) {
-      for (const std::string& name : file.choice.between) {
-        result_.notes.push_back(fmt::format(
-            "{} runs between layers, but is counted in the tail; name it with --layers to keep its place.",
-            quote(name)));
-      }
-      std::ranges::copy(file.notes, std::back_inserter(result_.notes));
-    }
+    note(&LayerChoice::found_body, LayerKind::body, "repeated block", "--layers");
+    note(&LayerChoice::found_head, LayerKind::head, "head", "--head");
+    note(&LayerChoice::found_tail, LayerKind::tail, "tail", "--tail");
+    for (const FileFindings& file : files_) std::ranges::copy(file.notes, std::back_inserter(result_.notes));
   }
 
   void summarise(const std::vector<RankCosts>& ranks) {
@@ -199,12 +201,14 @@ class TraceAnalyzer {
       throw_invalid("the traces mix a collectives pipeline's with other kinds; analyze one model at a time");
     }
     dialect_ = fmt::format("{}", fmt::join(dialects, ", "));
-    result_.ranks = static_cast<int>(ranks.size());
+    std::set<std::int64_t> numbers;
+    result_.ranks = static_cast<int>(std::ranges::count_if(
+        ranks, [&](const RankCosts& rank) { return !rank.has_rank || numbers.insert(rank.rank).second; }));
     const auto on_device = std::ranges::count(ranks, TraceClock::device, &RankCosts::clock);
     result_.clock = on_device > 0 ? TraceClock::device : TraceClock::host;
-    if (on_device > 0 && on_device < result_.ranks) {
+    if (on_device > 0 && on_device < std::ssize(ranks)) {
       result_.notes.push_back(fmt::format("{} rank(s) have no device times, and are timed on the host.",
-                                          result_.ranks - on_device));
+                                          std::ssize(ranks) - on_device));
     }
     if (recomputed > 0) {
       result_.notes.push_back(fmt::format(
@@ -212,17 +216,20 @@ class TraceAnalyzer {
     }
   }
 
-  void note_repeated_ranks() {
-    std::map<std::int64_t, int> files_of_rank;
-    for (const FileFindings& file : files_) {
-      if (file.rank && ++files_of_rank[*file.rank] > 1) --result_.ranks;
+  void note_left_out(const std::vector<RankCosts>& ranks) {
+    double total = 0;
+    double left = 0;
+    for (const RankCosts& rank : ranks) {
+      total += rank.total_time;
+      left += std::max(rank.total_time - rank.layer_time, 0.0);
     }
-    const auto repeated =
-        std::ranges::find_if(files_of_rank, [](const auto& entry) { return entry.second > 1; });
-    if (repeated == files_of_rank.end()) return;
-    result_.notes.push_back(fmt::format(
-        "Rank {} is in {} files, which are averaged. If they are of different runs, give those of one.",
-        repeated->first, repeated->second));
+    if (total > 0) result_.left_out = std::round(1000 * left / total) / 1000;
+    if (result_.left_out == 0) return;
+    result_.notes.push_back(
+        fmt::format("Left out {:.1f}% of a step's computing, which is in no layer. If that is more than the "
+                    "optimizer and "
+                    "recomputing take, name the rest with --head, --layers or --tail.",
+                    100 * result_.left_out));
   }
 
   /// A rank that shares its core is slow, but only in the calls that were interrupted.
@@ -243,6 +250,7 @@ class TraceAnalyzer {
                                      {"micro_batches", result_.micro_batches},
                                      {"samples", result_.samples},
                                      {"outliers", result_.outliers},
+                                     {"left_out", result_.left_out},
                                      {"notes", result_.notes}};
     return analysis.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   }

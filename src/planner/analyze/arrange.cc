@@ -106,7 +106,7 @@ void nest_spans(Trace& trace, bool by_thread) {
     const auto holds = [&](const NamedSpan& outer) {
       return (by_thread ? outer.thread == span.thread
                         : trace.process_of(outer.thread) == trace.process_of(span.thread)) &&
-             span.start + span.duration / 2 < outer.end();
+             span.middle() < outer.end();
     };
     while (!open.empty() && !holds(*open.back().span)) open.pop_back();
     Label& label = trace.names.labels[span.label];

@@ -1,7 +1,7 @@
 #include "planner/analyze/autograd.h"
 
 #include <algorithm>
-#include <numeric>
+#include <limits>
 #include <tuple>
 #include <utility>
 
@@ -11,45 +11,41 @@ namespace {
 constexpr auto thread_and_time = [](const Moment& moment) { return std::pair(moment.thread, moment.time); };
 constexpr auto id_and_time = [](const Moment& moment) { return std::pair(moment.id, moment.time); };
 
-/// Looks calls up by thread and time.
-class CallIndex {
- public:
-  explicit CallIndex(const LayerCalls& calls) : calls_(calls), order_(calls.size()) {
-    std::iota(order_.begin(), order_.end(), 0);
-    std::ranges::sort(order_, {}, [&](std::uint32_t call) { return key(call); });
+/// Work that overlaps on several streams of a device keeps it busy only once. Each moment counts for the work
+/// that began last, so a long transfer gets only what it does not hide behind computing.
+void count_overlaps_once(const Trace& trace, std::deque<DeviceWork>& work) {
+  if (std::ranges::all_of(work, [&](const DeviceWork& one) { return one.stream == work.front().stream; }))
+    return;
+  std::ranges::sort(work, {}, [&](const DeviceWork& one) {
+    return std::tuple(trace.process_of(one.stream), one.start, -one.duration, one.correlation);
+  });
+  std::vector<std::pair<DeviceWork*, Nanos>> running;
+  Nanos now = 0;
+  const auto advance = [&](Nanos to) {
+    for (; !running.empty(); running.pop_back()) {
+      const auto [latest, end] = running.back();
+      const Nanos until = std::max(now, std::min(end, to));
+      latest->duration += until - now;
+      now = until;
+      if (end > to) break;
+    }
+    now = to;
+  };
+  constexpr Nanos never = std::numeric_limits<Nanos>::max();
+  for (DeviceWork& one : work) {
+    if (!running.empty() && trace.process_of(running.back().first->stream) != trace.process_of(one.stream))
+      advance(never);
+    advance(one.start);
+    running.emplace_back(&one, one.start + std::exchange(one.duration, 0));
   }
-
-  /// The call that was running, or -1.
-  std::int64_t at(ThreadId thread, Nanos time) const {
-    const auto after = std::ranges::upper_bound(order_, std::pair(thread, time), {},
-                                                [&](std::uint32_t call) { return key(call); });
-    if (after == order_.begin()) return -1;
-    const NamedSpan& call = calls_[*std::prev(after)];
-    return call.thread == thread && time < call.end() ? std::int64_t{*std::prev(after)} : -1;
-  }
-
-  /// The calls that start in [start, end).
-  std::span<const std::uint32_t> within(ThreadId thread, Nanos start, Nanos end) const {
-    const auto bound = [&](Nanos time) {
-      return std::ranges::lower_bound(order_, std::pair(thread, time), {},
-                                      [&](std::uint32_t call) { return key(call); });
-    };
-    return {bound(start), bound(end)};
-  }
-
- private:
-  std::pair<ThreadId, Nanos> key(std::uint32_t call) const {
-    return {calls_[call].thread, calls_[call].start};
-  }
-
-  LayerCalls calls_;
-  std::vector<std::uint32_t> order_;
-};
+  advance(never);
+}
 
 }  // namespace
 
 DeviceTimes::DeviceTimes(Trace& trace) : launches_(std::exchange(trace.launches, {})) {
   std::deque<DeviceWork> work = std::exchange(trace.device_work, {});
+  count_overlaps_once(trace, work);
   std::ranges::sort(work, {}, &DeviceWork::correlation);
   std::ranges::sort(launches_, {}, id_and_time);
   // A runtime call and the driver call inside it may share an id. The first takes the work.
@@ -71,6 +67,10 @@ double DeviceTimes::launched(ThreadId thread, Nanos start, Nanos end) const {
     return next == launches_.begin() ? 0 : std::prev(next)->id;
   };
   return static_cast<double>(total_before(end) - total_before(start));
+}
+
+double time_on_clock(const DeviceTimes* device, ThreadId thread, Nanos start, Nanos end) {
+  return device != nullptr ? device->launched(thread, start, end) : static_cast<double>(end - start);
 }
 
 BackwardTimes::BackwardTimes(Trace& trace) : trace_(trace) {
@@ -97,9 +97,6 @@ const Moment* BackwardTimes::find_operator(const GradientNode& node, const Gradi
 
 std::vector<double> BackwardTimes::of_calls(const LayerCalls& calls, const DeviceTimes* device) const {
   if (trace_.gradient_nodes.empty()) return {};
-  const auto time_of = [&](ThreadId thread, Nanos start, Nanos end) {
-    return device != nullptr ? device->launched(thread, start, end) : static_cast<double>(end - start);
-  };
   const CallIndex index(calls);
   std::vector<double> times(calls.size(), -1);
   const GradientNode* outer = nullptr;
@@ -122,9 +119,9 @@ std::vector<double> BackwardTimes::of_calls(const LayerCalls& calls, const Devic
     if (!is_nested) outer = &node;
     if (owner < 0) continue;
     counted = &node;
-    double time = time_of(node.thread, node.start, node.end);
+    double time = time_on_clock(device, node.thread, node.start, node.end);
     for (const std::uint32_t inner : index.within(node.thread, node.start, node.end)) {
-      time -= time_of(node.thread, calls[inner].start, calls[inner].end());
+      time -= time_on_clock(device, node.thread, calls[inner].start, calls[inner].end());
     }
     times[owner] = std::max(times[owner], 0.0) + std::max(time, 0.0);
   }

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "planner/analyze/steps.h"
+#include "planner/analyze/calls.h"
 
 namespace collectives::detail {
 
@@ -20,6 +20,9 @@ class DeviceTimes {
   /// By thread and time. Each `id` is the work of all launches up to it, modulo 2^64.
   std::deque<Moment> launches_;
 };
+
+/// In ns, of what `thread` does from `start` until `end`. `device` is null for the host's clock.
+double time_on_clock(const DeviceTimes* device, ThreadId thread, Nanos start, Nanos end);
 
 /// A gradient node bears the sequence number of the forward operator that made it, and so belongs to the call
 /// that held that operator.

@@ -92,23 +92,35 @@ struct BodyCandidate {
   bool is_block = false;
   bool is_repeated = false;
   bool is_module = false;
+  /// All that speaks for it is that it is called more often than the embedding beside it.
+  bool is_only_shared = true;
   std::set<LabelId> parents{};
 
   /// The time, weighted so that blocks beat both the one module around them and the projections inside them.
   double score() const { return time * (!is_block ? 1 : is_repeated ? 3 : 1.2); }
 };
 
-/// Families that are called layer or block, and others with numbered instances side by side.
+/// Families that are called layer or block, others with numbered instances side by side, and modules that a
+/// model calls again and again.
 std::vector<BodyCandidate> list_body_candidates(const LabelTable& names) {
   std::map<std::pair<std::uint32_t, LabelId>, int> siblings;
+  std::map<LabelId, std::int64_t> embedding_calls;
   for (const Label& label : names.labels) {
     if (label.calls > 0 && label.index >= 0) ++siblings[{label.family, label.parent}];
+    if (label.calls > 0 && names.family_of(label).is_embedding) {
+      embedding_calls[label.parent] = std::max(embedding_calls[label.parent], label.calls);
+    }
   }
   std::map<std::uint32_t, BodyCandidate> by_family;
   for (const Label& label : names.labels) {
     const Family& family = names.family_of(label);
     if (label.calls == 0 || label.kind || family.is_dropped || family.is_end) continue;
-    if (!family.is_block && (label.index < 0 || siblings[{label.family, label.parent}] < 2)) continue;
+    const bool is_listed =
+        family.is_block || (label.index >= 0 && siblings[{label.family, label.parent}] >= 2);
+    const auto embedding = embedding_calls.find(label.parent);
+    const bool is_shared =
+        label.is_module && embedding != embedding_calls.end() && label.calls >= 2 * embedding->second;
+    if (!is_listed && !is_shared) continue;
     const auto is_same_or_taken = [&](const Label& other) {
       return other.family == label.family || other.kind;
     };
@@ -118,6 +130,7 @@ std::vector<BodyCandidate> list_body_candidates(const LabelTable& names) {
     candidate.time += label.time;
     candidate.is_block = family.is_block;
     candidate.is_module = label.is_module;
+    candidate.is_only_shared = candidate.is_only_shared && !is_listed;
     const std::int64_t holders = label.parent == no_label ? 1 : names.labels[label.parent].calls;
     candidate.is_repeated = ++candidate.instances > 1 || (label.index < 0 && label.calls > holders);
     candidate.parents.insert(label.parent);
@@ -155,6 +168,7 @@ void find_body(const LabelTable& names, LayerChoice& choice) {
   std::set<std::uint32_t> holders;
   for (const auto& entry : by_score) {
     const BodyCandidate& other = *entry.second;
+    if (other.is_only_shared && &other != &best) continue;
     std::set<std::uint32_t> around = families_around(names, other);
     const bool is_beside =
         std::ranges::all_of(other.parents, [&](LabelId id) { return best.parents.contains(id); });
@@ -175,7 +189,6 @@ void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice&
   std::vector<bool> holds_layer(names.labels.size());
   Nanos body_start = max_trace_time;
   Nanos body_end = -max_trace_time;
-  Nanos last_layer_start = -max_trace_time;
   std::set<LabelId> body_scopes;
   bool body_is_module = false;
   for (const Label& label : names.labels) {
@@ -189,7 +202,6 @@ void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice&
     if (label.is_scope) body_scopes.insert(label.parent);
     body_end = std::max(body_end, label.last);
     body_start = std::min(body_start, label.first);
-    last_layer_start = std::max(last_layer_start, label.first);
     body_is_module = body_is_module || label.is_module;
   }
   const bool has_body = body_start <= body_end;
@@ -212,7 +224,6 @@ void find_ends(LabelTable& names, bool finds_head, bool finds_tail, LayerChoice&
     if (!(is_head ? finds_head : finds_tail)) continue;
     label.kind = is_head ? LayerKind::head : LayerKind::tail;
     (is_head ? heads : tails).insert(family.name);
-    if (!is_head && !label.is_scope && label.first < last_layer_start) choice.between.emplace(label.text);
   }
   choice.found_head.assign(heads.begin(), heads.end());
   choice.found_tail.assign(tails.begin(), tails.end());

@@ -1,7 +1,6 @@
 // Which spans of another framework's trace are layers.
 #pragma once
 
-#include <set>
 #include <string>
 #include <vector>
 
@@ -28,8 +27,6 @@ struct LayerChoice {
   bool is_plausible = false;
   std::vector<std::string> found_head;
   std::vector<std::string> found_tail;
-  /// Those of the tail that run before the last body layer.
-  std::set<std::string> between{};
 };
 
 /// Sets Label::kind. `body` names families to take in place of a search.

@@ -6,11 +6,13 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <ranges>
 #include <set>
 #include <tuple>
 
 #include "core/errors.h"
 #include "core/text.h"
+#include "planner/analyze/repeats.h"
 
 namespace collectives::detail {
 namespace {
@@ -28,12 +30,17 @@ double mean_of(const std::vector<double>& values) {
 /// do: only the first stage has the whole head, and only the last has the tail. Returns each rank's stage.
 std::vector<std::size_t> infer_stages(const std::vector<RankCosts>& ranks, std::vector<std::string>& notes) {
   std::vector<std::size_t> stages(ranks.size());
+  // A rank that is in several files has one entry.
   std::vector<std::set<std::pair<LayerKind, std::string>>> ends;
-  for (const RankCosts& rank : ranks) {
-    if (!rank.counts_from_zero && std::ranges::any_of(rank.layers, is_body_layer)) return stages;
-    ends.emplace_back();
+  std::vector<std::size_t> entry_of;
+  for (const RankCosts* last = nullptr; const RankCosts& rank : ranks) {
+    if (rank.stage || (!rank.counts_from_zero && std::ranges::any_of(rank.layers, is_body_layer)))
+      return stages;
+    if (last == nullptr || !last->has_rank || !rank.has_rank || last->rank != rank.rank) ends.emplace_back();
+    last = &rank;
+    entry_of.push_back(ends.size() - 1);
     for (const MeasuredLayer& layer : rank.layers) {
-      if (!is_body_layer(layer)) ends.back().emplace(layer.kind, layer.name);
+      if (!is_body_layer(layer) && !layer.is_remainder) ends.back().emplace(layer.kind, layer.name);
     }
   }
   // A replica may run more than the others, as when rank 0 computes a metric.
@@ -46,7 +53,22 @@ std::vector<std::size_t> infer_stages(const std::vector<RankCosts>& ranks, std::
   if (second_stage == ends.end()) return stages;
   const std::size_t width = second_stage - ends.begin();
   const std::size_t period = std::find(second_stage, ends.end(), ends[0]) - ends.begin();
-  for (std::size_t rank = 0; rank < ranks.size(); ++rank) stages[rank] = rank % period / width;
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) stages[rank] = entry_of[rank] % period / width;
+  // The last stage's ranks are those with the tail, and the counting must have put just those together.
+  const auto has_tail = [&](std::size_t entry) {
+    return !ends[entry].empty() && ends[entry].rbegin()->first == LayerKind::tail;
+  };
+  for (std::size_t entry = 1; entry < period; ++entry) {
+    const bool is_wrong = entry % width != 0 ? has_tail(entry) != has_tail(entry - 1)
+                                             : has_tail(entry) && ends[entry] == ends[entry - 1] &&
+                                                   ends[entry] == ends[period - 1];
+    if (!is_wrong) continue;
+    throw_invalid(
+        "the traces are of pipeline stages, with {} rank(s) of the first and another number of a later one, "
+        "so "
+        "it is not clear which are replicas; give the same number of ranks for every stage",
+        width);
+  }
   notes.push_back(
       fmt::format("Each rank numbers its layers from 0 and their heads and tails differ, so they are taken "
                   "as {} pipeline stages in the order of their ranks.",
@@ -90,6 +112,34 @@ std::vector<double> infer_speeds(const std::vector<RankCosts>& ranks) {
   return speeds;
 }
 
+/// Only the model's first and last stage have a head and a tail. What another stage computes before or after
+/// its layers lies between two of the model's, and counts in the nearest.
+void fold_inner_remainders(std::vector<RankCosts>& ranks, const std::vector<std::size_t>& stages) {
+  std::set<std::pair<std::size_t, std::int64_t>> places;
+  for (std::size_t index = 0; index < ranks.size(); ++index) {
+    for (const MeasuredLayer& layer : ranks[index].layers) {
+      if (is_body_layer(layer)) places.emplace(stages[index], layer.position);
+    }
+  }
+  for (std::size_t index = 0; index < ranks.size(); ++index) {
+    std::vector<MeasuredLayer>& layers = ranks[index].layers;
+    for (const LayerKind kind : {LayerKind::head, LayerKind::tail}) {
+      const auto rest = std::ranges::find_if(
+          layers, [&](const MeasuredLayer& layer) { return layer.is_remainder && layer.kind == kind; });
+      if (rest == layers.end()) continue;
+      auto body = layers | std::views::filter(is_body_layer);
+      const auto [first, last] = std::ranges::minmax_element(body, {}, &MeasuredLayer::position);
+      MeasuredLayer& nearest = kind == LayerKind::head ? *first : *last;
+      if (std::pair(stages[index], nearest.position) ==
+          (kind == LayerKind::head ? *places.begin() : *places.rbegin()))
+        continue;
+      nearest.forward += rest->forward;
+      if (nearest.backward) *nearest.backward += rest->backward.value_or(0);
+      layers.erase(rest);
+    }
+  }
+}
+
 /// What the ranks that hold one layer say about it.
 struct JoinedLayer {
   std::string name;
@@ -103,21 +153,24 @@ struct JoinedLayer {
 using JoinKey = std::tuple<LayerKind, std::size_t, std::int64_t, std::string>;
 
 std::map<JoinKey, JoinedLayer> gather_layers(const std::vector<RankCosts>& ranks,
-                                             const std::vector<double>& speeds,
-                                             std::vector<std::string>& notes) {
-  const std::vector<std::size_t> stages = infer_stages(ranks, notes);
+                                             const std::vector<std::size_t>& stages,
+                                             const std::vector<double>& speeds) {
+  // In our own traces, a position is an index among the layers of all kinds.
+  std::map<std::int64_t, const MeasuredLayer*> by_index;
   std::map<JoinKey, JoinedLayer> layers;
   for (std::size_t index = 0; const RankCosts& rank : ranks) {
-    const std::size_t stage = rank.stage ? 0 : stages[index++];
+    const std::size_t stage = stages[index++];
     const double speed = speeds.empty() ? 1 : speeds[*rank.stage];
     for (const MeasuredLayer& layer : rank.layers) {
       const JoinKey key = rank.stage || is_body_layer(layer) ? JoinKey{layer.kind, stage, layer.position, ""}
                                                              : JoinKey{layer.kind, 0, 0, layer.name};
       JoinedLayer& joined = layers.try_emplace(key, JoinedLayer{layer.name, layer.position}).first->second;
-      if (joined.name != layer.name) {
+      const std::string& known =
+          rank.stage ? by_index.try_emplace(layer.position, &layer).first->second->name : joined.name;
+      if (known != layer.name) {
         throw_invalid(
             "layer {} is {} on one rank and {} on another; analyze one model at a time, or give --layers",
-            layer.position, quote(joined.name), quote(layer.name));
+            layer.position, quote(known), quote(layer.name));
       }
       joined.forward.push_back(layer.forward * speed);
       if (layer.backward) joined.backward.push_back(*layer.backward * speed);
@@ -205,12 +258,21 @@ pipeline::LayerCosts join_ranks(std::vector<RankCosts> ranks, std::span<const Wa
         fmt::format("The stages run the same layer at the speeds {:.2f}. The times are for speed 1.",
                     fmt::join(costs.stage_speeds, ", ")));
   }
-  const auto layers = gather_layers(ranks, costs.stage_speeds, notes);
+  const std::vector<std::size_t> stages = infer_stages(ranks, notes);
+  check_repeated_ranks(ranks, std::ranges::max(stages) > 0, notes);
+  fold_inner_remainders(ranks, stages);
+  const auto layers = gather_layers(ranks, stages, costs.stage_speeds);
   const auto shared =
       std::ranges::count_if(layers, [](const auto& entry) { return entry.second.forward.size() > 1; });
-  if (shared > 0) notes.push_back(fmt::format("Averaged {} layer(s) over the ranks that hold them.", shared));
+  if (shared > 0)
+    notes.push_back(fmt::format("Averaged {} layer(s) over the traces that hold them.", shared));
   note_gaps(layers, ranks[0].stage.has_value(), notes);
   costs.layers = list_costs(layers);
+  if (const RankCosts& last = *std::ranges::max_element(ranks, {}, &RankCosts::stage);
+      last.has_next_stage && costs.layers.back().kind != LayerKind::tail) {
+    notes.push_back(fmt::format(
+        "Stage {} sends to a later stage, whose layers are in no trace. Is a rank missing?", *last.stage));
+  }
   for (const WantedName& name : wanted) extend_body(costs.layers, name, notes);
   return costs;
 }

@@ -1,6 +1,7 @@
 #include "planner/analyze/measure.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <set>
 #include <tuple>
@@ -8,49 +9,13 @@
 
 #include "core/errors.h"
 #include "core/text.h"
-#include "planner/analyze/autograd.h"
+#include "planner/analyze/other_work.h"
 
 namespace collectives::detail {
 namespace {
 
 using pipeline::LayerKind;
 using pipeline::TraceClock;
-
-/// Gives each operator to the outermost body layer around it, or else to the outermost head or tail.
-void keep_scoped_calls(Trace& trace) {
-  const std::vector<Label>& labels = trace.names.labels;
-  std::vector<LabelId> layer_of(labels.size(), no_label);
-  for (LabelId id = 0; id < labels.size(); ++id) {
-    if (!labels[id].is_scope) continue;
-    const LabelId outer = labels[id].parent == no_label ? no_label : layer_of[labels[id].parent];
-    const bool wins = outer == no_label
-                          ? labels[id].kind.has_value()
-                          : labels[id].kind == LayerKind::body && labels[outer].kind != LayerKind::body;
-    layer_of[id] = wins ? id : outer;
-  }
-  for (NamedSpan& span : trace.spans) span.label = layer_of[span.label];
-  std::erase_if(trace.spans, [](const NamedSpan& span) { return span.label == no_label; });
-}
-
-/// Drops a match inside another, and a head or tail around the body.
-void keep_outermost_calls(Trace& trace, bool by_thread) {
-  const auto kind_of = [&](const NamedSpan& span) { return trace.names.labels[span.label].kind; };
-  std::size_t kept = 0;
-  for (const NamedSpan& span : trace.spans) {
-    if (!kind_of(span) || span.pass == LayerPass::outside) continue;
-    if (kept > 0) {
-      const NamedSpan& last = trace.spans[kept - 1];
-      const bool is_same_track = by_thread ? last.thread == span.thread
-                                           : trace.process_of(last.thread) == trace.process_of(span.thread);
-      if (is_same_track && span.start + span.duration / 2 < last.end()) {
-        if (kind_of(last) == LayerKind::body || kind_of(span) != LayerKind::body) continue;
-        --kept;
-      }
-    }
-    trace.spans[kept++] = span;
-  }
-  trace.spans.resize(kept);
-}
 
 /// The times of one pass of one layer, in order.
 struct TimeSeries {
@@ -65,6 +30,8 @@ struct TimeSeries {
     }
   }
 
+  double sum() const { return std::accumulate(times.begin(), times.end(), 0.0); }
+
   std::vector<double> times;
   /// How many of them each step has.
   std::vector<std::int64_t> counts;
@@ -72,26 +39,36 @@ struct TimeSeries {
 };
 
 struct LayerInstance {
+  /// Null for a remainder.
   const Label* label = nullptr;
   Nanos first = max_trace_time;
   TimeSeries forward{};
+  /// From spans of the backward pass, and from autograd's nodes. Both show the same work.
   TimeSeries backward{};
+  TimeSeries gradients{};
 };
 
 class ProcessMeter {
  public:
   ProcessMeter(const Trace& trace, TraceDialect dialect, std::optional<int> micro_batches,
-               const LayerCalls& calls)
-      : names_(trace.names),
+               const CallIndex& models, const LayerCalls& calls)
+      : trace_(trace),
+        names_(trace.names),
         dialect_(dialect),
         given_(dialect == TraceDialect::scope_paths ? micro_batches.value_or(1) : micro_batches),
         calls_(calls),
-        steps_(find_steps(trace, dialect, calls)) {}
+        steps_(find_steps(trace, dialect, calls)),
+        passes_(trace, models, calls, steps_) {}
 
-  RankCosts measure(const DeviceTimes* device, const std::vector<double>& backward) {
-    collect(device, backward);
+  RankCosts measure(const DeviceTimes* device, const BackwardTimes& backward) {
+    identify_calls();
+    const StepWork work =
+        StepWorkMeter(trace_, dialect_, calls_, steps_, device).measure(list_body_calls(), passes_, backward);
+    rank_.total_time = work.total;
+    collect(work);
     count_steps();
     number_body();
+    add_remainder(work, LayerKind::head, -1);
     std::multimap<Nanos, LayerInstance*> ends;
     for (auto& [key, instance] : instances_) {
       if (instance.label->kind != LayerKind::body && !instance.forward.times.empty())
@@ -110,6 +87,7 @@ class ProcessMeter {
       whole.forward += part.forward;
       if (part.backward) whole.backward = whole.backward.value_or(0) + *part.backward;
     }
+    add_remainder(work, LayerKind::tail, std::numeric_limits<std::int32_t>::max());
     return std::move(rank_);
   }
 
@@ -140,24 +118,34 @@ class ProcessMeter {
       run.next = 0;
     run.step = step;
     run.ends_seen = ends_seen_;
-    if (std::cmp_greater_equal(run.next, max_layer_instances)) {
-      throw_invalid(
-          "{} comes more than {} times in a row; give --micro-batches, or name another layer with --layers",
-          quote(label.text), max_layer_instances);
-    }
     most_in_run_ = std::max(most_in_run_, run.next + 1);
     return run.next++;
   }
 
-  void collect(const DeviceTimes* device, const std::vector<double>& backward) {
-    for (const NamedSpan& call : calls_) {
-      if (call.pass == LayerPass::forward && is_counted(names_.labels[call.label]) &&
-          steps_.step_of(call) >= 0) {
-        ++runs_[call.label].calls;
-      }
+  /// A model may make a new loss module in every call, so the rare ends of one class are one instance.
+  Key key_of(const NamedSpan& call, std::int64_t place, std::int64_t rare_calls) const {
+    const Label& label = names_.labels[call.label];
+    if (label.is_module && label.kind != LayerKind::body && label.calls <= rare_calls) {
+      return {label.family, label.wanted, no_label, label.kind == LayerKind::head ? -1 : -2};
     }
-    const bool merges = dialect_ == TraceDialect::scope_paths;
+    return {label.family, label.index, label.index < 0 || label.is_scope ? call.label : no_label, place};
+  }
+
+  /// Finds the instance that each call in the measured steps is of.
+  void identify_calls() {
+    std::int64_t rare_calls = 1;
+    for (const NamedSpan& call : calls_) {
+      const Label& label = names_.labels[call.label];
+      if (label.kind != LayerKind::body) rare_calls = std::max(rare_calls, label.calls / 2);
+      if (call.pass == LayerPass::forward && is_counted(label) && steps_.step_of(call) >= 0)
+        ++runs_[call.label].calls;
+    }
+    const std::vector<std::int32_t> shared = dialect_ == TraceDialect::spans
+                                                 ? passes_.number_shared_layers(given_.has_value())
+                                                 : std::vector<std::int32_t>(calls_.size());
+    instance_of_.resize(calls_.size());
     std::map<LabelId, bool> is_measured;
+    std::set<std::string> shared_names;
     for (std::size_t number = 0; number < calls_.size(); ++number) {
       const NamedSpan& call = calls_[number];
       const Label& label = names_.labels[call.label];
@@ -170,21 +158,20 @@ class ProcessMeter {
       // The order of a later pass does not say which layer it is.
       if (is_counted(label) && call.pass != LayerPass::forward && most_in_run_ > 1) continue;
       const std::int64_t place =
-          is_counted(label) && call.pass == LayerPass::forward ? next_in_run(call, step) : 0;
-      LayerInstance& instance = instances_[{
-          label.family, label.index, label.index < 0 || label.is_scope ? call.label : no_label, place}];
+          is_counted(label) && call.pass == LayerPass::forward ? next_in_run(call, step) : shared[number];
+      if (std::cmp_greater_equal(place, max_layer_instances)) {
+        throw_invalid(
+            "{} comes more than {} times in a row; give --micro-batches, or name another layer with --layers",
+            quote(label.text), max_layer_instances);
+      }
+      if (shared[number] == 1) shared_names.insert(names_.name_of(label));
+      LayerInstance& instance = *(instance_of_[number] = &instances_[key_of(call, place, rare_calls)]);
       if (instance.label == nullptr || call.pass == LayerPass::forward) instance.label = &label;
-      const double time = device != nullptr ? device->launched(call.thread, call.start, call.end())
-                                            : static_cast<double>(call.duration);
-      if (call.pass == LayerPass::forward) {
-        instance.first = std::min(instance.first, call.start);
-        instance.forward.add(step, time, merges);
-      }
-      if (call.pass == LayerPass::backward) {
-        instance.backward.add(step, time, merges);
-      } else if (!backward.empty() && backward[number] >= 0) {
-        instance.backward.add(step, backward[number], false);
-      }
+      if (call.pass == LayerPass::forward) instance.first = std::min(instance.first, call.start);
+    }
+    for (const std::string& name : shared_names) {
+      rank_.notes.push_back(fmt::format(
+          "{} is called several times for one micro-batch, so each call is a layer.", quote(name)));
     }
     for (const auto& [label, measured] : is_measured) {
       if (measured) continue;
@@ -197,6 +184,64 @@ class ProcessMeter {
           "The layers' names have no numbers, so they are told apart by their order. If that gives too many, "
           "give --micro-batches.");
     }
+  }
+
+  std::vector<BodyCall> list_body_calls() const {
+    std::vector<BodyCall> body;
+    for (std::size_t call = 0; call < calls_.size(); ++call) {
+      const LayerInstance* const layer = instance_of_[call];
+      if (layer == nullptr || calls_[call].pass != LayerPass::forward ||
+          layer->label->kind != LayerKind::body)
+        continue;
+      const LayerInstance* const last = body.empty() ? layer : instance_of_[body.back().call];
+      // A trace that begins in the middle of a pass shows its late layers first.
+      const bool starts_over =
+          last->label->family == layer->label->family && last->label->index > layer->label->index;
+      body.push_back({call, last->first < layer->first && !starts_over});
+    }
+    return body;
+  }
+
+  void collect(const StepWork& work) {
+    const bool merges = dialect_ == TraceDialect::scope_paths;
+    std::set<std::string> between;
+    for (std::size_t number = 0; number < calls_.size(); ++number) {
+      LayerInstance* const instance = instance_of_[number];
+      if (instance == nullptr) continue;
+      if (work.is_between[number]) {
+        between.emplace(names_.name_of(*instance->label));
+        continue;
+      }
+      const NamedSpan& call = calls_[number];
+      const std::int64_t step = steps_.step_of(call);
+      const auto [time, gradients] = work.calls[number];
+      if (call.pass == LayerPass::forward) instance->forward.add(step, time, merges);
+      if (call.pass == LayerPass::backward) {
+        instance->backward.add(step, time, merges);
+      } else if (gradients >= 0) {
+        instance->gradients.add(step, gradients, false);
+        trains_ = trains_ || instance->label->kind == LayerKind::body;
+      }
+    }
+    for (const std::string& name : between) {
+      rank_.notes.push_back(
+          fmt::format("Where {} runs between layers, it counts in the layer before it.", quote(name)));
+    }
+  }
+
+  void add_remainder(const StepWork& work, LayerKind kind, std::int64_t position) {
+    LayerInstance instance;
+    for (const StepWork::Remainder& pass : work.remainders) {
+      const CallTime& time = kind == LayerKind::head ? pass.before : pass.after;
+      instance.forward.add(pass.step, time.forward, false);
+      if (trains_) instance.gradients.add(pass.step, std::max(time.backward, 0.0), false);
+    }
+    if (instance.forward.sum() + instance.gradients.sum() == 0) return;
+    MeasuredLayer layer{
+        kind == LayerKind::head ? "other operators before the layers" : "other operators after the layers",
+        kind, position};
+    layer.is_remainder = true;
+    rank_.layers.push_back(with_times(std::move(layer), instance));
   }
 
   void count_steps() {
@@ -260,12 +305,21 @@ class ProcessMeter {
     return times;
   }
 
-  MeasuredLayer summarise(LayerInstance& instance, std::int64_t position) {
-    MeasuredLayer layer{names_.name_of(*instance.label), *instance.label->kind, position,
-                        rank_.average(times_per_micro_batch(instance.forward))};
-    if (!instance.backward.times.empty())
-      layer.backward = rank_.average(times_per_micro_batch(instance.backward));
+  MeasuredLayer with_times(MeasuredLayer layer, const LayerInstance& instance) {
+    const TimeSeries& backward = instance.backward.times.empty() ? instance.gradients : instance.backward;
+    rank_.layer_time += instance.forward.sum() + backward.sum();
+    layer.forward = rank_.average(times_per_micro_batch(instance.forward));
+    if (!backward.times.empty()) {
+      layer.backward = rank_.average(times_per_micro_batch(backward));
+    } else if (trains_) {
+      // It is frozen, or has no weights. Without a figure, the planner would take twice the forward time.
+      layer.backward = 0;
+    }
     return layer;
+  }
+
+  MeasuredLayer summarise(const LayerInstance& instance, std::int64_t position) {
+    return with_times({names_.name_of(*instance.label), *instance.label->kind, position}, instance);
   }
 
   /// What runs once in a step is not paid for by every micro-batch. Without steps, a call may just be cut
@@ -311,12 +365,18 @@ class ProcessMeter {
     }
   }
 
+  const Trace& trace_;
   const LabelTable& names_;
   TraceDialect dialect_;
   std::optional<int> given_;
   LayerCalls calls_;
   StepWindows steps_;
+  ForwardPasses passes_;
   std::map<Key, LayerInstance> instances_;
+  /// By call. Null for those that are not measured.
+  std::vector<LayerInstance*> instance_of_;
+  /// Autograd ran the backward pass of some body layer.
+  bool trains_ = false;
   std::map<LabelId, Run> runs_;
   std::int64_t ends_seen_ = 0;
   std::int64_t most_in_run_ = 0;
@@ -329,7 +389,7 @@ class ProcessMeter {
 std::string name_dialect(const Trace& trace, TraceDialect dialect, const NamedSpan& call) {
   if (dialect == TraceDialect::scope_layer) return "Ascend Scope Layer";
   if (dialect == TraceDialect::scope_paths) return "MindSpore scope paths";
-  return trace.names.labels[call.label].is_module ? "PyTorch modules" : "annotations";
+  return trace.names.labels[call.label].is_module ? std::string(modules_dialect) : "annotations";
 }
 
 }  // namespace
@@ -337,13 +397,12 @@ std::string name_dialect(const Trace& trace, TraceDialect dialect, const NamedSp
 std::vector<RankCosts> measure_layers(Trace& trace, TraceDialect dialect,
                                       const pipeline::AnalysisOptions& options) {
   const bool is_ascend = dialect != TraceDialect::spans;
-  dialect == TraceDialect::scope_paths ? keep_scoped_calls(trace) : keep_outermost_calls(trace, !is_ascend);
+  keep_layer_calls(trace, dialect);
   const auto process_of = [&](const NamedSpan& span) { return trace.process_of(span.thread); };
-  const auto in_time = [&](const NamedSpan& span) { return std::pair(process_of(span), span.start); };
-  if (!std::ranges::is_sorted(trace.spans, {}, in_time)) std::ranges::sort(trace.spans, {}, in_time);
   sort_steps(trace);
   const DeviceTimes device(trace);
   const BackwardTimes backward(trace);
+  const CallIndex models(trace.outer_modules);
 
   std::vector<RankCosts> ranks;
   for (auto next = trace.spans.begin(); next != trace.spans.end();) {
@@ -362,8 +421,7 @@ std::vector<RankCosts> measure_layers(Trace& trace, TraceDialect dialect,
     }
     const DeviceTimes* const launches = clock == TraceClock::device && !is_ascend ? &device : nullptr;
     RankCosts rank =
-        ProcessMeter(trace, dialect, options.micro_batches, calls)
-            .measure(launches, is_ascend ? std::vector<double>() : backward.of_calls(calls, launches));
+        ProcessMeter(trace, dialect, options.micro_batches, models, calls).measure(launches, backward);
     rank.dialect = name_dialect(trace, dialect, calls[calls.size() / 2]);
     rank.clock = clock;
     if (dialect == TraceDialect::scope_paths && !options.micro_batches) {

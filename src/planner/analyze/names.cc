@@ -19,7 +19,8 @@ std::string name_of_model(const JsonValue& entry) { return entry["name"] ? entry
 JsonValue pick_model(const JsonValue& root, const std::string& model) {
   const std::vector<JsonValue> entries = root.is_object() ? std::vector<JsonValue>(1, root) : root.items();
   if (entries.empty()) throw_invalid("it lists no model");
-  constexpr auto keys = std::to_array<std::string_view>({"name", "pre_defined_layer", "auto_partition_layer"});
+  constexpr auto keys =
+      std::to_array<std::string_view>({"name", "pre_defined_layer", "auto_partition_layer"});
   std::string names;
   JsonValue picked;
   for (const JsonValue& entry : entries) {
@@ -88,10 +89,18 @@ WantedNames gather_wanted_names(const pipeline::AnalysisOptions& options, const 
   return wanted;
 }
 
-void LikelyNames::add(const LabelTable& names) {
+void LikelyNames::add(const Trace& trace) {
   constexpr std::size_t most_kept = 1000;
+  const LabelTable& names = trace.names;
+  is_pytorch_ = is_pytorch_ || !trace.other_work.empty() || !trace.launches.empty();
   std::vector<Entry> families(names.families.size());
   for (const Label& label : names.labels) {
+    const bool is_compiled = label.text.starts_with("Torch-Compiled Region");
+    is_compiled_ = is_compiled_ || is_compiled;
+    has_modules_ = has_modules_ || label.is_module;
+    // PyTorch annotates these by itself.
+    const bool is_wrapper = is_compiled || label.text.ends_with("DataParallel.forward");
+    if (is_wrapper || (names.family_of(label).is_overhead && !label.is_module)) continue;
     families[label.family].time += label.time;
     families[label.family].instances += label.calls > 0;
   }
@@ -109,11 +118,19 @@ void LikelyNames::add(const LabelTable& names) {
 
 void LikelyNames::add(const std::string& name, double time) { entries_[name].time += time; }
 
+std::string LikelyNames::advise_recording() const {
+  if (!is_compiled_ && (has_modules_ || (!is_pytorch_ && !entries_.empty()))) return "";
+  return fmt::format(
+      "\nThe traces {}. In PyTorch, record again {}under torch.profiler.profile(with_stack=True), with the "
+      "CPU "
+      "among its activities.",
+      is_compiled_ ? "are of compiled code, which hides its modules" : "show no modules",
+      is_compiled_ ? "without torch.compile, " : "");
+}
+
 std::string LikelyNames::describe(std::string_view wanted) const {
   constexpr std::size_t most_shown = 12;
-  if (entries_.empty()) {
-    return "\nThe traces have no named spans. PyTorch's profiler writes modules with with_stack=True.";
-  }
+  if (entries_.empty()) return "";
   const std::string lower = to_lower_case(wanted);
   std::vector<std::tuple<bool, double, const std::string*, int>> order;
   order.reserve(entries_.size());

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/analyze/labels.h"
+#include "planner/analyze/trace.h"
 
 namespace collectives::detail {
 
@@ -25,11 +25,13 @@ WantedNames gather_wanted_names(const pipeline::AnalysisOptions& options, const 
 /// The names that take the most time in the traces seen so far.
 class LikelyNames {
  public:
-  void add(const LabelTable& names);
+  void add(const Trace& trace);
   void add(const std::string& name, double time);
 
-  /// Lines for an error, those most like `wanted` first.
+  /// Lines for an error, those most like `wanted` first. Empty if no name could be a layer's.
   std::string describe(std::string_view wanted) const;
+  /// A line that says how to record the modules, if the traces lack them. Otherwise empty.
+  std::string advise_recording() const;
 
  private:
   struct Entry {
@@ -38,6 +40,9 @@ class LikelyNames {
   };
 
   std::map<std::string, Entry> entries_;
+  bool is_pytorch_ = false;
+  bool has_modules_ = false;
+  bool is_compiled_ = false;
 };
 
 }  // namespace collectives::detail

@@ -6,9 +6,12 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace collectives::detail {
+
+inline constexpr std::string_view modules_dialect = "PyTorch modules";
 
 struct MeasuredLayer {
   std::string name;
@@ -19,14 +22,20 @@ struct MeasuredLayer {
   double forward = 0;
   std::optional<double> backward{};
   std::optional<double> output_bytes{};
+  /// It stands for the operators before or after this rank's body layers that are in no head or tail.
+  bool is_remainder = false;
 };
 
 struct RankCosts {
   std::string dialect{};
   std::string path{};
   std::int64_t rank = 0;
+  /// The file holds one rank, and says which.
+  bool has_rank = false;
   /// Known in our own traces, where `position` is the index in the whole model.
   std::optional<std::int64_t> stage{};
+  /// Our own trace shows that it is not the last stage.
+  bool has_next_stage = false;
   /// Positions count this rank's layers, not the model's.
   bool counts_from_zero = false;
   pipeline::TraceClock clock = pipeline::TraceClock::host;
@@ -40,6 +49,9 @@ struct RankCosts {
   /// The sums of those two, in ns.
   double sample_time = 0;
   double outlier_time = 0;
+  /// All the computing in the measured steps, and the part that went to some layer, in ns.
+  double total_time = 0;
+  double layer_time = 0;
   std::int64_t recomputed = 0;
   std::vector<std::string> notes{};
 

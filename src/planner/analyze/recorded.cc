@@ -86,6 +86,8 @@ void RecordedSpans::add(const TraceEvent& event, std::uint16_t process_id, Nanos
   if (event.cat == "transfer" && bytes >= 0 && event.name.ends_with("activations")) {
     note_load(process, trip, {*bytes, transfer_witness});
   }
+  process.sends_activations |= event.cat == "transfer" && event.name == "send activations";
+  process.sends_results |= event.cat == "transfer" && event.name == "send result";
   if (category != "forward" && category != "backward") return;
 
   const std::int64_t index = read_span_argument("layer", event.layer);
@@ -185,6 +187,7 @@ std::vector<RankCosts> RecordedSpans::measure(std::span<const WantedName> wanted
                    .stage = process.stage,
                    .clock = clock.value_or(has_device ? TraceClock::device : TraceClock::host),
                    .recomputed = process.recomputed};
+    rank.has_next_stage = process.sends_activations && !process.sends_results;
     std::optional<double> carried;
     const std::vector<Trip> trips = choose_trips(process, rank, carried);
     std::vector<MeasuredLayer> with_outliers;

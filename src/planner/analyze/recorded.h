@@ -55,6 +55,8 @@ class RecordedSpans {
     std::map<Trip, Load> loads;
     std::int64_t stage_passes = 0;
     std::int64_t recomputed = 0;
+    bool sends_activations = false;
+    bool sends_results = false;
   };
 
   static void note_load(Process& process, Trip trip, Load load);

@@ -77,9 +77,9 @@ StepWindows annotated_steps(const Trace& trace, std::uint16_t process, const Lay
 
 std::int64_t StepWindows::step_of(const NamedSpan& call) const {
   if (measured.empty()) return 0;
-  const auto after = std::ranges::upper_bound(measured, call.start, {}, &Window::start);
-  if (after == measured.begin() || call.start >= std::prev(after)->end) return -1;
-  if (are_marks && call.end() > measured.back().end) return -1;
+  const Nanos time = are_marks ? std::max(call.start, call.end() - 1) : call.start;
+  const auto after = std::ranges::upper_bound(measured, time, {}, &Window::start);
+  if (after == measured.begin() || time >= std::prev(after)->end) return -1;
   return after - measured.begin() - 1;
 }
 

@@ -1,15 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <ranges>
 #include <vector>
 
-#include "planner/analyze/choice.h"
+#include "planner/analyze/calls.h"
 
 namespace collectives::detail {
-
-/// The calls of one process's layers, sorted by their start.
-using LayerCalls = std::ranges::subrange<std::deque<NamedSpan>::iterator>;
 
 struct StepWindows {
   struct Window {
@@ -23,7 +19,7 @@ struct StepWindows {
   /// In order, after the warm-up. Empty if the trace shows no steps.
   std::vector<Window> measured;
   std::int64_t warm_up = 0;
-  /// The steps run from mark to mark, and a call that outlasts the last does not count.
+  /// The steps run from mark to mark. A mark lies inside a layer, so a call is of the step in which it ends.
   bool are_marks = false;
 };
 

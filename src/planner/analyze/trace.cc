@@ -21,6 +21,10 @@ struct EventRole {
   LayerPass pass = LayerPass::forward;
   /// A label, a correlation id or a sequence number.
   std::int64_t id = -1;
+  /// It is one of PyTorch's operators, whatever else it is.
+  bool computes = false;
+
+  bool is_ignored() const { return kind == nothing && !computes; }
 };
 
 /// A "B" or "E" event. A trace of nothing else must fit in memory too.
@@ -83,10 +87,10 @@ class TraceCollector final : public EventSink {
 
     const EventRole role = classify(event, name);
     if (phase == 'B') return add_edge(event, pack(role));
-    if (role.kind == EventRole::nothing) return;
+    if (role.is_ignored()) return;
     const Nanos start = read_event_time("ts", event.ts);
     const Nanos duration = event.dur.empty() ? -1 : read_event_time("dur", event.dur);
-    const ThreadId thread = role.kind == EventRole::device_work ? 0 : thread_of(event);
+    const ThreadId thread = thread_of(event);
     duration < 0 ? add_unclosed(role, thread, start) : add_closed(role, thread, start, duration);
   }
 
@@ -159,7 +163,12 @@ class TraceCollector final : public EventSink {
       if (sequence >= 0) add_moment(trace_.operators, event, sequence);
       // Old profilers file annotations under operators too.
       const bool is_annotation = category == "user_annotation" || name.find("::") == name.npos;
-      if (!is_annotation) return span_if_wanted(name);
+      // A checkpoint would hide which module calls the layer inside it.
+      EventRole role = is_annotation && name != "CheckpointFunction" ? classify_by_name(event, name)
+                                                                     : span_if_wanted(name);
+      const bool communicates = name.find("c10d") != name.npos;
+      role.computes = (sequence >= 0 || !is_annotation) && !communicates && !event.ts.empty();
+      return role;
     }
     return classify_by_name(event, name);
   }
@@ -193,6 +202,7 @@ class TraceCollector final : public EventSink {
 
   void add_closed(const EventRole& role, ThreadId thread, Nanos start, Nanos duration) {
     const NamedSpan span{start, duration, static_cast<LabelId>(role.id), thread, role.pass};
+    if (role.computes) trace_.other_work.push_back({start, duration, no_label, thread});
     switch (role.kind) {
       case EventRole::nothing:
         break;
@@ -210,7 +220,7 @@ class TraceCollector final : public EventSink {
                                 role.kind == EventRole::profiler_step});
         break;
       case EventRole::device_work:
-        trace_.device_work.push_back({role.id, duration});
+        trace_.device_work.push_back({role.id, start, duration, thread});
         break;
       case EventRole::gradient_node:
         trace_.gradient_nodes.push_back({start, span.end(), role.id, thread});
@@ -231,8 +241,8 @@ class TraceCollector final : public EventSink {
   }
 
   std::uint32_t pack(const EventRole& role) {
-    if (role.kind == EventRole::nothing) return SpanEdge::opens_nothing;
-    if (role.kind == EventRole::span && role.id < SpanEdge::first_role) return role.id;
+    if (role.is_ignored()) return SpanEdge::opens_nothing;
+    if (role.kind == EventRole::span && !role.computes && role.id < SpanEdge::first_role) return role.id;
     roles_.push_back(role);
     return SpanEdge::first_role + roles_.size() - 1;
   }

@@ -38,6 +38,8 @@ struct NamedSpan {
   bool starts_run = false;
 
   Nanos end() const { return start + duration; }
+  /// Says what the span lies in, although writers round its two ends.
+  Nanos middle() const { return start + duration / 2; }
 };
 
 struct StepSpan {
@@ -57,7 +59,10 @@ struct Moment {
 
 struct DeviceWork {
   std::int64_t correlation = 0;
+  Nanos start = 0;
   Nanos duration = 0;
+  /// Its process is the device.
+  ThreadId stream = 0;
 };
 
 /// PyTorch's autograd engine at work on the gradient of one operator.
@@ -80,6 +85,11 @@ struct Trace {
   std::vector<TraceProcess> processes;
   std::deque<NamedSpan> spans;
   std::deque<NamedSpan> scoped_operators;
+  /// What computes, and need not be part of a layer: PyTorch's operators, which have no label. Where there
+  /// are none, keep_layer_calls() puts the spans here that are not layers.
+  std::deque<NamedSpan> other_work;
+  /// The outermost calls of modules that are not layers, such as the model. keep_layer_calls() finds them.
+  std::deque<NamedSpan> outer_modules;
   std::deque<StepSpan> steps;
   /// Operators with "MatMul-op" in their name, by its hash.
   std::deque<Moment> marks;

@@ -118,6 +118,14 @@ class TraceReader final : EventSink {
         if (std::exchange(has_list, true)) input_.fail(0, "this is a second \"traceEvents\"");
         if (!take('[')) fail_expecting("a list of events");
         read_events();
+      } else if (key == "collectivesTraceVersion") {
+        const std::size_t digits = scan_value(true);
+        const std::string_view version(input_.window().data(), digits);
+        if (version != "1" && version != "1.0") {
+          input_.fail(
+              0, fmt::format("{} is {}, but this program reads only 1", key, quote(version.substr(0, 40))));
+        }
+        input_.consume(digits);
       } else if (peek() == '{' && key == "distributedInfo") {
         in_header_ = true;
         read_one();

@@ -69,16 +69,17 @@ TEST(ScopeLayerTrace, TakesTheDevicesMarksInAnyOrderOfEvents) {
   }
 }
 
-TEST(ScopeLayerTrace, NamesALayerThatTheMarksCut) {
+TEST(ScopeLayerTrace, MeasuresTheLayerThatHoldsTheMarks) {
   TestTrace trace = marked_trace(4);
   for (int step = 0; step < 4; ++step) {
     add_scope(trace, 0, "Default", step * 1000 - 50, 500);
     add_scope(trace, 1, "0-X", step * 1000 - 50, 100);
     add_scope(trace, 1, "1-X", step * 1000 + 50, 100);
   }
-  const auto analysis = analyze_texts({trace.text()});
-  expect_costs(analysis, "body X 100");
-  expect_note(analysis, R"("0-X" has no whole forward pass)");
+  expect_costs(analyze_texts({trace.text()}), "body X 100 100");
+  expect_costs(analyze_texts({trace.text()}, {.micro_batches = 1}), "body X 100 100");
+  add_scope(trace, 1, "2-X", 200, 100);
+  expect_note(analyze_texts({trace.text()}), R"("2-X" has no whole forward pass)");
 }
 
 TEST(ScopeLayerTrace, CountsOnlyWholeOutermostForwardSpans) {
@@ -110,7 +111,7 @@ TEST(ScopeLayerTrace, AveragesRanksOfOneStageAndJoinsTheOthers) {
     trace.events.back() = R"({"ph":"M","name":"Scope Layer","pid":5})";
     add_scope(trace, 0, "Default", 0, 900);
     add_scope(trace, 1, layer, 0, time);
-    return trace.text();
+    return "[" + trace.list() + "]";
   };
   expect_costs(analyze_texts({rank("1-X", 500), rank("0-X", 100), rank("0-X", 200)}, {.layers = {"X"}}),
                "body X 150 500");
@@ -138,6 +139,8 @@ TEST(ScopePathTrace, SumsOperatorsByScope) {
     add("", "optimizer-Adam/norm-Norm/Mul-op10", 30);
   }
   expect_costs(analyze_texts({trace.text()}), "head Embedding 4; body Cell 22/44 40/48; tail Norm 8");
+  // The optimizer and the recomputed operator, 68 of 234 microseconds.
+  EXPECT_EQ(analyze_texts({trace.text()}).left_out, 0.291);
   expect_costs(analyze_texts({trace.text()}, {.micro_batches = 2}),
                "head Embedding 2; body Cell 11/22 20/24; tail Norm 4");
 }

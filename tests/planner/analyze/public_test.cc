@@ -49,11 +49,12 @@ TEST_F(PublicTrace, MindSpore) {
 }
 
 TEST_F(PublicTrace, WithoutLayers) {
-  for (const char* file :
-       {"hta_annotated_rank0.json.gz", "hta_cpu_only_gloo.json.gz", "speedscope_no_closing_bracket.json"}) {
+  expect_within(refusal_of({folder_ + "hta_cpu_only_gloo.json.gz"}), "record again under");
+  for (const char* file : {"hta_annotated_rank0.json.gz", "speedscope_no_closing_bracket.json"}) {
     expect_within(refusal_of({folder_ + file}), "name the layers with --layers\nLikely names:");
   }
-  EXPECT_EQ(body("hta_annotated_rank0.json.gz", {.layers = {"## forward ##"}}), "1 ## forward ## 94374.5");
+  // Its kernels add up to 94374.5, but overlap on several streams.
+  EXPECT_EQ(body("hta_annotated_rank0.json.gz", {.layers = {"## forward ##"}}), "1 ## forward ## 93104.5");
   EXPECT_EQ(body("speedscope_no_closing_bracket.json", {.layers = {"beta"}}), "1 beta 12.0");
 }
 

@@ -199,32 +199,54 @@ TEST(PyTorchTrace, JoinsDeviceTimeByCorrelationOnTheSameThread) {
   expect_costs(analyze_texts({trace.text()}, {.clock = TraceClock::host}), "body Block 100 100");
 }
 
+TEST(PyTorchTrace, CountsWorkThatOverlapsOnTwoStreamsOnce) {
+  TestTrace trace;
+  trace.module("Block_0", 0, 100);
+  trace.launch(10, 100);
+  trace.add("cudaLaunchKernel", 20, 1, "cuda_runtime", R"("correlation":99)");
+  trace.module("Block_1", 100, 100);
+  trace.launch(110, 100);
+  trace.tid = 20;
+  trace.add("ncclDevKernel_AllGather", 50'000, 230, "kernel", R"("correlation":99)");
+  expect_costs(analyze_texts({trace.text()}), "body Block 130 100");
+}
+
+TEST(PyTorchTrace, SaysHowToRecordModulesAndOffersNoOptimizerAsALayer) {
+  TestTrace trace;
+  trace.add("DistributedDataParallel.forward", 0, 100, "user_annotation");
+  trace.op("aten::mm", 10, 50, 1);
+  trace.add("Optimizer.step#AdamW.step", 200, 100, "user_annotation");
+  const Scratch folder;
+  folder.write("trace.json", trace.text());
+  for (const auto& layers : {std::vector<std::string>{}, {"Block"}}) {
+    const std::string refusal = refusal_of({folder.path()}, {.layers = layers});
+    expect_within(refusal, "record again under torch.profiler.profile(with_stack=True)");
+    EXPECT_EQ(refusal.find("Likely names"), std::string::npos) << refusal;
+  }
+  trace.module("OptimizedModule_0", 1, 90);
+  trace.add("Torch-Compiled Region: 0/0", 2, 80, "cpu_op");
+  expect_refusal(trace.text(), "record again without torch.compile");
+}
+
 TEST(PyTorchTrace, FindsBackwardTimesAndLeavesRecomputationOut) {
   TestTrace trace;
-  const auto op = [&](const std::string& name, int start, int duration, int sequence) {
-    trace.add(name, start, duration, "cpu_op", fmt::format(R"("Sequence number":{})", sequence));
-  };
-  const auto node = [&](int start, int duration, int sequence) {
-    op("autograd::engine::evaluate_function: MmBackward0", start, duration, sequence);
-    op("MmBackward0", start + 1, duration - 2, sequence);
-  };
   // Layer 0 is under a reentrant checkpoint, layer 1 under the other kind, and layer 2 under none.
-  op("CheckpointFunction", 0, 100, 1);
+  trace.op("CheckpointFunction", 0, 100, 1);
   trace.module("Block_0", 1, 90);
   trace.module("Block_1", 100, 100);
-  op("aten::mm", 110, 10, 2);
-  op("aten::view", 190, 1, 3);
+  trace.op("aten::mm", 110, 10, 2);
+  trace.op("aten::view", 190, 1, 3);
   trace.module("Block_2", 200, 100);
-  op("aten::mm", 210, 10, 3);
+  trace.op("aten::mm", 210, 10, 3);
   trace.tid = 2;
-  node(1000, 200, 3);
+  trace.node(1000, 200, 3);
   trace.add("autograd::engine::evaluate_function: torch::autograd::AccumulateGrad", 1200, 5, "cpu_op");
-  node(1300, 330, 2);
+  trace.node(1300, 330, 2);
   trace.module("Block_1", 1310, 110);
-  node(2000, 500, 1);
+  trace.node(2000, 500, 1);
   trace.module("Block_0", 2010, 120);
-  op("aten::mm", 2020, 10, 2);
-  node(2200, 240, 2);
+  trace.op("aten::mm", 2020, 10, 2);
+  trace.node(2200, 240, 2);
   const auto analysis = analyze_texts({trace.text()});
   expect_costs(analysis, "body Block 90/240 100/220 100/205");
   expect_note(analysis, "Left 2 recomputed");
@@ -289,7 +311,7 @@ TEST(PyTorchTrace, FindsModulesBeforeAndAfterAnnotatedLayers) {
                "head Embedding 10; body layer 101 301; tail Norm 7; tail Linear 250");
 }
 
-TEST(PyTorchTrace, SaysWhenPartOfTheTailRunsBetweenLayers) {
+TEST(PyTorchTrace, CountsAModuleBetweenLayersInTheOneBefore) {
   TestTrace trace;
   for (const int start : {0, 1000}) {
     trace.module("Block_0", start, 100);
@@ -297,9 +319,9 @@ TEST(PyTorchTrace, SaysWhenPartOfTheTailRunsBetweenLayers) {
     trace.module("Block_1", start + 200, 100);
     trace.module("Linear_8", start + 300, 50);
   }
-  const std::string notes = fmt::format("{}", fmt::join(analyze_texts({trace.text()}).notes, "\n"));
-  expect_within(notes, R"("Linear_7" runs between layers)");
-  EXPECT_EQ(notes.find(R"("Linear_8" runs between)"), std::string::npos);
+  const auto analysis = analyze_texts({trace.text()});
+  expect_costs(analysis, "body Block 105 100; tail Linear 50");
+  expect_note(analysis, R"("Linear" runs between layers)");
   expect_costs(analyze_texts({trace.text()}, {.layers = {"Block", "Linear_7"}}),
                "body Block 100; body Linear_7 5; body Block 100; tail Linear 50");
 }
@@ -319,6 +341,22 @@ TEST(PyTorchTrace, TakesRanksWithOneTailForReplicasWhateverElseTheyRun) {
   }
 }
 
+TEST(PyTorchTrace, AveragesFilesOfOneRankOnlyIfTheyAgree) {
+  for (const bool names_rank : {true, false}) {
+    const auto run = [&](double time, int layers = 2) {
+      TestTrace trace;
+      for (int layer = 0; layer < layers; ++layer)
+        trace.module(fmt::format("Block_{}", layer), 1000 * layer, time);
+      return names_rank ? trace.text() : "[" + trace.list() + "]";
+    };
+    const auto analysis = analyze_texts({run(100), run(110)});
+    expect_costs(analysis, "body Block 105 105");
+    expect_note(analysis, "They agree, and are averaged");
+    expect_within(refusal_of_texts({run(100), run(200)}), "take 0.2 ms in one and 0.4 ms in the other");
+    expect_within(refusal_of_texts({run(100), run(100, 3)}), "they hold different layers");
+  }
+}
+
 TEST(PyTorchTrace, AveragesReplicasAndJoinsStages) {
   const auto rank = [](int number, const char* end, double time) {
     TestTrace trace;
@@ -334,6 +372,16 @@ TEST(PyTorchTrace, AveragesReplicasAndJoinsStages) {
                      rank(1, "Embedding_0", 110), rank(2, "", 200), rank(3, "", 200)});
   expect_costs(analysis, "head Embedding 10; body Block 100 101 200 201 300 301; tail Linear 50");
   expect_note(analysis, "3 pipeline stages");
+
+  for (const std::vector<std::string>& texts :
+       {std::vector{rank(0, "Embedding_0", 100), rank(2, "Linear_8", 100), rank(3, "Linear_8", 100)},
+        {rank(0, "Embedding_0", 100), rank(1, "Embedding_0", 100), rank(2, "", 100),
+         rank(4, "Linear_8", 100)}}) {
+    expect_within(refusal_of_texts(texts), "give the same number of ranks for every stage");
+  }
+  expect_costs(analyze_texts({rank(0, "Embedding_0", 90), rank(0, "Embedding_0", 110), rank(1, "", 200),
+                              rank(2, "Linear_8", 300)}),
+               "head Embedding 10; body Block 100 101 200 201 300 301; tail Linear 50");
 
   TestTrace embeddings;
   embeddings.module("Lookup_0", 0, 10);

@@ -46,6 +46,7 @@ TEST(PipelineTrace, MeasuresTheMostCommonSizeAndItsBytes) {
       "6 2 64");
   EXPECT_TRUE(analysis.costs.stage_speeds.empty());
   expect_note(analyze_texts({generation(1, 0, 3).trace.text()}), "3 of them are in no trace");
+  expect_note(analyze_texts({generation(0, 0, 3).trace.text()}), "Stage 0 sends to a later stage");
   expect_refusal(generation(0, 0, 3).trace.text(), "Likely names:\n  \"my body\"", {.layers = {"body"}});
 }
 
@@ -120,6 +121,22 @@ TEST(PipelineTrace, CountsARankOnceAndSaysWhenAFolderHoldsSeveralRuns) {
   folder.write("1.json", second);
   const auto named_twice = pipeline::analyze_traces({folder.path(), folder.path() + "/./1.json"});
   EXPECT_TRUE(named_twice.ranks == 2 && named_twice.notes.empty());
+}
+
+TEST(PipelineTrace, RefusesRunsOfAnotherBatchSizeOrModel) {
+  const std::string first = generation(0, 0, 3).trace.text(0);
+  expect_within(refusal_of_texts({first, generation(0, 3, 3).trace.text(0)}),
+                "1.json are both of rank 0, but a layer puts out 64 bytes in one and 6144 in the other");
+  StageTrace deeper{1};
+  deeper.add("forward", "my body", 10, R"("layer":5,"kind":"body")");
+  expect_within(refusal_of_texts({first, generation(1, 0, 3).trace.text(1), deeper.trace.text(1)}),
+                R"(layer 5 is "my tail" on one rank and "my body" on another)");
+}
+
+TEST(PipelineTrace, RefusesALaterVersionOfTheFormat) {
+  const std::string rest = generation(0, 0, 3).trace.text().substr(1);
+  expect_within(summary(analyze_texts({R"({"collectivesTraceVersion":1,)" + rest})), "body my body 10 10");
+  expect_refusal(R"({"collectivesTraceVersion":2,)" + rest, "reads only 1");
 }
 
 TEST(PipelineTrace, TakesSizesFromALayersOwnSpans) {

@@ -23,6 +23,16 @@ struct TestTrace {
   void module(std::string_view name, double start, double duration) {
     add(fmt::format("nn.Module: {}", name), start, duration, "python_function");
   }
+  /// A negative `sequence` is left out.
+  void op(std::string_view name, double start, double duration, int sequence = -1) {
+    add(name, start, duration, "cpu_op",
+        sequence < 0 ? "" : fmt::format(R"("Sequence number":{})", sequence));
+  }
+  /// Autograd at work on the gradient of the operator with that sequence number.
+  void node(double start, double duration, int sequence) {
+    op("autograd::engine::evaluate_function: MmBackward0", start, duration, sequence);
+    op("MmBackward0", start + 1, duration - 2, sequence);
+  }
   /// A launch on the current thread, and its kernel much later.
   void launch(double start, double kernel_time) {
     const std::string id = fmt::format(R"("correlation":{})", events.size());
@@ -79,15 +89,24 @@ inline void expect_note(const pipeline::Analysis& analysis, const std::string& p
   expect_within(fmt::format("{}", fmt::join(analysis.notes, "\n")), part);
 }
 
-/// The message with which the files are refused.
-inline std::string refusal_of(const std::vector<std::string>& paths,
-                              const pipeline::AnalysisOptions& options = {}) {
+/// The message with which `analyze` refuses its files.
+template <class Analyze>
+std::string refusal_by(const Analyze& analyze) {
   try {
-    return "accepted: " + summary(pipeline::analyze_traces(paths, options));
+    return "accepted: " + summary(analyze());
   } catch (const Error& error) {
     EXPECT_TRUE(error.code() == ErrorCode::invalid_argument);
     return error.what();
   }
+}
+
+inline std::string refusal_of(const std::vector<std::string>& paths,
+                              const pipeline::AnalysisOptions& options = {}) {
+  return refusal_by([&] { return pipeline::analyze_traces(paths, options); });
+}
+
+inline std::string refusal_of_texts(const std::vector<std::string>& texts) {
+  return refusal_by([&] { return analyze_texts(texts); });
 }
 
 inline void expect_refusal(const std::string& text, const std::string& part,
