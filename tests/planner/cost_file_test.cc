@@ -1,3 +1,4 @@
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include "planner/slow_planner.h"
@@ -70,8 +71,8 @@ TEST(LayerCostFiles, RefuseAMisspeltKey) {
                                    {"memory_activation ", "memory_activation"},
                                    {"memory_recomptue", "memory_recompute"},
                                    {"output-bytes", "output_bytes"}}) {
-    EXPECT_PRED2(contains, why_unreadable(file_with(R"("time": 1, ")" + key + "\": 1")),
-                 R"(layer "Block" has the unknown key ")" + key + R"("; did you mean ")" + meant + "\"?");
+    EXPECT_PRED2(contains, why_unreadable(file_with(fmt::format(R"("time": 1, "{}": 1)", key))),
+                 fmt::format(R"(layer "Block" has the unknown key "{}"; did you mean "{}"?)", key, meant));
   }
   EXPECT_PRED2(contains, why_unreadable(file_with(R"("tiem": 1)")), R"("tiem"; did you mean "time"?)");
   EXPECT_PRED2(contains, why_unreadable(R"({"stage_speed": [1]})"), R"(did you mean "stage_speeds"?)");
