@@ -44,6 +44,8 @@ class Backend {
   virtual void exchange(std::span<const Transfer> transfers, Stream stream, Watch& watch) = 0;
   /// Starts a transfer and does not wait for it. The backend outlives the result.
   virtual std::shared_ptr<Completion> post(const Transfer& transfer, Stream stream, Watch& watch) = 0;
+  /// Whether post() can take this transfer while another thread is in a call.
+  virtual bool can_post_beside_a_call(const Transfer& /*transfer*/) const noexcept { return false; }
   /// The end of the last run() or exchange(), if that is still on its stream.
   virtual std::shared_ptr<Completion> follow_last_call(const Watch& /*watch*/) { return nullptr; }
   /// Waits for the calls that were ordered on streams, and for all that is on `stream`.

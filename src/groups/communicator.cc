@@ -145,9 +145,7 @@ SharedMemory Communicator::allocate_shared(std::size_t bytes, const CallOptions&
 }
 
 Work Communicator::async(std::function<void()> calls) {
-  cpu_->refuse_if_forked();
-  if (Group* other = Access::other_group(*this, *cpu_)) other->throw_untold_error();
-  return Work(cpu_->submit(std::move(calls), cpu_ != cuda_));
+  return Work(cpu_->submit(std::move(calls), cpu_ != cuda_ ? cuda_ : nullptr));
 }
 
 void Communicator::synchronize(const CallOptions& options) {

@@ -43,27 +43,9 @@ Group::Group(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::vector<
       team_(std::move(plane), id, (is_device_group ? "device group " : "group ") + quote(settings_.name),
             std::move(world_ranks)) {}
 
-void Group::Turn::refuse(OpKind kind, std::string_view why) {
-  if (is_collective(kind)) ++group_.refused_outside_;
-  throw_invalid("invalid argument in {}, {}: {}", group_.team_.label(), to_string(kind), why);
-}
-
-void Group::Turn::settle_earlier_calls(OpKind kind, Group* other) {
-  if (group_.refused_outside_.load(std::memory_order_relaxed) != 0)
-    group_.sequence_ += group_.refused_outside_.exchange(0);
-  try {
-    group_.throw_untold_error();
-    if (other != nullptr) other->throw_untold_error();
-  } catch (...) {
-    if (is_collective(kind)) group_.take_number();
-    release();
-    throw;
-  }
-}
-
 void Group::throw_untold_error() {
   if (const std::exception_ptr error = untaken_errors_.any() ? untaken_errors_.take() : nullptr) {
-    if (!Worker::in_task()) untaken_errors_.note_taken(error);
+    untaken_errors_.note_taken(error);
     std::rethrow_exception(error);
   }
   if (team_.failure_hidden && !team_.failure_reported) throw_team_error({.kind = OpKind::synchronize});
@@ -88,7 +70,9 @@ void Group::run(Op&& op, const CallOptions& options, Group* other) {
     refuse({.sequence = sequence, .kind = op.kind}, error);
   }
   call.sequence = sequence;
-  if (other != nullptr) placement_->note_collective(call, is_device_group_, other->sequence());
+  // A device group's own tasks run beside the coordinator's calls, in any order.
+  if (other != nullptr && !(is_device_group_ ? *this : *other).worker_.has_tasks())
+    placement_->note_collective(call, is_device_group_, other->sequence());
   perform(call, timeout, [&](Watch& watch) {
     backend->run(op, options.stream, watch);
     extend_task(watch);
@@ -146,25 +130,54 @@ void Group::exchange(std::span<const Transfer> transfers, const CallOptions& opt
 }
 
 std::shared_ptr<Operation> Group::post(const Transfer& transfer, const CallOptions& options, Group* other) {
+  if (calling_back != this) {
+    const Turn turn(*this, transfer.is_send() ? OpKind::send : OpKind::recv, options, other);
+    return start_transfer(transfer, options, other, true);
+  }
+  refuse_if_forked();
+  const Turn turn(*this, std::try_to_lock);
+  return start_transfer(transfer, options, other, turn.taken());
+}
+
+std::shared_ptr<Operation> Group::start_transfer(const Transfer& transfer, const CallOptions& options,
+                                                 Group* other, bool has_turn) {
   const Signature call = signature_of(transfer);
-  const Turn turn(*this, call.kind, options, other, false);
   auto operation = std::make_shared<Operation>();
   operation->group = shared_from_this();
+  // NCCL waits for the peer before it first connects.
+  const bool may_wait = other != nullptr && backend->name() == "nccl";
   const auto note = [&](const Placement::Call& placed) {
-    if (other == nullptr) return;
-    operation->placed = placed;
-    placement_->note_waiting(placed);  // NCCL waits for the peer before it first connects
+    if (other != nullptr) operation->placed = placed;
+    if (may_wait) placement_->note_waiting(placed);
   };
-  perform(call, admit(call, {&transfer, 1}, options), [&](Watch& watch) {
+  const auto start = [&](Watch& watch) {
     count_transfers({&transfer, 1}, note,
                     [&] { operation->completion = backend->post(transfer, options.stream, watch); });
-  });
-  if (operation->placed) placement_->stop_waiting(call);
+  };
+  if (has_turn) {
+    perform(call, admit(call, {&transfer, 1}, options), start);
+    if (may_wait) placement_->stop_waiting(call);
+    return operation;
+  }
+  // Only a Turn may write to the recorder, so this goes unrecorded.
+  if (team_.failed()) throw team_.error(call);
+  if (!backend->can_post_beside_a_call(transfer)) {
+    throw refusal(call,
+                  std::invalid_argument("a callback can start a transfer on a GPU only while no other thread "
+                                        "is in a call; give it to async()"));
+  }
+  Watch watch(team_, call, check_transfers({&transfer, 1}, options));
+  start(watch);
   return operation;
 }
 
-std::shared_ptr<Operation> Group::submit(std::function<void()> calls, bool from_coordinator) {
-  throw_untold_error();
+std::shared_ptr<Operation> Group::submit(std::function<void()> calls, std::shared_ptr<Group> device_group) {
+  refuse_if_forked();
+  Turn::refuse_if_contended(*this);
+  if (calling_back == nullptr) {
+    throw_untold_error();
+    if (device_group) device_group->throw_untold_error();
+  }
   if (team_.failed()) throw_team_error({.kind = OpKind::async});
   // Not through refuse(), since only a Turn may write to the recorder.
   if (!calls) throw refusal({.kind = OpKind::async}, std::invalid_argument("the function is empty"));
@@ -172,7 +185,8 @@ std::shared_ptr<Operation> Group::submit(std::function<void()> calls, bool from_
   if (settings_.device.is_cuda()) calls = on_current_device(std::move(calls));
   auto operation = std::make_shared<Operation>();
   operation->group = shared_from_this();
-  operation->completion = worker_.submit(std::move(calls), from_coordinator);
+  operation->completion = worker_.submit(std::move(calls), device_group != nullptr);
+  operation->device_group = std::move(device_group);
   return operation;
 }
 
@@ -196,6 +210,8 @@ void Group::refuse_if_forked() const {
 
 void Group::wait_for_worker(const CallOptions& options) {
   refuse_if_forked();
+  // A callback has queued a task in the middle of this thread's Turn, and the task waits for that to end.
+  if (Turn::is_held_here(*this)) return;
   // A bad timeout is refused later, in its turn.
   const Milliseconds timeout = options.timeout > Milliseconds(0) ? *options.timeout : settings_.timeout;
   // A call on this group is about to end by itself, and may yet finish.
@@ -220,17 +236,21 @@ Milliseconds Group::timeout_of(const CallOptions& options) const {
   return *options.timeout;
 }
 
+Milliseconds Group::check_transfers(std::span<const Transfer> transfers, const CallOptions& options) const {
+  validate_together(transfers, team_.size());
+  for (const Transfer& transfer : transfers) {
+    if (transfer.buffer().device().is_cuda()) check_placement(transfer.buffer());
+    if (is_device_group_ && transfer.tag() != 0) {
+      throw_invalid("the tag is {}, but a device group takes only tag 0", transfer.tag());
+    }
+  }
+  return timeout_of(options);
+}
+
 Milliseconds Group::admit(const Signature& call, std::span<const Transfer> transfers,
                           const CallOptions& options) {
   try {
-    validate_together(transfers, team_.size());
-    for (const Transfer& transfer : transfers) {
-      if (transfer.buffer().device().is_cuda()) check_placement(transfer.buffer());
-      if (is_device_group_ && transfer.tag() != 0) {
-        throw_invalid("the tag is {}, but a device group takes only tag 0", transfer.tag());
-      }
-    }
-    return timeout_of(options);
+    return check_transfers(transfers, options);
   } catch (const Error& error) {
     refuse(call, error);
   }

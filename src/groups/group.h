@@ -15,22 +15,7 @@ namespace collectives::detail {
 
 inline constexpr Signature forming{.kind = OpKind::form_group};
 
-class Group;
 struct Operation;
-
-/// The group whose Work's callback this thread is running, if any. The variable's address names the thread.
-inline constinit thread_local const Group* calling_back = nullptr;
-
-class InCallback {
- public:
-  explicit InCallback(const Group* group) noexcept : outer_(std::exchange(calling_back, group)) {}
-  InCallback(const InCallback&) = delete;
-  InCallback& operator=(const InCallback&) = delete;
-  ~InCallback() { calling_back = outer_; }
-
- private:
-  const Group* outer_;
-};
 
 /// The state behind a ProcessGroup, and the one path that every call takes: it is validated, numbered,
 /// recorded and handed to the backend, and whatever goes wrong becomes the group's error.
@@ -59,7 +44,8 @@ class Group : public std::enable_shared_from_this<Group> {
   std::shared_ptr<Operation> post(const Transfer& transfer, const CallOptions& options, Group* other);
   /// Needs a Turn.
   std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, const CallOptions& options);
-  std::shared_ptr<Operation> submit(std::function<void()> calls, bool from_coordinator);
+  /// A coordinator passes its device group, which the function may use too.
+  std::shared_ptr<Operation> submit(std::function<void()> calls, std::shared_ptr<Group> device_group);
   void synchronize(std::optional<Stream> stream, const CallOptions& options);
   /// Throws an error that the application has yet to be told of, if there is one.
   void throw_untold_error();
@@ -96,6 +82,9 @@ class Group : public std::enable_shared_from_this<Group> {
 
   friend struct GroupPair;
 
+  bool is_worker_thread() const noexcept {
+    return worker_.is_this_thread() || (cpu_sibling_ && cpu_sibling_->worker_.is_this_thread());
+  }
   std::uint64_t take_number() noexcept {
     sequence_.store(sequence() + 1, std::memory_order_relaxed);
     return sequence();
@@ -108,12 +97,15 @@ class Group : public std::enable_shared_from_this<Group> {
   /// Runs `body` with the transfers known to the Placement, and passes what that makes of each to `note`.
   template <class Note, class Body>
   void count_transfers(std::span<const Transfer> transfers, const Note& note, const Body& body);
+  std::shared_ptr<Operation> start_transfer(const Transfer& transfer, const CallOptions& options,
+                                            Group* other, bool has_turn);
   [[noreturn]] void throw_team_error(const Signature& call);
   void wait_for_worker(const CallOptions& options);
   void catch_up_with_coordinator(const CallOptions& options);
   void check_placement(const ConstBuffer& buffer) const;
   Milliseconds timeout_of(const CallOptions& options) const;
-  /// Returns the timeout.
+  /// These return the timeout.
+  Milliseconds check_transfers(std::span<const Transfer> transfers, const CallOptions& options) const;
   Milliseconds admit(const Signature& call, std::span<const Transfer> transfers, const CallOptions& options);
   Error refusal(const Signature& call, const std::exception& error) const;
   [[noreturn]] void throw_failure(const std::exception& error, const Signature& call, std::uint64_t entry,
@@ -124,7 +116,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool is_device_group_;
   std::shared_ptr<Group> cpu_sibling_;  // of a device group; its worker runs the coordinator's tasks
   /// Names the thread whose Turn it is.
-  std::atomic<const void*> caller_{nullptr};
+  std::atomic<std::uintptr_t> caller_{0};
   /// Written only during a Turn. Collectives that were refused outside one are added at the next.
   std::atomic<std::uint64_t> sequence_{0};
   std::atomic<std::uint64_t> refused_outside_{0};
@@ -151,35 +143,49 @@ class Group : public std::enable_shared_from_this<Group> {
 /// A thread's use of a group, for one call or for a task of several. It waits for what async() has queued,
 /// and then refuses to start if another thread is in the group or an earlier error has yet to be thrown. A
 /// collective that it refuses uses up its number, like any other.
+///
+/// The application does not choose when the worker or a callback runs, so a clash with those is waited out.
 class Group::Turn {
  public:
-  /// A call that cannot wait, as isend cannot, may come from a callback.
-  Turn(Group& group, OpKind kind, const CallOptions& options = {}, Group* other = nullptr,
-       bool may_wait = true)
-      : group_(group) {
-    if (calling_back == &group && may_wait) [[unlikely]] {
+  Turn(Group& group, OpKind kind, const CallOptions& options = {}, Group* other = nullptr) : group_(group) {
+    if (calling_back == &group) [[unlikely]] {
       refuse(kind, "it could wait, so a completion callback of the group cannot make it");
     }
     group.catch_up(options);
-    const void* holder = nullptr;
-    is_outermost_ = group.caller_.compare_exchange_strong(holder, &calling_back, std::memory_order_acquire,
-                                                          std::memory_order_relaxed);
-    if (!is_outermost_) [[unlikely]] {
-      if (holder != &calling_back)
-        refuse(kind, "another thread is in a call, and a group takes one at a time");
-    } else if (other != nullptr || group.untaken_errors_.any() ||
-               group.refused_outside_.load(std::memory_order_relaxed) != 0) [[unlikely]] {
+    if (!try_take(group.is_worker_thread())) [[unlikely]] {
+      contend(kind);
+    }
+    if (is_outermost_ && (other != nullptr || group.untaken_errors_.any() ||
+                          group.refused_outside_.load(std::memory_order_relaxed) != 0)) [[unlikely]] {
       settle_earlier_calls(kind, other);
     }
   }
+  /// For a callback, which cannot wait for another thread's call. See taken().
+  Turn(Group& group, std::try_to_lock_t /*tag*/) noexcept : group_(group) { try_take(true); }
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
   ~Turn() { release(); }
 
- private:
-  void release() noexcept {
-    if (is_outermost_) group_.caller_.store(nullptr, std::memory_order_release);
+  bool taken() const noexcept { return is_held_here(group_); }
+  static bool is_held_here(const Group& group) noexcept {
+    return (group.caller_ & ~by_library) == this_thread();
   }
+  /// Refuses an async() that races with another thread's call.
+  static void refuse_if_contended(Group& group);
+
+ private:
+  static constexpr std::uintptr_t by_library = 1;
+
+  static std::uintptr_t this_thread() noexcept { return reinterpret_cast<std::uintptr_t>(&calling_back); }
+  bool try_take(bool is_library) noexcept {
+    std::uintptr_t nobody = 0;
+    return is_outermost_ = group_.caller_.compare_exchange_strong(
+               nobody, this_thread() | (is_library ? by_library : 0), std::memory_order_acquire);
+  }
+  void release() noexcept {
+    if (is_outermost_) group_.caller_.store(0, std::memory_order_release);
+  }
+  void contend(OpKind kind);
   [[noreturn]] void refuse(OpKind kind, std::string_view why);
   void settle_earlier_calls(OpKind kind, Group* other);
 

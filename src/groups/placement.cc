@@ -49,6 +49,8 @@ Placement::Call Placement::count_transfer(const Signature& transfer, bool on_dev
   Counts& counts = transfer.kind == OpKind::send ? peer.sends : peer.receives;
   const Call call{transfer, on_device ? 1U : 0U, counts};
   ++counts[call.on_device];
+  // What the peer has been told of the receives is out of date.
+  if (transfer.kind == OpKind::recv && peer.receive) peer.receive->ticks = 0;
   return call;
 }
 
@@ -62,13 +64,17 @@ void Placement::forget_transfer(const Signature& transfer, bool on_device) {
 void Placement::stop_waiting(const Signature& transfer) {
   const std::lock_guard lock(mutex_);
   Peer& peer = peers_[transfer.detail];
-  (transfer.kind == OpKind::send ? peer.send : peer.receive).reset();
+  transfer.kind == OpKind::send ? peer.send.reset() : peer.receive.reset();
 }
 
 void Placement::note_waiting(const Call& transfer) {
   const std::lock_guard lock(mutex_);
   Peer& peer = peers_[transfer.signature.detail];
-  (transfer.signature.kind == OpKind::send ? peer.send : peer.receive) = {transfer};
+  if (transfer.signature.kind == OpKind::send) {
+    peer.send = transfer;
+  } else {
+    peer.receive = {transfer};
+  }
 }
 
 void Placement::tick() {
@@ -89,7 +95,6 @@ void Placement::tick() {
   if (grows_old(collective_)) device_.send(judge, placement_topic, encode(collective_->call));
   std::optional<Failure> failure = compare_collectives();
   for (auto& [rank, peer] : peers_) {
-    grows_old(peer.send);
     if (grows_old(peer.receive)) {
       // The receives that have been posted since count too.
       Call told = peer.receive->call;
@@ -125,8 +130,8 @@ std::optional<Failure> Placement::compare_collectives() {
 // A send and a receive of one type and count, each waited for, and each without its other end in its own
 // group.
 std::optional<Failure> Placement::compare_transfers(int rank, const Peer& peer) const {
-  if (!peer.send || peer.send->ticks < ticks_until_old || !peer.their_receive) return std::nullopt;
-  const Call& send = peer.send->call;
+  if (!peer.send || !peer.their_receive) return std::nullopt;
+  const Call& send = *peer.send;
   const Call& receive = *peer.their_receive;
   if (send.on_device == receive.on_device || send.signature.type != receive.signature.type ||
       send.signature.count != receive.signature.count ||
@@ -134,6 +139,12 @@ std::optional<Failure> Placement::compare_transfers(int rank, const Peer& peer) 
       peer.sends[receive.on_device] > receive.earlier[receive.on_device]) {
     return std::nullopt;
   }
+  // Until this rank is stuck too, it may yet make the send that the other waits for.
+  const auto is_stuck = [&](Team* team) {
+    return team->status().has_waited_for(cpu_.world_ranks()[rank],
+                                         ticks_until_old * ControlPlane::tick_period);
+  };
+  if (!is_stuck(&cpu_) && !is_stuck(&device_)) return std::nullopt;
   Opinions opinions = cpu_.opinions();
   opinions.add(cpu_.rank(), describe_placed(send));
   opinions.add(rank, describe_placed(receive));

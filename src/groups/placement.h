@@ -47,7 +47,7 @@ class Placement {
   struct Peer {
     Counts sends{};
     Counts receives{};
-    std::optional<Aging> send;
+    std::optional<Call> send;
     std::optional<Aging> receive;
     /// The last that the peer has told of.
     std::optional<Call> their_collective;

@@ -1,6 +1,7 @@
 #include "groups/untaken_errors.h"
 
 #include "core/errors.h"
+#include "groups/worker.h"
 
 namespace collectives::detail {
 
@@ -22,7 +23,8 @@ std::exception_ptr UntakenErrors::take() noexcept {
 }
 
 void UntakenErrors::note_taken(const std::exception_ptr& error) noexcept {
-  if (is_the_teams(error)) team_.failure_reported = true;
+  // From a task the error has yet to get through its Work.
+  if (!Worker::in_task() && is_the_teams(error)) team_.failure_reported = true;
 }
 
 bool UntakenErrors::is_the_teams(const std::exception_ptr& error) const {

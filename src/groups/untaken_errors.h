@@ -24,9 +24,9 @@ class UntakenErrors {
   std::exception_ptr take() noexcept;
   /// The application has had `error`. A team's failure ends many operations, and need be told only once.
   void note_taken(const std::exception_ptr& error) noexcept;
+  bool is_the_teams(const std::exception_ptr& error) const;
 
  private:
-  bool is_the_teams(const std::exception_ptr& error) const;
   void log(const std::exception_ptr& error) const noexcept;
 
   Team& team_;

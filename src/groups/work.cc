@@ -23,11 +23,17 @@ void await_end(Operation& operation) {
   await_end(operation, deadline_after(no_timeout));
 }
 
+UntakenErrors& errors_like(const std::exception_ptr& error, const Operation& operation) {
+  const bool is_devices =
+      operation.device_group && operation.device_group->untaken_errors().is_the_teams(error);
+  return (is_devices ? operation.device_group : operation.group)->untaken_errors();
+}
+
 void rethrow_error(Operation& operation) {
   const std::exception_ptr& error = operation.completion->error();
   if (!error) return;
   operation.error_taken = true;
-  operation.group->untaken_errors().note_taken(error);
+  errors_like(error, operation).note_taken(error);
   std::rethrow_exception(error);
 }
 
@@ -37,7 +43,7 @@ void drop_operation(std::shared_ptr<Operation>& operation) noexcept {
   await_end(*operation);
   const std::exception_ptr& error = operation->completion->error();
   if (!error) return;
-  UntakenErrors& untaken = operation->group->untaken_errors();
+  UntakenErrors& untaken = errors_like(error, *operation);
   operation->error_taken ? untaken.note_taken(error) : untaken.add(error);
 }
 

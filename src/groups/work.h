@@ -12,6 +12,8 @@ namespace collectives::detail {
 struct Operation {
   std::shared_ptr<Group> group;
   std::shared_ptr<Completion> completion;
+  /// Of a coordinator's async(), which may end with this group's failure.
+  std::shared_ptr<Group> device_group{};
   /// Of a transfer whose group a coordinator chose.
   std::optional<Placement::Call> placed{};
   std::atomic<bool> was_waited_for{false};

@@ -102,7 +102,7 @@ Worker::~Worker() {
 
 std::shared_ptr<Completion> Worker::submit(std::function<void()> task, bool from_coordinator) {
   auto completion = std::make_shared<TaskCompletion>();
-  if (current == this && in_task()) {
+  if (current == this && in_task() && calling_back == nullptr) {
     Task nested{std::move(task), completion, from_coordinator};
     execute(nested);
     return completion;

@@ -7,11 +7,28 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "core/activity.h"
 #include "core/completion.h"
 
 namespace collectives::detail {
+
+class Group;
+
+/// The group whose Work's callback this thread is running, if any. The variable's address names the thread.
+inline constinit thread_local const Group* calling_back = nullptr;
+
+class InCallback {
+ public:
+  explicit InCallback(const Group* group) noexcept : outer_(std::exchange(calling_back, group)) {}
+  InCallback(const InCallback&) = delete;
+  InCallback& operator=(const InCallback&) = delete;
+  ~InCallback() { calling_back = outer_; }
+
+ private:
+  const Group* outer_;
+};
 
 /// The thread behind Communicator::async(), started by the first task.
 class Worker {
@@ -31,12 +48,11 @@ class Worker {
   bool has_coordinator_tasks() const noexcept {
     return from_coordinator_.load(std::memory_order_acquire) != 0;
   }
+  bool has_tasks() const noexcept { return unfinished_.load(std::memory_order_acquire) != 0; }
   bool is_this_thread() const noexcept { return current == this; }
 
   /// Whether the calling thread must wait for the queue before it uses the group.
-  bool is_ahead() const noexcept {
-    return unfinished_.load(std::memory_order_acquire) != 0 && current != this;
-  }
+  bool is_ahead() const noexcept { return has_tasks() && current != this; }
   /// Waits until the queue is empty. Returns false if a task spends `timeout` outside the library, or
   /// if `give_up` says so.
   bool drain(Milliseconds timeout, const std::function<bool()>& give_up);

@@ -77,6 +77,20 @@ TEST_P(Callers, AnErrorThatNobodyTakesIsLogged) {
     std::ignore = Work(group->async([&] { group->all_reduce(std::span(data).first(1 + rank)); }));
     group.reset();
     EXPECT_THAT(log.text(), HasSubstr("disagree on the count"));
+    // Taking an error inside the function is not taking it from the function's Work.
+    group = world.split_group({{0, 1}});
+    world.barrier();
+    if (rank == 1) {
+      stage::await(0);
+      return group->abort();
+    }
+    std::ignore = Work(group->async([&] {
+      Work receive = group->irecv(data, 1);
+      stage::arrive(0);
+      receive.wait();
+    }));
+    group.reset();
+    EXPECT_THAT(log.text(), HasSubstr("called abort"));
   });
 }
 
@@ -169,6 +183,34 @@ TEST_P(Callers, ACallbackMayStartATransferButNotWaitForItsGroup) {
     send.wait();
     EXPECT_EQ(theirs[0], 1 - rank);
     expect_working(world);
+  });
+}
+
+TEST_P(Callers, ACallbackStartsTransfersAndTasksWhileAnotherThreadIsInACall) {
+  run(2, [](GroupCoordinator& world, int rank) {
+    std::array<std::vector<float>, 4> data;
+    data.fill({static_cast<float>(rank)});
+    if (rank == 1) {
+      stage::await(0);
+      world.send(data[0], 0, 0);
+      world.recv(data[1], 0, 1);
+      world.send(data[2], 0, 2);
+      world.recv(data[3], 0, 3);
+      EXPECT_EQ(data[1][0] + data[3][0], 0);
+      return;
+    }
+    Work send;
+    Work task;
+    Work first = world.irecv(data[0], 1, 0);
+    first.on_completion([&](const std::exception_ptr&) {
+      send = world.isend(data[1], 1, 1);
+      task = world.async([&] { world.send(data[3], 1, 3); });
+    });
+    std::future<void> running = start_call(world, [&] { world.recv(data[2], 1, 2); });
+    stage::arrive(0);
+    running.get();
+    for (Work* work : {&first, &send, &task}) work->wait();
+    EXPECT_EQ(data[0][0] + data[2][0], 2);
   });
 }
 

@@ -67,6 +67,39 @@ TEST_P(GpuAgreement, ACallThatOnlySomeRanksCaptureIsRefused) {
   });
 }
 
+TEST_P(GpuAgreement, ATransferThatOnlyOneEndCapturesIsRefused) {
+  run({}, [](GpuRank& self) {
+    const Floats data(8, 1);
+    const auto call = [&] {
+      self.rank == 0 ? self.world.send(data, 1, 0, self.on) : self.world.recv(data, 0, 0, self.on);
+    };
+    call();
+    self.world.synchronize();
+    expect_violation(
+        [&] {
+          self.rank == 0 ? void(Graph(self.on.stream, call)) : call();
+          self.world.synchronize();
+        },
+        {}, {"captures send", "runs recv"});
+  });
+}
+
+TEST_P(GpuAgreement, MessagesOfOneShapeMayCrossBetweenTheGroups) {
+  run({.backend = "shm"}, [](GpuRank& self) {
+    const Floats on_gpu(8, static_cast<float>(self.rank));
+    std::vector<float> on_cpu(8, static_cast<float>(self.rank));
+    if (self.rank == 0) {
+      self.world.send(on_cpu, 1);
+      std::this_thread::sleep_for(400ms);
+      self.world.send(on_gpu, 1, 0, self.on);
+    } else {
+      self.world.recv(on_gpu, 0, 0, self.on);
+      self.world.recv(on_cpu, 0);
+    }
+    EXPECT_TRUE(on_gpu.all_are(0) && on_cpu == std::vector<float>(8, 0));
+  });
+}
+
 TEST_P(GpuAgreement, RanksThatDisagreeOnWhereACollectivesBuffersLive) {
   for (const char* backend : {"nccl", "shm"}) {
     run({.ranks = 3, .backend = backend}, [](GpuRank& self) {

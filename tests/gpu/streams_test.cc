@@ -47,6 +47,7 @@ TEST_P(GpuStreams, TheWorkOfAsyncGetsAFailureOnTheGpu) {
     stage::meet(0, 2);
     if (self.rank == 1) self.world.device_group().abort();
     expect_error(error_of([&] { work.wait(); }), ErrorCode::aborted, {1});
+    self.world.barrier();  // the error is not thrown twice
   });
 }
 

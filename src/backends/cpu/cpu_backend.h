@@ -19,6 +19,7 @@ class CpuBackend final : public Backend {
   void run(const Op& op, Stream /*stream*/, Watch& watch) override { collectives_->run(op, watch); }
   void exchange(std::span<const Transfer> transfers, Stream stream, Watch& watch) override;
   std::shared_ptr<Completion> post(const Transfer& transfer, Stream stream, Watch& watch) override;
+  bool can_post_beside_a_call(const Transfer& /*transfer*/) const noexcept override { return true; }
   std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, Watch& watch) override;
 
   /// Only compares the ranks' signatures, for a collective whose data goes another way.

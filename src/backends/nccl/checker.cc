@@ -25,7 +25,7 @@ void Checker::add(CheckedCall& call) {
   for (const Signature& transfer : call.transfers) {
     Peer& peer = peers_[transfer.detail];
     Route& route = transfer.kind == OpKind::send ? peer.to : peer.from;
-    peer.outbox.push_back({Note::transfer, transfer});
+    peer.outbox.push_back({Note::transfer, transfer, call.captured ? 1U : 0U});
     peer.must_wake |= transfer.kind == OpKind::recv;
     route.mine.emplace_back(&call, transfer);
     ++route.own_count;
@@ -50,7 +50,7 @@ void Checker::read(Peer& peer, const Note& note) {
   switch (note.kind) {
     case Note::transfer: {
       Route& route = note.call.kind == OpKind::send ? peer.from : peer.to;
-      route.theirs.push_back(note.call);
+      route.theirs.push_back(note);
       ++route.their_count;
       route.connected |= note.call.count != 0;
       return;
@@ -69,10 +69,18 @@ void Checker::read(Peer& peer, const Note& note) {
 void Checker::compare(int peer, Route& route) {
   for (; !route.mine.empty() && !route.theirs.empty(); route.mine.pop_front(), route.theirs.pop_front()) {
     const auto& [call, mine] = route.mine.front();
-    const Signature& theirs = route.theirs.front();
+    const Signature& theirs = route.theirs.front().call;
     if (mine.type != theirs.type || mine.count != theirs.count) {
       return team_.fail(mine.kind == OpKind::recv ? transfer_mismatch(team_, peer, theirs, mine)
                                                   : transfer_mismatch(team_, team_.rank(), mine, theirs));
+    }
+    if (call->captured != (route.theirs.front().count != 0)) {
+      Opinions opinions = team_.opinions();
+      opinions.add(call->captured ? team_.rank() : peer,
+                   "captures " + describe(call->captured ? mine : theirs));
+      opinions.add(call->captured ? peer : team_.rank(), "runs " + describe(call->captured ? theirs : mine));
+      return team_.fail(opinions.violation("a send and its receive disagree on whether they are captured",
+                                           "Either both ends are captured in graphs, or neither is."));
     }
     --call->unchecked;
   }
@@ -120,7 +128,11 @@ std::vector<int> Checker::awaited_by(const CheckedCall& call) const {
 
 void Checker::advance(Stage stage, const CheckedCall& call) {
   for (const Signature& transfer : call.transfers) {
-    if (transfer.kind == OpKind::recv) ++peers_[transfer.detail].receipt.receives[stage];
+    if (transfer.kind != OpKind::recv) continue;
+    auto& receives = peers_[transfer.detail].receipt.receives;
+    // A lone receive depends on no other transfer, so its sender can wait for the end.
+    if (call.transfers.size() > 1 || stage == finished) ++receives[stage];
+    if (call.transfers.size() == 1 && stage == finished) ++receives[started];
   }
 }
 

@@ -17,6 +17,7 @@ struct CheckedCall {
   Signature call;
   /// One signature for each transfer with another rank.
   std::vector<Signature> transfers;
+  bool captured = false;
   /// How many of them have not been matched yet.
   std::atomic<std::size_t> unchecked{0};
 };
@@ -47,7 +48,7 @@ class Checker {
  private:
   struct Note {
     enum Kind : std::uint64_t {
-      transfer,
+      transfer,  ///< `count` is 1 if it is captured.
       seen,  ///< `count` of the reader's receives have been seen, so no send that differs will be launched.
       receipt,  ///< `count` collectives have finished, and `receives` from the reader are at each stage.
       leaving,  ///< The writer waits for receipts.
@@ -62,7 +63,7 @@ class Checker {
   /// The transfers in one direction between this rank and another.
   struct Route {
     std::deque<std::pair<CheckedCall*, Signature>> mine;
-    std::deque<Signature> theirs;
+    std::deque<Note> theirs;
     std::uint64_t own_count = 0;
     std::uint64_t their_count = 0;
     /// How many of the receives the sender has said that it has seen.

@@ -240,6 +240,7 @@ class NcclBackend final : public Backend {
   /// A flight goes to the watchdog before NCCL sees it, since NCCL may wait for peers to connect.
   void submit(Flight& flight, bool moves_data, bool captured, Stream stream) {
     if (captured) watchdog_->note_capture();
+    flight.captured = captured;
     flight.on_stream = moves_data && !captured;
     if (flight.on_stream) cuda_.record(flight.start, stream);
     watchdog_->submit();

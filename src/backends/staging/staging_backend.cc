@@ -217,6 +217,10 @@ class StagingBackend final : public Backend {
     return staged;
   }
 
+  bool can_post_beside_a_call(const Transfer& transfer) const noexcept override {
+    return !needs_staging(transfer.buffer());
+  }
+
   void synchronize(std::optional<Stream> stream, Watch& watch) override {
     if (!stream || cuda_ == nullptr) return;
     const DeviceScope scope(*cuda_, device_.index());

@@ -33,6 +33,13 @@ void StatusSlot::stall(const Signature& call, TimePoint since, Awaited awaited) 
   store(entry_->stalled, in_milliseconds(since));
 }
 
+bool StatusSlot::has_waited_for(int rank, Milliseconds time) const noexcept {
+  const std::int64_t since = std::atomic_ref(entry_->stalled).load(std::memory_order_relaxed);
+  const Awaited awaited = std::atomic_ref(entry_->awaited).load(std::memory_order_relaxed);
+  return since >= 0 && since <= in_milliseconds(Clock::now() - time) &&
+         (awaited.wait == Wait::in_collective || (awaited.wait == Wait::elsewhere && awaited.rank == rank));
+}
+
 std::size_t StatusPage::bytes_for(int rows) { return sizeof(Row) * static_cast<std::size_t>(rows); }
 
 StatusSlot StatusPage::claim(int row, std::uint64_t id, std::string_view label) {

@@ -75,6 +75,8 @@ class StatusSlot {
     return std::atomic_ref(entry_->completed).load(std::memory_order_relaxed);
   }
   void stall(const Signature& call, TimePoint since, Awaited awaited) noexcept;
+  /// Whether a wait for that world rank, or one in a collective, has been stalled for `time`.
+  bool has_waited_for(int rank, Milliseconds time) const noexcept;
   void resume() noexcept { store(entry_->stalled, std::int64_t{-1}); }
   void release() noexcept { store(entry_->id, std::uint64_t{0}); }
 
