@@ -13,6 +13,7 @@
 
 #include "backends/gpu_report.h"
 #include "backends/reduce/targets.h"
+#include "core/limits.h"
 #include "rendezvous/address.h"
 
 namespace collectives::tools {
@@ -44,7 +45,9 @@ std::string describe_cpu() {
   const std::string model = cpu_info("model name");
   return report_line("CPU", model.empty() ? "unknown model" : model) +
          report_line("CPU features", fmt::format("{}", fmt::join(features, " "))) +
-         report_line("SIMD target", detail::simd_target_in_use());
+         report_line("SIMD target", detail::simd_target_in_use()) +
+         report_line("Limits", fmt::format("usable cores: {}, available memory: {} MiB",
+                                           detail::usable_cores(), detail::available_memory() >> 20U));
 }
 
 std::string describe_library(std::string_view label, const detail::LibraryReport& library) {

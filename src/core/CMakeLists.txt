@@ -1,7 +1,6 @@
 collectives_add_layer(collectives_core
-  completion.cc config.cc errors.cc exit_hook.cc
-  fd.cc fork.cc json.cc log.cc memory.cc op.cc recorder.cc text.cc thread.cc
-  tracer.cc types.cc validate.cc wait.cc)
+  completion.cc config.cc errors.cc exit_hook.cc fd.cc fork.cc json.cc limits.cc log.cc memory.cc op.cc
+  recorder.cc text.cc thread.cc tracer.cc types.cc validate.cc wait.cc)
 # Internal headers include fmt's, and public ones do not, so its flags reach only this project's targets.
 target_link_libraries(collectives_core
   INTERFACE $<$<BOOL:$<TARGET_PROPERTY:COLLECTIVES_INTERNAL>>:fmt::fmt>

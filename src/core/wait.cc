@@ -7,13 +7,27 @@
 
 #include <climits>
 
+#include "core/limits.h"
+
 namespace collectives::detail {
+namespace {
+
+bool has_cpu_quota() {
+  static const bool answer = !cpu_quotas().empty();
+  return answer;
+}
+
+}  // namespace
 
 bool Backoff::yield() noexcept {
   // Several times what a sleep and a wake-up cost, so that they are paid only by waits that dwarf them.
   constexpr auto busy_time = std::chrono::microseconds(250);
+  // A yield on an idle core returns at once, and spends the quota that the peers need. A sleep and a wake-up
+  // took 8 µs of CPU time in a virtual machine.
+  constexpr auto busy_time_under_quota = std::chrono::microseconds(20);
   const TimePoint now = Clock::now();
-  if (give_up_ == TimePoint{}) give_up_ = now + busy_time;
+  if (give_up_ == TimePoint{})
+    give_up_ = now + (crowded_ && has_cpu_quota() ? busy_time_under_quota : busy_time);
   if (now >= give_up_) return false;
   ::sched_yield();
   return true;

@@ -12,8 +12,8 @@ namespace collectives::detail {
 /// in case the peer needs this core.
 class Backoff {
  public:
-  /// A `crowded` machine has more ranks than cores, so spinning would only delay the peer.
-  explicit Backoff(bool crowded) noexcept : spins_(crowded ? 0 : spin_limit) {}
+  /// `crowded` ranks outnumber their cores or their CPU quota, so spinning would only delay the peer.
+  explicit Backoff(bool crowded) noexcept : spins_(crowded ? 0 : spin_limit), crowded_(crowded) {}
 
   /// Waits a moment. Returns false once it is time to sleep.
   bool pause() noexcept {
@@ -34,6 +34,7 @@ class Backoff {
   bool yield() noexcept;
 
   unsigned spins_;
+  bool crowded_;
   TimePoint give_up_{};
 };
 

@@ -8,6 +8,7 @@
 
 #include "core/config.h"
 #include "core/errors.h"
+#include "core/limits.h"
 #include "core/text.h"
 #include "launch/cores.h"
 #include "launch/output.h"
@@ -71,11 +72,16 @@ std::vector<std::string> environment_with(const EnvironmentChanges& changes) {
 
 std::vector<ProcessSpec> describe_processes(const JobSpec& spec, const Nodes& nodes, const Config& config) {
   const auto shares = spec.bind ? share_cores(allowed_cores(), spec.ranks) : std::vector<CpuList>();
+  // Under a quota the ranks still spread over all cores, since other containers would pick the same few.
+  const int usable = usable_cores();
+  const bool shares_quota = spec.bind && usable < count_cpus(affinity_mask());
   std::vector<ProcessSpec> processes;
   for (int local_rank = 0; local_rank < spec.ranks; ++local_rank) {
     const int rank = nodes.first_rank() + local_rank;
     EnvironmentChanges changes = spec.environment ? spec.environment(rank) : EnvironmentChanges();
     changes.merge(launcher_variables(spec, nodes, config, local_rank));
+    if (shares_quota)
+      changes.emplace(launcher_cores_variable, std::to_string(std::max(usable / spec.ranks, 1)));
     ProcessSpec process{.environment = environment_with(changes),
                         .reads_stdin = rank == 0 && spec.output != OutputMode::capture};
     if (!shares.empty()) {

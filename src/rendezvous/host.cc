@@ -1,12 +1,9 @@
 #include "rendezvous/host.h"
 
-#include <sched.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <fstream>
 #include <map>
 
@@ -34,14 +31,6 @@ std::string namespace_id(std::string_view kind) {
   return "none";  // the kernel has no such namespaces
 }
 
-std::string affinity_mask() {
-  std::array<cpu_set_t, 8> sets{};  // 8,192 cores, the most that Linux supports
-  if (::sched_getaffinity(0, sizeof sets, sets.data()) != 0) return {};
-  std::string mask(reinterpret_cast<const char*>(sets.data()), sizeof sets);
-  mask.erase(mask.find_last_not_of('\0') + 1);
-  return mask;
-}
-
 std::string first_in_family(std::span<const std::string> addresses, bool ipv6) {
   const auto found = std::ranges::find(addresses, ipv6, is_ipv6);
   return found == addresses.end() ? std::string() : *found;
@@ -50,7 +39,11 @@ std::string first_in_family(std::span<const std::string> addresses, bool ipv6) {
 }  // namespace
 
 Identity identify_self(const Config& config) {
-  Identity self{.pid = ::getpid(), .host_name = host_name(), .machine = boot_id(), .cores = affinity_mask()};
+  Identity self{.pid = ::getpid(),
+                .host_name = host_name(),
+                .machine = boot_id(),
+                .cores = affinity_mask(),
+                .quotas = cpu_quotas()};
   self.network = fmt::format("{}/{}", self.machine, namespace_id("net"));
   // COLLECTIVES_HOST_ID never joins ranks that could not use each other's Unix sockets.
   self.host = fmt::format("{}/{}/{}", self.network, ::geteuid(),
@@ -75,7 +68,7 @@ void add_route(Identity& identity, const std::string& own_address, const std::st
 
 std::string encode_identity(const Identity& identity) {
   return encode(identity.pid, identity.host_name, identity.machine, identity.network, identity.host,
-                identity.cores, identity.addresses, identity.store_address, identity.note);
+                identity.cores, identity.quotas, identity.addresses, identity.store_address, identity.note);
 }
 
 Identity decode_identity(std::string_view bytes) {
@@ -86,16 +79,17 @@ Identity decode_identity(std::string_view bytes) {
           .network = reader.get<std::string>(),
           .host = reader.get<std::string>(),
           .cores = reader.get<std::string>(),
+          .quotas = reader.get<std::vector<CpuQuota>>(),
           .addresses = reader.get<std::vector<std::string>>(),
           .store_address = reader.get<std::string>(),
           .note = reader.get<std::string>()};
 }
 
-std::vector<int> number_hosts(std::span<const Identity> ranks) {
+std::vector<int> number_hosts(std::span<const Identity> ranks, std::string Identity::* place) {
   std::map<std::string_view, int> numbers;
   std::vector<int> hosts;
   for (const Identity& rank : ranks) {
-    hosts.push_back(numbers.emplace(rank.host, static_cast<int>(numbers.size())).first->second);
+    hosts.push_back(numbers.emplace(rank.*place, static_cast<int>(numbers.size())).first->second);
   }
   return hosts;
 }
@@ -134,19 +128,22 @@ std::vector<std::string> choose_addresses(std::span<const Identity> ranks) {
 }
 
 bool is_crowded(std::span<const Identity> ranks, std::string_view machine) {
-  std::vector<unsigned char> mask;
+  std::string mask;
   int neighbours = 0;
+  std::map<std::uint64_t, std::int64_t> millicores_wanted;  // by control group
   for (const Identity& rank : ranks) {
     if (rank.machine != machine) continue;
     ++neighbours;
     mask.resize(std::max(mask.size(), rank.cores.size()));
     for (std::size_t index = 0; index < rank.cores.size(); ++index) {
-      mask[index] |= static_cast<unsigned char>(rank.cores[index]);
+      mask[index] = static_cast<char>(mask[index] | rank.cores[index]);
+    }
+    for (const CpuQuota& quota : rank.quotas) {
+      millicores_wanted[quota.group] += 1000;
+      if (millicores_wanted[quota.group] > quota.millicores) return true;
     }
   }
-  int cores = 0;
-  for (const unsigned char byte : mask) cores += std::popcount(byte);
-  return neighbours > cores;
+  return neighbours > count_cpus(mask);
 }
 
 }  // namespace collectives::detail

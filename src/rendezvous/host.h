@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/config.h"
+#include "core/limits.h"
 
 namespace collectives::detail {
 
@@ -21,6 +22,7 @@ struct Identity {
   std::string host{};
   /// The affinity mask, as bytes.
   std::string cores{};
+  std::vector<CpuQuota> quotas{};
   /// Where other machines can reach it, best first. Empty if it cannot tell, as after reaching the store
   /// over loopback.
   std::vector<std::string> addresses{};
@@ -37,11 +39,13 @@ void add_route(Identity& identity, const std::string& own_address, const std::st
 std::string encode_identity(const Identity& identity);
 Identity decode_identity(std::string_view bytes);
 
-/// Each rank's host, numbered in the order of their lowest ranks.
-std::vector<int> number_hosts(std::span<const Identity> ranks);
+/// Each rank's host, or other `place`, numbered in the order of their lowest ranks.
+std::vector<int> number_hosts(std::span<const Identity> ranks,
+                              std::string Identity::* place = &Identity::host);
 /// Each rank's address, all in one family. Throws `unavailable` when there is no such choice.
 std::vector<std::string> choose_addresses(std::span<const Identity> ranks);
-/// Whether `machine` has more ranks than the union of their affinity masks has cores.
+/// Whether `machine` has more ranks than the union of their affinity masks has cores, or than a CPU quota
+/// that they share.
 bool is_crowded(std::span<const Identity> ranks, std::string_view machine);
 
 }  // namespace collectives::detail

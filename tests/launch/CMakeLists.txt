@@ -4,8 +4,8 @@ set_target_properties(faulty_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJEC
 target_link_libraries(faulty_tests PRIVATE collectives::testing)
 
 collectives_add_test(launch_tests
-  SOURCES harness_failure_test.cc harness_test.cc nodes_test.cc process.cc run_test.cc
-  LIBRARIES collectives::testing collectives_launch collectives_rendezvous
+  SOURCES container_test.cc harness_failure_test.cc harness_test.cc nodes_test.cc process.cc run_test.cc
+  LIBRARIES collectives::compute collectives::testing collectives_launch collectives_rendezvous
   LABELS launch)
 target_compile_definitions(launch_tests PRIVATE
   FAULTY_TESTS_PROGRAM="$<TARGET_FILE:faulty_tests>"

@@ -1,27 +1,18 @@
 #include "compute/cpu/thread_pool.h"
 
-#include <sched.h>
-
 #include <algorithm>
-#include <array>
 #include <optional>
+#include <utility>
 
 #include "backends/reduce/float_mode.h"
+#include "core/limits.h"
 #include "core/thread.h"
 
 namespace collectives::detail {
-namespace {
-
-std::size_t usable_core_count() {
-  std::array<cpu_set_t, 8> sets{};
-  if (::sched_getaffinity(0, sizeof sets, sets.data()) != 0) return 1;
-  return static_cast<std::size_t>(CPU_COUNT_S(sizeof sets, sets.data()));
-}
-
-}  // namespace
 
 ThreadPool::ThreadPool(std::size_t threads)
-    : shares_(threads > 0 ? threads : usable_core_count()), crowded_(threads > usable_core_count()) {
+    : shares_(threads > 0 ? threads : static_cast<std::size_t>(usable_cores())),
+      crowded_(std::cmp_greater(threads, usable_cores())) {
   helpers_->reserve(shares_.size() - 1);
   try {
     for (std::size_t thread = 1; thread < shares_.size(); ++thread) {
