@@ -9,7 +9,8 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "rendezvous/address.h"
-#include "rendezvous/backoff.h"
+#include "rendezvous/retry.h"
+#include "rendezvous/store/protocol.h"
 
 namespace collectives::detail {
 namespace {
@@ -64,17 +65,20 @@ std::shared_ptr<StoreServer> start_unless_taken(const StoreServerOptions& option
   }
 }
 
-/// What holds the address may be the store of an earlier world, which serves as well, or may be closing.
+/// What holds the address may be the store of an earlier world of this job, which serves as well, or may be
+/// closing. The store of another job refuses rank 0 at the meeting.
 StoreLink host_or_share(const Launch& launch, const std::string& token, TimePoint deadline) {
   StoreServerOptions options{.scope = launch.one_host ? Scope::loopback : Scope::all_interfaces,
                              .port = launch.store.port,
                              .local_socket = launch.store.local_socket,
-                             .token = token};
+                             .token = token,
+                             .guarded_prefix = std::string(launch.port_is_given ? opening_prefix : ""),
+                             .waits_for_rivals = launch.job.empty()};
   StoreAddress here = launch.store;
   if (!here.local_socket.empty()) options.scope = Scope::local_socket;
   if (!launch.one_host) here.host = "localhost";
 
-  for (const Backoff backoff(std::min(deadline, deadline_after(patience)));;) {
+  for (const Retry retry(std::min(deadline, deadline_after(patience)));;) {
     if (auto server = start_unless_taken(options)) {
       return {std::move(server), std::make_shared<StoreClient>(here, token, deadline)};
     }
@@ -82,17 +86,21 @@ StoreLink host_or_share(const Launch& launch, const std::string& token, TimePoin
       return {nullptr, StoreClient::connect_once(here, token, deadline_after(patience))};
     } catch (const Error& error) {
       if (error.code() != ErrorCode::unavailable) throw;
-      if (backoff.pause()) continue;
-      throw Error(ErrorCode::unavailable,
-                  fmt::format("rank 0 cannot listen at {}, which another program is using ({}). Choose "
-                              "another port.",
-                              to_string(launch.store), error.what()),
-                  {0});
+      if (retry.pause()) continue;
+      throw_port_taken(launch.store, error.what());
     }
   }
 }
 
 }  // namespace
+
+void throw_port_taken(const StoreAddress& address, std::string_view evidence) {
+  throw Error(
+      ErrorCode::unavailable,
+      fmt::format("rank 0 cannot listen at {}, which another program is using ({}). Choose another port.",
+                  to_string(address), evidence),
+      {0});
+}
 
 StoreLink find_store(const Launch& launch, const Config& config, TimePoint deadline) {
   const bool rank_zero_hosts = launch.store_host == StoreHost::rank_zero;
@@ -116,7 +124,7 @@ StoreLink PostedStore::find(const Launch& launch, const Config& config, TimePoin
   if (launch.rank == 0) return host(launch.one_host, config, deadline);
   // The key may be left from an earlier world, so it is read again until it leads to a store that admits us.
   std::string failure = "it has posted no address";
-  const Backoff backoff(deadline);
+  const Retry retry(deadline);
   do {
     const auto posting = board_.get(key_, std::clamp(time_left(deadline), Milliseconds(1), longest_read));
     if (!posting) continue;
@@ -126,7 +134,7 @@ StoreLink PostedStore::find(const Launch& launch, const Config& config, TimePoin
       if (error.code() != ErrorCode::unavailable) throw;
       failure = error.what();
     }
-  } while (backoff.pause());
+  } while (retry.pause());
   throw_rank_zero_missing(failure);
 }
 

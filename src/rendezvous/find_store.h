@@ -18,6 +18,8 @@ struct StoreLink {
   std::shared_ptr<StoreClient> client;
 };
 
+[[noreturn]] void throw_port_taken(const StoreAddress& address, std::string_view evidence);
+
 /// The store at the launch's own address.
 StoreLink find_store(const Launch& launch, const Config& config, TimePoint deadline);
 

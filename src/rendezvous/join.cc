@@ -5,9 +5,9 @@
 
 #include "core/text.h"
 #include "rendezvous/address.h"
-#include "rendezvous/backoff.h"
 #include "rendezvous/find_store.h"
 #include "rendezvous/host.h"
+#include "rendezvous/retry.h"
 #include "rendezvous/socket.h"
 #include "rendezvous/store/protocol.h"
 #include "rendezvous/torch_store.h"
@@ -58,15 +58,16 @@ class Joiner {
 
   /// A rank can find the store of an earlier world just before it closes. It then starts again.
   Admission join_found(const std::function<StoreLink()>& find) const {
-    for (const Backoff backoff(deadline_);;) {
+    for (const Retry retry(deadline_);;) {
       const StoreLink link = find();
       try {
         return meet_at(link);
       } catch (const Error& error) {
+        if (error.what() == foreign_store) throw_port_taken(launch_.store, foreign_store);
         const bool store_failed = error.culprits().empty() && (error.code() == ErrorCode::unavailable ||
                                                                error.code() == ErrorCode::timeout);
         if (!store_failed) throw;
-        if (backoff.pause()) continue;
+        if (retry.pause()) continue;
         if (launch_.store_host == StoreHost::launcher) throw;
         throw Error(ErrorCode::timeout, fmt::format("rank 0 hosts the store, and {}", error.what()), {0});
       }
@@ -105,6 +106,7 @@ class Joiner {
   /// All that follows from the ranks' identities.
   Admission describe(std::span<const Identity> identities, std::string secret) const {
     const std::vector<int> hosts = number_hosts(identities);
+    const std::vector<int> machines = number_hosts(identities, &Identity::machine);
     const std::vector<std::string> addresses = choose_addresses(identities);
     Admission admission;
     admission.rank = launch_.rank;
@@ -117,6 +119,7 @@ class Joiner {
       admission.members.push_back({.pid = identities[rank].pid,
                                    .host_name = identities[rank].host_name,
                                    .host = hosts[rank],
+                                   .machine = machines[rank],
                                    .address = addresses[rank],
                                    .port = 0,
                                    .local_socket = {},

@@ -24,6 +24,8 @@ struct Member {
   /// Hosts are numbered from 0 in the order of their lowest ranks. Ranks of one host can reach each
   /// other's abstract Unix sockets, and so can share memory.
   int host = 0;
+  /// Numbered likewise. Containers on one machine may be several hosts.
+  int machine = 0;
   /// Numeric, in one family for the whole world, and loopback when the world is on one machine.
   std::string address;
   std::uint16_t port = 0;
@@ -47,7 +49,7 @@ struct Admission {
   int rank = 0;
   /// The launcher's, or else the rank's position among those of its host.
   int local_rank = 0;
-  /// Whether this machine has more of the world's ranks than they have cores to run on.
+  /// Whether this machine has more of the world's ranks than they have cores or CPU quota for.
   bool crowded = false;
   std::vector<Member> members;
   /// Random, known only to the members, and new for every world.

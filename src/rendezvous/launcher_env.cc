@@ -2,11 +2,14 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <limits>
+#include <vector>
 
 #include "core/errors.h"
 #include "core/text.h"
 #include "rendezvous/address.h"
+#include "rendezvous/process_tree.h"
 #include "rendezvous/socket.h"
 #include "rendezvous/store/protocol.h"
 
@@ -16,17 +19,19 @@ namespace {
 constexpr auto most_ranks = static_cast<int>(StoreLimits().connections);
 
 struct Launcher {
+  const char* name;
   const char* rank;
   const char* size;
   const char* local_rank;
   const char* local_size;
 };
 
-constexpr Launcher torchrun{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"};
-constexpr Launcher open_mpi{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
-                            "OMPI_COMM_WORLD_LOCAL_SIZE"};
-constexpr Launcher mpich{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
-constexpr Launcher slurm{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID",
+constexpr Launcher torchrun{"torchrun, `collectives run` or a script", "RANK", "WORLD_SIZE", "LOCAL_RANK",
+                            "LOCAL_WORLD_SIZE"};
+constexpr Launcher open_mpi{"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                            "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"};
+constexpr Launcher mpich{"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
+constexpr Launcher slurm{"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID",
                          "SLURM_STEP_TASKS_PER_NODE"};
 
 /// FNV-1a, which unlike std::hash is the same in every build.
@@ -34,10 +39,6 @@ std::uint64_t stable_hash(std::string_view text) {
   std::uint64_t hash = 0xCBF2'9CE4'8422'2325;
   for (const char letter : text) hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100'0000'01B3;
   return hash;
-}
-
-std::uint16_t parse_port(std::string_view what, std::string_view text) {
-  return static_cast<std::uint16_t>(parse_in_range(what, text, 1, 65535));
 }
 
 std::string_view without_brackets(std::string_view host) {
@@ -50,13 +51,20 @@ void set_tcp_store(Launch& launch, std::string_view host, std::uint16_t port) {
   if (launch.one_host && launch.store.host != "::1") launch.store.host = "localhost";
 }
 
+/// For a port that the user gave as `what`.
+void set_given_store(Launch& launch, std::string_view host, std::string_view what, std::string_view port) {
+  set_tcp_store(launch, host, static_cast<std::uint16_t>(parse_in_range(what, port, 1, 65535)));
+  launch.port_is_given = true;
+}
+
 class LaunchReader {
  public:
   explicit LaunchReader(const Environment& environment) : get_(environment) {}
 
   Launch read() const {
-    const Launcher* launcher = detect();
-    if (launcher == nullptr) return {};
+    const std::vector<const Launcher*> launchers = detect();
+    if (launchers.empty()) return {};
+    const Launcher* launcher = launchers.front();
     Launch launch;
     launch.size = number(launcher->size, launcher->rank, 1, most_ranks);
     launch.rank = number(launcher->rank, launcher->size, 0, launch.size - 1);
@@ -64,7 +72,10 @@ class LaunchReader {
       launch.local_rank = number(launcher->local_rank, launcher->rank, 0, most_ranks - 1);
     }
     launch.one_host = get_(launcher->local_size) == std::to_string(launch.size);
-    if (launch.size == 1) return launch;
+    if (launch.size == 1) {
+      for (const Launcher* other : launchers) check_world_of_one(*launcher, *other);
+      return launch;
+    }
     if (launcher == &torchrun) {
       find_torchrun_store(launch);
     } else if (launcher == &slurm) {
@@ -72,21 +83,32 @@ class LaunchReader {
     } else {
       find_mpi_store(launch, *launcher);
     }
+    if (launch.store_host == StoreHost::rank_zero) launch.job = job_name(launchers, launch.size);
     return launch;
   }
 
  private:
-  /// An inner launcher inherits the outer one's variables, so the order matters.
-  const Launcher* detect() const {
-    // A batch script has SLURM_PROCID too, without being a task of srun's.
-    const bool in_step = get_(slurm.size) || get_("SLURM_STEP_NODELIST");
+  /// A batch script has SLURM_PROCID too, without being a task of srun's.
+  bool in_slurm_step() const { return get_(slurm.size) || get_("SLURM_STEP_NODELIST"); }
+
+  /// `srun --pty bash` gives task 0 a terminal, and the shells of the other tasks end at once. The variables
+  /// are the same under `srun --pty ./train`, and for the steps that such a shell starts.
+  bool in_slurm_shell() const {
+    if (!in_slurm_step() || !get_("SLURM_PTY_PORT") || get_(slurm.rank) != "0") return false;
+    return !is_scripted_by(static_cast<int>(parse_integer(get_("SLURM_TASK_PID").value_or("")).value_or(0)));
+  }
+
+  /// An inner launcher inherits the outer one's variables. The one that is usually the inner comes first.
+  std::vector<const Launcher*> detect() const {
     // srun sets PMI_RANK itself when its PMI plugin is on.
-    const bool pmi_is_sruns = in_step && !get_(mpich.local_rank) && get_(mpich.rank) == get_(slurm.rank) &&
-                              get_(mpich.size) == get_(slurm.size);
-    if (get_(torchrun.rank)) return &torchrun;
-    if (get_(open_mpi.rank)) return &open_mpi;
-    if (get_(mpich.rank) && !pmi_is_sruns) return &mpich;
-    if (in_step) return &slurm;
+    const bool pmi_is_sruns = in_slurm_step() && !get_(mpich.local_rank) &&
+                              get_(mpich.rank) == get_(slurm.rank) && get_(mpich.size) == get_(slurm.size);
+    std::vector<const Launcher*> found;
+    if (get_(torchrun.rank)) found.push_back(&torchrun);
+    if (get_(open_mpi.rank)) found.push_back(&open_mpi);
+    if (get_(mpich.rank) && !pmi_is_sruns) found.push_back(&mpich);
+    if (in_slurm_step() && !in_slurm_shell()) found.push_back(&slurm);
+    if (!found.empty() || in_slurm_step()) return found;
 
     for (const Launcher* launcher : {&torchrun, &open_mpi, &mpich}) {
       for (const char* name : {launcher->size, launcher->local_rank}) {
@@ -96,15 +118,48 @@ class LaunchReader {
     for (const char* name : {"MASTER_ADDR", "MASTER_PORT"}) {
       if (get_(name)) throw_missing(torchrun.rank, name);
     }
-    return nullptr;
+    return {};
+  }
+
+  /// Whether a rank of `outer` ran the launcher `inner`: some ancestor is that rank, and lacks a variable
+  /// that only the launcher sets. RANK is no such variable, since images and profiles export it.
+  bool was_started_inside(const Launcher& inner, const Launcher& outer) const {
+    const auto marks = &inner == &torchrun ? std::vector{"TORCHELASTIC_RUN_ID", "COLLECTIVES_LAUNCHER_STORE"}
+                                           : std::vector{inner.size};
+    for (auto& ancestor : ancestor_environments()) {
+      const auto has_ours = [&](const char* name) { return ancestor[name] == get_(name).value_or(""); };
+      if (has_ours(outer.rank) && has_ours(outer.size) && !std::ranges::all_of(marks, has_ours)) return true;
+    }
+    return false;
+  }
+
+  /// A wrong choice of launcher fails at the meeting, except in a world of one, which meets nobody.
+  void check_world_of_one(const Launcher& chosen, const Launcher& other) const {
+    const std::int64_t size = parse_integer(get_(other.size).value_or("")).value_or(1);
+    if (size <= 1 || was_started_inside(chosen, other)) return;
+    throw_invalid(
+        "two launchers disagree: {} is 1 (as {} sets it), but {} is {} (as {} sets it). For one world of {} "
+        "ranks, unset {} and {}. For {} worlds of one, start each with `collectives run -n 1 --`.",
+        chosen.size, chosen.name, other.size, size, other.name, size, chosen.rank, chosen.size, size);
+  }
+
+  /// The same on all hosts. Empty if no launcher that has a name for its job started all the ranks.
+  std::string job_name(const std::vector<const Launcher*>& launchers, int size) const {
+    for (const Launcher* launcher : launchers) {
+      if (get_(launcher->size) != std::to_string(size)) continue;
+      if (launcher == &open_mpi) return open_mpi_job();
+      if (launcher == &slurm && get_("SLURM_JOB_ID")) return slurm_job();
+    }
+    return {};
   }
 
   void find_torchrun_store(Launch& launch) const {
     const std::string host = require("MASTER_ADDR", torchrun.rank);
     const std::string port = require("MASTER_PORT", torchrun.rank);
-    set_tcp_store(launch, host, parse_port("MASTER_PORT", port));
+    set_given_store(launch, host, "MASTER_PORT", port);
     if (get_("COLLECTIVES_LAUNCHER_STORE") == port) {
       launch.store_host = StoreHost::launcher;
+      launch.job = "launcher";
     } else if (get_("TORCHELASTIC_USE_AGENT_STORE") == "True") {
       launch.store_host = StoreHost::torchrun;
     }
@@ -112,10 +167,10 @@ class LaunchReader {
 
   void find_mpi_store(Launch& launch, const Launcher& launcher) const {
     if (const auto host = get_("MASTER_ADDR")) {
-      return set_tcp_store(launch, *host, parse_port("MASTER_PORT", require("MASTER_PORT", "MASTER_ADDR")));
+      return set_given_store(launch, *host, "MASTER_PORT", require("MASTER_PORT", "MASTER_ADDR"));
     }
     if (const auto port = get_("MASTER_PORT"); port && launch.one_host) {
-      return set_tcp_store(launch, "localhost", parse_port("MASTER_PORT", *port));
+      return set_given_store(launch, "localhost", "MASTER_PORT", *port);
     }
     const std::string job = &launcher == &open_mpi ? open_mpi_job() : mpich_job();
     if (!launch.one_host || job.empty()) {
@@ -123,13 +178,13 @@ class LaunchReader {
           "MASTER_ADDR is not set, and mpirun does not say where rank 0 runs. Pass every rank MASTER_ADDR "
           "(the host of rank 0) and MASTER_PORT (a free port there).");
     }
-    set_local_store(launch, job);
+    // Open MPI 4 has only 16 bits to tell mpiruns apart. The folder's name holds mpirun's whole pid.
+    set_local_store(launch, job + "/" + get_("PMIX_SERVER_TMPDIR").value_or(""));
   }
 
   std::string open_mpi_job() const {
     const std::string job = get_("PMIX_NAMESPACE").value_or(get_("OMPI_MCA_ess_base_jobid").value_or(""));
-    // Open MPI 4 has only 16 bits to tell mpiruns apart. The folder's name holds mpirun's whole pid.
-    return job.empty() ? job : fmt::format("ompi/{}/{}", job, get_("PMIX_SERVER_TMPDIR").value_or(""));
+    return job.empty() ? job : "ompi/" + job;
   }
 
   std::string mpich_job() const {
@@ -142,20 +197,22 @@ class LaunchReader {
     return port ? "mpich/" + *port : "";
   }
 
+  std::string slurm_job() const {
+    return fmt::format("slurm/{}.{}", require("SLURM_JOB_ID", slurm.size),
+                       get_("SLURM_STEP_ID").value_or("0"));
+  }
+
   void find_slurm_store(Launch& launch) const {
     const auto host = get_("MASTER_ADDR");
     const auto port = get_("MASTER_PORT");
     const std::string nodes = host ? get_("SLURM_STEP_NODELIST").value_or("")  //
                                    : require("SLURM_STEP_NODELIST", slurm.size);
     if (!nodes.empty() && nodes.find_first_of("[,") == std::string::npos) launch.one_host = true;
-    if (port)
-      return set_tcp_store(launch, host ? *host : first_slurm_host(nodes), parse_port("MASTER_PORT", *port));
+    if (port) return set_given_store(launch, host ? *host : first_slurm_host(nodes), "MASTER_PORT", *port);
 
-    launch.job =
-        fmt::format("slurm/{}.{}", require("SLURM_JOB_ID", slurm.size), get_("SLURM_STEP_ID").value_or("0"));
-    if (launch.one_host && !host) return set_local_store(launch, launch.job);
+    if (launch.one_host && !host) return set_local_store(launch, slurm_job());
     // Below 32768, where the kernel starts handing out ports to outgoing connections.
-    const auto derived = static_cast<std::uint16_t>(20000 + stable_hash(launch.job) % 12000);
+    const auto derived = static_cast<std::uint16_t>(20000 + stable_hash(slurm_job()) % 12000);
     set_tcp_store(launch, host ? *host : first_slurm_host(nodes), derived);
   }
 
@@ -202,7 +259,7 @@ Launch launch_at(int rank, int size, std::string_view address) {
     throw_invalid(R"(the address is {}, but must be "host:port" or "[ipv6]:port")", quote(address));
   }
   Launch launch{.rank = rank, .size = size};
-  set_tcp_store(launch, host, parse_port("the port of " + quote(address), address.substr(colon + 1)));
+  set_given_store(launch, host, "the port of " + quote(address), address.substr(colon + 1));
   return launch;
 }
 

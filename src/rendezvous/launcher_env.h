@@ -26,13 +26,15 @@ struct Launch {
   bool one_host = false;
   StoreHost store_host = StoreHost::rank_zero;
   StoreAddress store{};
-  /// Keeps apart jobs whose derived ports happen to be the same.
+  /// Whether the user gave the store's port, and so may have given it to another job too.
+  bool port_is_given = false;
+  /// The launcher's name for the job, if it has one. Ranks of different jobs never meet, even at one store.
   std::string job{};
 };
 
 using Environment = std::function<std::optional<std::string>(const char*)>;
 
-/// Throws invalid_argument, naming the variable that is missing or bad.
+/// Throws invalid_argument, naming the variable that is missing or bad, or two launchers that disagree.
 Launch read_launch(const Environment& environment = environment_variable);
 /// For "host:port" or "[ipv6]:port". Throws invalid_argument.
 Launch launch_at(int rank, int size, std::string_view address);

@@ -15,7 +15,7 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "rendezvous/address.h"
-#include "rendezvous/backoff.h"
+#include "rendezvous/retry.h"
 
 namespace collectives::detail {
 namespace {
@@ -146,11 +146,11 @@ Fd connect_local(std::string_view abstract_name, TimePoint deadline) {
   Endpoint endpoint = abstract_endpoint(abstract_name);
   const std::string action = fmt::format("connect to @{}", abstract_name);
   Fd socket = open_socket(endpoint);
-  Backoff backoff(deadline);
+  Retry retry(deadline);
   while (::connect(socket.get(), endpoint.get(), endpoint.size) != 0) {
     // EAGAIN means a full backlog, which poll() cannot wait for.
     if (errno != EAGAIN && errno != EINTR) throw_socket_error(action, errno);
-    if (!backoff.pause()) throw_error(ErrorCode::timeout, "cannot {}: no answer", action);
+    if (!retry.pause()) throw_error(ErrorCode::timeout, "cannot {}: no answer", action);
   }
   return socket;
 }

@@ -3,7 +3,7 @@
 #include <poll.h>
 
 #include "core/wire.h"
-#include "rendezvous/backoff.h"
+#include "rendezvous/retry.h"
 #include "rendezvous/socket.h"
 
 namespace collectives::detail {
@@ -25,11 +25,11 @@ std::string path_of(const std::string& key) { return "/" + key; }
 
 TorchStore::TorchStore(const std::string& host, std::uint16_t port, TimePoint deadline)
     : label_("torchrun's store at " + format_endpoint(host, port)), deadline_(deadline) {
-  for (const Backoff backoff(deadline); !connection_.socket;) {
+  for (const Retry retry(deadline); !connection_.socket;) {
     try {
       connection_ = connect_host(host, port, deadline_after(shortest_wait));
     } catch (const Error& error) {
-      if (!backoff.pause()) throw_error(ErrorCode::timeout, "{} did not come up: {}", label_, error.what());
+      if (!retry.pause()) throw_error(ErrorCode::timeout, "{} did not come up: {}", label_, error.what());
     }
   }
   send(encode(Opcode::validate, validation_magic));

@@ -10,6 +10,7 @@
 #include "groups/support.h"
 #include "launch/process.h"
 #include "support/network_namespaces.h"
+#include "unit/rendezvous/support.h"
 
 namespace collectives::test {
 namespace {
@@ -52,6 +53,83 @@ TEST(Launcher, Mpich) {
   if (find_program("mpirun.mpich").empty()) GTEST_SKIP() << "mpirun.mpich is not on the PATH";
   Process launcher({"mpirun.mpich", "-hosts", "127.0.0.1", "-n", "2", SAMPLE_JOB});
   expect_two_ranks_met(launcher);
+}
+
+TEST(Launcher, AWorldOfOneInsideAnotherLauncherMustBeMeant) {
+  if (find_program("mpirun.mpich").empty()) GTEST_SKIP() << "mpirun.mpich is not on the PATH";
+  const auto start = [](const std::string& line) {
+    const std::string words = R"(two="mpirun.mpich -hosts 127.0.0.1 -n 2"; one="$0 run -n 1 --"; )";
+    return Process({"sh", "-c", words + line + R"( "$1")", COLLECTIVES_PROGRAM, SAMPLE_JOB});
+  };
+  for (const char* line : {"RANK=0 WORLD_SIZE=1 $two", "$two env RANK=0 WORLD_SIZE=1", "$one $two"}) {
+    Process job = start(line);
+    EXPECT_NE(job.wait(), 0) << line;
+    EXPECT_THAT(job.err(), ContainsRegex("WORLD_SIZE is 1 .* PMI_SIZE is 2")) << line;
+  }
+  Process job = start("RANK=0 WORLD_SIZE=1 $two $one");
+  EXPECT_EQ(job.wait(), 0) << job.err();
+  EXPECT_EQ(job.out(), "rank 0 local 0 sum 1 on shm\nrank 0 local 0 sum 1 on shm\n");
+}
+
+/// A task of a step of two, which `srun --pty` or its shell has started. `script` gets the program as $0.
+Process start_slurm_task(const std::string& rank, bool has_terminal, const std::string& script) {
+  const std::string task = "export SLURM_TASK_PID=$$; exec bash -c '" + script + "' '" SAMPLE_JOB "'";
+  Words command{"env",
+                "SHELL=/bin/sh",
+                "COLLECTIVES_TIMEOUT=20",
+                "SLURM_JOB_ID=" + std::to_string(::getpid()),
+                "SLURM_STEP_NODELIST=localhost",
+                "SLURM_STEP_NUM_TASKS=2",
+                "SLURM_PTY_PORT=40000",
+                "SLURM_PROCID=" + rank};
+  const Words runner =
+      has_terminal ? Words{"script", "-qec", task, "/dev/null"} : Words{"setsid", "sh", "-c", task};
+  command.insert(command.end(), runner.begin(), runner.end());
+  return Process(command);
+}
+
+TEST(Launcher, AProgramInSrunsInteractiveShellIsAWorldOfOne) {
+  Process shell = start_slurm_task("0", true, R"(set -m; "$0"; exit $?)");
+  EXPECT_EQ(shell.wait(), 0);
+  EXPECT_THAT(shell.out(), HasSubstr("rank 0 local 0 sum 1"));
+}
+
+TEST(Launcher, SlurmsTasksMeetWhetherOrNotTheyHaveATerminal) {
+  for (const auto& [has_terminal, script] :
+       {std::pair(true, R"(exec "$0")"), std::pair(true, R"("$0"; exit $?)"),
+        std::pair(false, R"(timeout 60 "$0"; exit $?)")}) {
+    Process first = start_slurm_task("0", has_terminal, script);
+    Process second = start_slurm_task("1", false, script);
+    EXPECT_EQ(first.wait(), 0) << script;
+    EXPECT_EQ(second.wait(), 0) << script;
+    EXPECT_THAT(first.out(), HasSubstr("rank 0 local 0 sum 3"));
+  }
+}
+
+/// Ranks of jobs of two, which scripts have given one port.
+class SharedPort : public ::testing::Test {
+ protected:
+  Process start(const std::string& rank, const std::string& mode = "") const {
+    return Process({"env", "RANK=" + rank, "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1",
+                    "MASTER_PORT=" + std::to_string(port_.number()), "COLLECTIVES_TIMEOUT=20", SAMPLE_JOB,
+                    mode});
+  }
+
+ private:
+  detail::ReservedPort port_;
+};
+
+TEST_F(SharedPort, ASecondJobIsRefusedAndTheFirstGoesOn) {
+  Process zero = start("0", "spin");
+  Process one = start("1", "spin");
+  ASSERT_TRUE(eventually([&] { return !zero.out().empty() && !one.out().empty(); }));
+  Process second_zero = start("0");
+  Process second_one = start("1");
+  EXPECT_EQ(second_zero.wait(), 1);
+  EXPECT_THAT(second_zero.err(), ContainsRegex("cannot listen at localhost:.*another job"));
+  EXPECT_EQ(second_one.wait(), 1);
+  EXPECT_THAT(second_one.err(), HasSubstr("2 processes claim rank 1: pid " + std::to_string(one.pid())));
+  EXPECT_TRUE(zero.running() && one.running());
 }
 
 /// Under Slurm rank 0 hosts the store, so its exit takes that away too.

@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "rendezvous/address.h"
-#include "rendezvous/backoff.h"
+#include "rendezvous/retry.h"
 #include "rendezvous/socket.h"
 #include "rendezvous/store/protocol.h"
 
@@ -123,13 +123,13 @@ class StoreClient::Impl {
 };
 
 StoreClient::StoreClient(const StoreAddress& address, std::string_view token, TimePoint deadline) {
-  for (const Backoff backoff(deadline); !impl_;) {
+  for (const Retry retry(deadline); !impl_;) {
     try {
       const Milliseconds attempt = std::clamp(time_left(deadline), shortest_attempt, longest_attempt);
       impl_ = std::make_unique<Impl>(address, token, deadline_after(attempt));
     } catch (const Error& error) {
       if (error.code() != ErrorCode::unavailable) throw;
-      if (!backoff.pause()) throw Error(ErrorCode::timeout, error.what());
+      if (!retry.pause()) throw Error(ErrorCode::timeout, error.what());
     }
   }
 }
@@ -175,7 +175,8 @@ Meeting StoreClient::meet(std::string_view key, int rank, int size, std::string_
                     .library_version = std::string(version()),
                     .pid = ::getpid(),
                     .host_name = host_name(),
-                    .payload = std::string(payload)};
+                    .payload = std::string(payload),
+                    .process = this_process()};
   const std::string reply =
       impl_->call(make_meet_frame(key, time_left(deadline).count(), claim), deadline).value_or("");
   WireReader reader(reply);

@@ -1,5 +1,10 @@
 #include "rendezvous/store/protocol.h"
 
+#include <unistd.h>
+
+#include "core/hash.h"
+#include "core/text.h"
+
 namespace collectives::detail {
 
 void check_token(std::string_view token) {
@@ -27,9 +32,18 @@ Error read_failure(WireReader& reader) {
   return {code, message, reader.get<std::vector<int>>()};
 }
 
+std::uint64_t this_process() {
+  static const std::uint64_t seed = hash_text(random_hex(8));
+  return mix(seed, static_cast<std::uint64_t>(::getpid()));  // a forked child has the same seed
+}
+
+std::string describe_claimant(const Claim& claim) {
+  return fmt::format("pid {} on {}", claim.pid, claim.host_name);
+}
+
 std::string make_meet_frame(std::string_view key, std::int64_t wait_milliseconds, const Claim& claim) {
   return make_frame(Request::meet, key, wait_milliseconds, claim.rank, claim.size, claim.library_version,
-                    claim.pid, claim.host_name, claim.payload);
+                    claim.pid, claim.host_name, claim.payload, claim.process);
 }
 
 Claim read_claim(WireReader& reader) {
@@ -38,7 +52,8 @@ Claim read_claim(WireReader& reader) {
           .library_version = reader.get<std::string>(),
           .pid = reader.get<int>(),
           .host_name = reader.get<std::string>(),
-          .payload = reader.get<std::string>()};
+          .payload = reader.get<std::string>(),
+          .process = reader.get<std::uint64_t>()};
 }
 
 }  // namespace collectives::detail

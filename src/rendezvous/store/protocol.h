@@ -17,7 +17,7 @@ namespace collectives::detail {
 
 /// The frame layout, these two fields at the start of `hello`, and `failed` stay the same in every version.
 inline constexpr std::uint32_t store_magic = 0x5453'4C43;
-inline constexpr std::uint32_t store_protocol_version = 1;
+inline constexpr std::uint32_t store_protocol_version = 2;
 
 enum class Request : std::uint8_t {
   hello,          ///< magic, version, ticket, token -> ok(magic)
@@ -37,6 +37,9 @@ enum class Reply : std::uint8_t {
 /// Meetings under these keys start a world. A store that is closing does not wait for them, because their
 /// clients start again at the next store.
 inline constexpr std::string_view opening_prefix = "join/";
+
+/// Why a store refuses a rank 0 that should have been able to host a store of its own.
+inline constexpr std::string_view foreign_store = "the store there belongs to another job";
 
 /// docs/launchers.md states these for users.
 struct StoreLimits {
@@ -80,7 +83,14 @@ struct Claim {
   int pid = 0;
   std::string host_name{};
   std::string payload{};
+  /// The client's this_process().
+  std::uint64_t process = 0;
 };
+
+/// A number that no other process has. A pid and a host name are not enough, since containers share both.
+std::uint64_t this_process();
+/// "pid 9113 on node-b".
+std::string describe_claimant(const Claim& claim);
 
 std::string make_meet_frame(std::string_view key, std::int64_t wait_milliseconds, const Claim& claim);
 /// Reads what follows the key and the wait.

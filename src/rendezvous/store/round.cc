@@ -26,8 +26,7 @@ std::vector<int> ranks_of(const Claims& claims) {
 std::string processes_of(const Claims& claims) {
   std::string text;
   for (std::size_t index = 0; index < std::min(claims.size(), most_described); ++index) {
-    text +=
-        fmt::format("{}pid {} on {}", index == 0 ? "" : ", ", claims[index]->pid, claims[index]->host_name);
+    text += (index == 0 ? "" : ", ") + describe_claimant(*claims[index]);
   }
   return claims.size() > most_described ? text + ", ..." : text;
 }
@@ -71,6 +70,7 @@ void Round::add(ClientId client, Claim claim) {
   ++ranks_[claim.rank];
   ++sizes_[claim.size];
   ++versions_[claim.library_version];
+  ++processes_[claim.process];
   claims_.emplace(client, std::move(claim));
 }
 
@@ -79,6 +79,7 @@ void Round::remove(ClientId client) {
   count_down(ranks_, claim.rank);
   count_down(sizes_, claim.size);
   count_down(versions_, claim.library_version);
+  count_down(processes_, claim.process);
   claims_.erase(client);
 }
 
@@ -87,6 +88,11 @@ std::vector<ClientId> Round::clients() const {
   clients.reserve(claims_.size());
   for (const auto& entry : claims_) clients.push_back(entry.first);
   return clients;
+}
+
+int Round::claims_of(std::uint64_t process) const {
+  const auto found = processes_.find(process);
+  return found == processes_.end() ? 0 : found->second;
 }
 
 bool Round::agreed() const noexcept {

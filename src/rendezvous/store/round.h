@@ -20,7 +20,10 @@ class Round {
   void remove(ClientId client);
 
   bool empty() const noexcept { return claims_.empty(); }
+  const std::map<ClientId, Claim>& claims() const noexcept { return claims_; }
   std::vector<ClientId> clients() const;
+  /// How many of the claims come from that Claim::process.
+  int claims_of(std::uint64_t process) const;
   /// Whether all claim different ranks, one size and one version.
   bool agreed() const noexcept;
   /// Whether every rank of the largest size is claimed.
@@ -37,6 +40,7 @@ class Round {
   std::map<int, int> ranks_;
   std::map<int, int> sizes_;
   std::map<std::string, int> versions_;
+  std::map<std::uint64_t, int> processes_;
 };
 
 }  // namespace collectives::detail

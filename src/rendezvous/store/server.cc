@@ -11,6 +11,7 @@
 #include "core/log.h"
 #include "core/thread.h"
 #include "rendezvous/address.h"
+#include "rendezvous/retry.h"
 #include "rendezvous/socket.h"
 #include "rendezvous/store/state.h"
 
@@ -70,13 +71,20 @@ std::vector<Fd> open_listeners(const StoreServerOptions& options) {
   return listeners;
 }
 
+JobGuard make_guard(const StoreServerOptions& options) {
+  constexpr Milliseconds time_to_connect{50};
+  const Milliseconds wait =
+      options.waits_for_rivals ? Retry::longest_pause + time_to_connect : Milliseconds(0);
+  return {options.guarded_prefix, this_process(), deadline_after(wait)};
+}
+
 }  // namespace
 
 /// After the constructor, only the server's thread touches anything but the published counters.
 class StoreServer::Impl {
  public:
   explicit Impl(const StoreServerOptions& options)
-      : state_(options.token, options.ticket),
+      : state_(options.token, options.ticket, {}, make_guard(options)),
         same_user_only_(options.scope == StoreServerOptions::Scope::local_socket) {
     for (Fd& fd : open_listeners(options)) {
       port_ = local_port(fd.get());

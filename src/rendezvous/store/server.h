@@ -22,6 +22,10 @@ struct StoreServerOptions {
   /// Makes the store single-use. A client that shows a ticket is admitted only if it is this one and no
   /// meeting has ended yet, so an address left over from an earlier world is refused at once.
   std::string ticket{};
+  /// Reserves the meetings whose keys start with this for the hosting process's job. See JobGuard.
+  std::string guarded_prefix{};
+  /// Holds those meetings open until every client that was retrying when the store came up has had its turn.
+  bool waits_for_rivals = false;
 };
 
 struct StoreCounters {

@@ -19,8 +19,8 @@ TimePoint read_deadline(WireReader& reader, TimePoint now) {
 
 }  // namespace
 
-StoreState::StoreState(std::string token, std::string ticket, const StoreLimits& limits)
-    : token_(std::move(token)), ticket_(std::move(ticket)), limits_(limits) {
+StoreState::StoreState(std::string token, std::string ticket, const StoreLimits& limits, JobGuard guard)
+    : token_(std::move(token)), ticket_(std::move(ticket)), limits_(limits), guard_(std::move(guard)) {
   check_token(token_);
 }
 
@@ -164,6 +164,12 @@ void StoreState::meet(ClientId client, const std::string& key, Claim claim, Time
   claim.library_version = claim.library_version.substr(0, longest_label);
   const std::size_t charge = key.size() + claim.payload.size() + entry_bytes;
   if (!has_room(charge)) throw full_error();
+  Round& round = rounds_[key];
+  const auto is_connected = [this](ClientId holder) { return sessions_.contains(holder); };
+  if (const std::optional<Error> objection = guard_.objection(key, claim, round, is_connected)) {
+    if (round.empty()) rounds_.erase(key);
+    return reply(client, share(make_failure_frame(*objection)));
+  }
 
   Session& session = sessions_.at(client);
   session.phase = Phase::meeting;
@@ -171,22 +177,23 @@ void StoreState::meet(ClientId client, const std::string& key, Claim claim, Time
   session.charge = charge;
   held_ += charge;
   set_due(client, session, deadline);
-  Round& round = rounds_[key];
   round.add(client, std::move(claim));
   if (round.full()) {
-    end_round(key);
+    round_ends_[key] = guard_.earliest_end(key, round);
+    if (round_ends_[key] <= now) end_round(key);
   } else if (!round.agreed()) {
-    disputes_[key] = now + straggler_grace;
+    round_ends_[key] = now + straggler_grace;
   }
 }
 
 /// Takes the key by value, because the caller's copy may belong to what this erases.
 void StoreState::end_round(std::string key) {
   const Round& round = rounds_.at(key);
-  const Frame frame =
-      hold(round.full() && round.agreed() ? make_frame(Reply::ok, random_hex(16), round.payloads())
-                                          : make_failure_frame(round.failure()),
-           0);
+  const bool succeeded = round.full() && round.agreed();
+  if (succeeded) guard_.record(key, round);
+  const Frame frame = hold(succeeded ? make_frame(Reply::ok, random_hex(16), round.payloads())
+                                     : make_failure_frame(round.failure()),
+                           0);
   used_ = true;
   for (const ClientId client : round.clients()) reply(client, frame);
 }
@@ -218,16 +225,16 @@ void StoreState::advance(TimePoint now) {
       refuse(client);
     }
   }
-  for (auto dispute = disputes_.begin(); dispute != disputes_.end();) {
-    const auto current = dispute++;
+  for (auto end = round_ends_.begin(); end != round_ends_.end();) {
+    const auto current = end++;
     if (current->second <= now) end_round(current->first);
   }
 }
 
 std::optional<TimePoint> StoreState::next_due() const {
-  if (due_.empty()) return std::nullopt;  // a dispute has members, which are due
+  if (due_.empty()) return std::nullopt;  // a round has members, which are due
   TimePoint next = due_.begin()->first;
-  for (const auto& [key, end] : disputes_) next = std::min(next, end);
+  for (const auto& [key, end] : round_ends_) next = std::min(next, end);
   return next;
 }
 
@@ -256,7 +263,7 @@ void StoreState::stop_waiting(ClientId client, Session& session) {
   if (session.phase == Phase::meeting) {
     Round& round = rounds_.at(session.key);
     round.remove(client);
-    if (round.agreed()) disputes_.erase(session.key);
+    if (round.agreed() && !round.full()) round_ends_.erase(session.key);
     if (round.empty()) rounds_.erase(session.key);
   }
   held_ -= std::exchange(session.charge, 0);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/clock.h"
+#include "rendezvous/store/job_guard.h"
 #include "rendezvous/store/protocol.h"
 #include "rendezvous/store/round.h"
 #include "rendezvous/store/server.h"
@@ -34,7 +35,7 @@ class StoreState {
     bool close = false;
   };
 
-  StoreState(std::string token, std::string ticket, const StoreLimits& limits = {});
+  StoreState(std::string token, std::string ticket, const StoreLimits& limits = {}, JobGuard guard = {});
   StoreState(const StoreState&) = delete;
   StoreState& operator=(const StoreState&) = delete;
 
@@ -89,6 +90,7 @@ class StoreState {
   std::string token_;
   std::string ticket_;
   StoreLimits limits_;
+  JobGuard guard_;
   StoreCounters counters_;
   bool used_ = false;
   std::size_t held_ = 0;  // declared before the frames, whose deleters change it
@@ -99,7 +101,7 @@ class StoreState {
   std::map<std::string, Frame> values_;  // each as the reply to a `get`
   std::set<std::pair<std::string, ClientId>> getters_;
   std::map<std::string, Round> rounds_;
-  std::map<std::string, TimePoint> disputes_;  // when each round that disagrees is given up
+  std::map<std::string, TimePoint> round_ends_;  // for each round that disagrees, or is full but held open
   std::vector<Action> actions_;
 };
 

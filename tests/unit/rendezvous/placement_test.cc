@@ -68,6 +68,27 @@ TEST_F(Launchers, TheInnerOneSuppliesEveryValue) {
   EXPECT_EQ(launch_with(slurm_, {{"WORLD_SIZE", "8"}}).rank, 5);
 }
 
+TEST_F(Launchers, AWorldOfOneHidesNoLargerOne) {
+  const Variables alone{{"RANK", "0"}, {"WORLD_SIZE", "1"}};
+  EXPECT_EQ(launch_with(alone, {{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "1"}}).size, 1);
+  expect_refused(open_mpi_, alone, "OMPI_COMM_WORLD_SIZE is 2");
+  expect_refused(slurm_, alone, "SLURM_STEP_NUM_TASKS is 8");
+  expect_refused({{"PMI_RANK", "1"}, {"PMI_SIZE", "3"}}, alone, "PMI_SIZE is 3");
+  expect_refused(slurm_, {{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "1"}}, "two launchers");
+}
+
+TEST_F(Launchers, NameTheJobEvenWhenThePortIsGiven) {
+  const auto job = [&](const Variables& base, Variables changes) {
+    changes.insert({{"MASTER_ADDR", "head"}, {"MASTER_PORT", "7"}});
+    return launch_with(base, changes).job;
+  };
+  EXPECT_NE(job(open_mpi_, {}), job(open_mpi_, {{"PMIX_NAMESPACE", "job@2"}}));
+  EXPECT_EQ(job(open_mpi_, {}), job(open_mpi_, {{"PMIX_SERVER_TMPDIR", "/on/another/host"}}));
+  EXPECT_NE(job(slurm_, {}), job(slurm_, {{"SLURM_JOB_ID", "901"}}));
+  EXPECT_EQ(job(slurm_, {}), job(slurm_, {{"RANK", "0"}, {"WORLD_SIZE", "8"}}));
+  EXPECT_EQ(job(slurm_, {{"RANK", "0"}, {"WORLD_SIZE", "16"}}), "") << "it may span several steps";
+}
+
 TEST_F(Launchers, DecideWhoHostsTheStore) {
   const auto host = [&](const Variables& changes) { return launch_with(torchrun_, changes).store_host; };
   EXPECT_EQ(host({}), StoreHost::rank_zero);
@@ -171,6 +192,18 @@ TEST(Placement, CrowdingCountsTheUnionOfAMachinesMasks) {
   ranks.push_back(ranks[0]);
   EXPECT_TRUE(is_crowded(ranks, "a"));
   EXPECT_FALSE(is_crowded(ranks, "b"));
+}
+
+TEST(Placement, CrowdingCountsTheRanksUnderEachQuota) {
+  const auto crowded = [](std::uint64_t second_group, std::int64_t parents_millicores) {
+    const CpuQuota parent{9, parents_millicores};
+    const std::vector<Identity> ranks{{.cores = "\xff", .quotas = {{1, 1000}, parent}},
+                                      {.cores = "\xff", .quotas = {{second_group, 1000}, parent}}};
+    return is_crowded(ranks, "");
+  };
+  EXPECT_FALSE(crowded(2, 2000));
+  EXPECT_TRUE(crowded(1, 2000));
+  EXPECT_TRUE(crowded(2, 1500));
 }
 
 }  // namespace

@@ -17,7 +17,8 @@ std::string hello(std::string_view ticket = "", std::uint32_t version = store_pr
 
 class Simulation {
  public:
-  explicit Simulation(const StoreLimits& limits = {}) : state("token", "ticket", limits) {}
+  explicit Simulation(const StoreLimits& limits = {}, JobGuard guard = {})
+      : state("token", "ticket", limits, std::move(guard)) {}
 
   ClientId connect() { return state.connect(now_); }
   ClientId greet(const std::string& greeting = hello()) {
@@ -86,7 +87,7 @@ TEST(StoreState, DropsWhatBreaksTheProtocol) {
 TEST(StoreState, NamesBothProtocolVersions) {
   Simulation store;
   expect_error(store.failure(store.greet(hello("", 77))), ErrorCode::contract_violation,
-               "version 1 and this process version 77");
+               "version 2 and this process version 77");
 }
 
 TEST(StoreState, DropsStalledConnectionsButNotIdleClients) {
@@ -186,6 +187,75 @@ TEST(StoreState, ADisputeEndsWhenOneClaimantLeaves) {
   store.pass(2 * straggler_grace);
   store.meet({.rank = 0, .size = 2});
   EXPECT_THAT(store.reply(restarted), testing::EndsWith("restarted"));
+}
+
+/// Process 100 hosts the store, which holds meetings open for a second.
+class GuardedStore : public testing::Test, public Simulation {
+ protected:
+  GuardedStore() : Simulation({}, JobGuard("key", 100, TimePoint() + 1s)) {}
+
+  ClientId claim(int rank, int process, std::string_view key = "key") {
+    return meet({.rank = rank,
+                 .size = 2,
+                 .pid = process,
+                 .host_name = "a",
+                 .process = static_cast<std::uint64_t>(process)},
+                100s, key);
+  }
+  bool has_met(ClientId client) {
+    return reply(client).substr(sizeof(FrameSize)).starts_with(encode(Reply::ok));
+  }
+  /// Returns the client of rank 1, which is process 101.
+  ClientId form_world() {
+    claim(0, 100);
+    const ClientId guest = claim(1, 101);
+    pass(1s);
+    EXPECT_TRUE(has_met(guest));
+    return guest;
+  }
+};
+
+TEST_F(GuardedStore, HearsEveryClaimThatWasWaitingForIt) {
+  const std::vector clients{claim(0, 100), claim(1, 201), claim(1, 101)};
+  pass(1s);
+  for (const ClientId client : clients) {
+    expect_error(failure(client), ErrorCode::contract_violation, "claim rank 1: pid 201 on a, pid 101", {1});
+  }
+}
+
+TEST_F(GuardedStore, EndsAFullMeetingThatARivalHasLeft) {
+  const ClientId host = claim(0, 100);
+  claim(1, 101);
+  state.disconnect(claim(1, 201));
+  pass(1s);
+  EXPECT_TRUE(has_met(host));
+}
+
+TEST_F(GuardedStore, DoesNotHoldUpTheHostsOwnThreads) {
+  claim(0, 100);
+  EXPECT_TRUE(has_met(claim(1, 100)));
+}
+
+TEST_F(GuardedStore, RefusesAnotherJob) {
+  form_world();
+  for (const char* key : {"key", "key of another name"}) {
+    expect_error(failure(claim(0, 200, key)), ErrorCode::unavailable, "another job", {0});
+  }
+  expect_error(failure(claim(1, 201)), ErrorCode::contract_violation, "claim rank 1: pid 101 on a", {1});
+}
+
+TEST_F(GuardedStore, LetsItsOwnJobMeetAgainInAnyOrderAndWithReplacements) {
+  form_world();
+  claim(1, 101);
+  EXPECT_TRUE(has_met(claim(0, 100))) << "the same ranks";
+  claim(0, 101);
+  EXPECT_TRUE(has_met(claim(1, 100))) << "other ranks";
+  claim(0, 100);
+  const ClientId replacement = claim(1, 102);
+  EXPECT_TRUE(has_met(replacement)) << "a newcomer that the host waits for";
+  state.disconnect(replacement);
+  claim(1, 103);
+  EXPECT_TRUE(has_met(claim(0, 100))) << "a newcomer whose predecessor is gone";
 }
 
 TEST(StoreState, BlamesTheMinoritySizeEvenIfItCameFirst) {
