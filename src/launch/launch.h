@@ -41,14 +41,14 @@ struct JobSpec {
   std::function<EnvironmentChanges(int rank)> environment{};
   /// Where ranks start. Empty for the launcher's working directory.
   std::string directory{};
-  /// Gives each rank a share of the allowed cores, if there are enough.
+  /// Gives each rank a share of the allowed cores, if there are enough, and of the CPU quota.
   bool bind = true;
   OutputMode output = OutputMode::inherit;
   /// Blocks the usual signals on the calling thread while the job runs, and passes them on to the ranks.
   /// The process's other threads must have them blocked already.
   bool forward_signals = false;
 
-  /// A failed rank stops no other, and the job succeeds if any rank does.
+  /// A failed rank stops no other, and the job succeeds if the rank that ends last does.
   bool keep_going = false;
   /// World ranks whose end is no failure, and which are killed once this node's other ranks have ended.
   std::vector<int> may_die{};

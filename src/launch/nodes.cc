@@ -23,6 +23,8 @@ constexpr Milliseconds link_timeout = std::chrono::seconds(5);
 /// A node whose kernel has not answered for this long is lost.
 constexpr int silence_seconds = 30;
 
+constexpr const char* meeting_key = "launch/nodes";
+
 /// What a node brings to the meeting.
 struct Introduction {
   int ranks = 0;
@@ -41,7 +43,7 @@ struct Introduction {
 
 Meeting meet_in(StoreClient& store, const JobSpec& spec, const Introduction& own, TimePoint deadline) {
   try {
-    return store.meet("launch/nodes", spec.node_rank, spec.nodes, own.pack(), deadline);
+    return store.meet(meeting_key, spec.node_rank, spec.nodes, own.pack(), deadline);
   } catch (const Error& error) {
     throw_error(error.code(), "the {} nodes could not meet (a rank here is a node rank): {}", spec.nodes,
                 error.what());
@@ -75,7 +77,9 @@ Nodes::Nodes(const JobSpec& spec, const Config& config)
     store_ = std::make_unique<StoreServer>(
         StoreServerOptions{.scope = local ? Scope::loopback : Scope::all_interfaces,
                            .port = spec.master_port,
-                           .token = config.token});
+                           .token = config.token,
+                           .guarded_prefix = meeting_key,
+                           .waits_for_rivals = true});
     store_port_ = store_->port();
     if (!local && config.token.empty() && spec.notify) {
       spec.notify(fmt::format("COLLECTIVES_TOKEN is not set, so whoever reaches port {} can join this job",
@@ -90,15 +94,16 @@ Nodes::~Nodes() = default;
 void Nodes::meet(const Config& config) {
   TimePoint deadline = deadline_after(config.timeout);
   const std::string host = is_loopback(spec_.master_address) ? "localhost" : spec_.master_address;
-  StoreClient store({.host = host, .port = store_port_}, config.token, deadline);
+  client_ =
+      std::make_unique<StoreClient>(StoreAddress{.host = host, .port = store_port_}, config.token, deadline);
   Introduction own{.ranks = spec_.ranks, .keep_going = spec_.keep_going ? 1 : 0, .host = host_name()};
   Fd listener;
   if (spec_.node_rank != 0) {
-    own.address = store.own_address();
+    own.address = client_->own_address();
     listener = listen_tcp(own.address, 0);
     own.port = local_port(listener.get());
   }
-  const Meeting meeting = meet_in(store, spec_, own, deadline);
+  const Meeting meeting = meet_in(*client_, spec_, own, deadline);
 
   std::vector<Introduction> all;
   std::vector<std::string> names;
@@ -148,7 +153,7 @@ void Nodes::add_waits(std::vector<pollfd>& waits) const {
 }
 
 void Nodes::send(Message kind) {
-  const JobFailure cause = failure_ && !spec_.keep_going ? *failure_ : JobFailure{};
+  const JobFailure cause = (spec_.keep_going ? last_loss_ : failure_).value_or(JobFailure{});
   const std::string frame = encode(encode(kind, any_succeeded_ ? 1 : 0, cause.text, cause.rank));
   for (const Link& link : links_) {
     try {
@@ -193,9 +198,12 @@ void Nodes::read_from(Link& link) {
 void Nodes::handle(Link& link, std::string_view message) {
   WireReader reader(message);
   const auto kind = reader.get<Message>();
-  if (reader.get<int>() != 0) any_succeeded_ = true;
+  const bool any_succeeded = reader.get<int>() != 0;
   const JobFailure cause{reader.get<std::string>(), reader.get<int>()};
-  if (!cause.text.empty()) {
+  if (spec_.keep_going) {
+    if (any_succeeded) note_end(std::nullopt);
+    if (!cause.text.empty()) note_end(cause);
+  } else if (!cause.text.empty()) {
     // When two nodes fail at once, all go by the one that node 0 heard of first.
     if (spec_.node_rank == 0) {
       fail(cause);
@@ -215,10 +223,14 @@ void Nodes::fail(const JobFailure& failure) {
   if (!spec_.keep_going) send(Message::stop);
 }
 
-void Nodes::finish(bool any_succeeded) {
+void Nodes::note_end(const std::optional<JobFailure>& loss) {
+  any_succeeded_ = any_succeeded_ || !loss;
+  last_loss_ = loss;
+}
+
+void Nodes::finish() {
   if (failure_ && spec_.keep_going) return;  // it just leaves, and the others report it as lost
   finished_ = true;
-  any_succeeded_ = any_succeeded_ || any_succeeded;
   if (spec_.node_rank != 0) send(Message::finished);
   announce_end();
 }

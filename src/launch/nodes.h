@@ -18,6 +18,7 @@
 
 namespace collectives::detail {
 
+class StoreClient;
 class StoreServer;
 
 struct JobFailure {
@@ -48,11 +49,15 @@ class Nodes {
   /// Why this node must stop.
   const std::optional<JobFailure>& failure() const noexcept { return failure_; }
 
+  /// Notes that a rank has ended by itself: well, or under keep_going with `loss`.
+  void note_end(const std::optional<JobFailure>& loss);
   /// Says that this node's ranks have all ended.
-  void finish(bool any_succeeded);
+  void finish();
   /// Whether every node has finished or is lost. Then the nodes that are left agree on the outcome.
   bool all_finished() const noexcept;
   bool any_succeeded() const noexcept { return any_succeeded_; }
+  /// Under keep_going, the failure of the rank that ended last. Another node's ranks count when it finishes.
+  const std::optional<JobFailure>& last_loss() const noexcept { return last_loss_; }
 
  private:
   enum class Message : std::uint8_t { stop, finished };
@@ -72,11 +77,14 @@ class Nodes {
 
   const JobSpec& spec_;
   std::unique_ptr<StoreServer> store_;
+  /// While it is connected, the store refuses a second launcher with this node rank.
+  std::unique_ptr<StoreClient> client_;
   std::uint16_t store_port_;
   int first_rank_ = 0;
   int world_size_;
   std::vector<Link> links_;
   std::optional<JobFailure> failure_;
+  std::optional<JobFailure> last_loss_;
   bool finished_ = false;
   bool any_succeeded_ = false;
 };

@@ -39,13 +39,14 @@ class Supervisor {
   JobResult run() {
     while (!running_.empty()) step();
     term_at_ = kill_at_ = timeout_at_ = never;
-    nodes_.finish(std::ranges::any_of(result_.ranks, &RankResult::succeeded));
+    nodes_.finish();
     while (!nodes_.all_finished() && Clock::now() < leave_at_) step();
 
     std::optional<JobFailure> failure = nodes_.failure();
     if (!failure && first_loss_ && !nodes_.any_succeeded()) {
       failure = {"no rank succeeded; " + first_loss_->text, first_loss_->rank};
     }
+    if (!failure) failure = nodes_.last_loss();
     if (failure) {
       result_.failure = failure->text;
       if (failure->rank >= 0) result_.first_failed = failure->rank;
@@ -99,7 +100,7 @@ class Supervisor {
   void end_if_left_behind() {
     const bool others_are_done =
         nodes_.any_succeeded() || std::ranges::any_of(result_.ranks, [&](const RankResult& rank) {
-          return rank.end_time != TimePoint{} && (spec_.nodes == 1 || rank.succeeded());
+          return rank.end_time != TimePoint{} && spec_.nodes == 1;
         });
     const auto stopped = [this](int rank) { return is_stopped(result_of(rank).pid); };
     if (running_.empty() || !others_are_done || !std::ranges::all_of(running_, stopped)) {
@@ -174,6 +175,7 @@ class Supervisor {
     rank.signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
     rank.end_time = Clock::now();
     std::erase(running_, rank.rank);
+    if (rank.succeeded()) nodes_.note_end(std::nullopt);
     if (may_die(rank.rank)) return;
     needed_rank_ended_ = true;
     if (rank.succeeded() || rank.ended_by_launcher) return;
@@ -185,6 +187,8 @@ class Supervisor {
       return;
     }
     if (!first_loss_) first_loss_ = failure;
+    nodes_.note_end(
+        JobFailure{fmt::format("{} {}, and no rank went on after it", who, describe_end(rank)), rank.rank});
     if (spec_.notify) spec_.notify(fmt::format("{} {}; the other ranks go on", who, describe_end(rank)));
   }
 

@@ -70,6 +70,35 @@ TEST_F(SeveralNodes, NodeZeroStaysUntilTheOthersFinishAndSharesTheirOutcome) {
   EXPECT_THAT(first.err(), HasSubstr("status 5"));
 }
 
+TEST_F(SeveralNodes, UnderKeepGoingAllGoByTheRankThatEndedLast) {
+  for (const int last_status : {0, 5}) {
+    const std::string script = fmt::format(
+        "[ $RANK = 0 ] && {{ ready keeper{0} $PPID; ready early{0}; exit {1}; }}; await go{0}; exit {0}",
+        last_status, 5 - last_status);
+    Process& first = node(0, 2, {"-n", "1", "--keep-going"}, script);
+    Process& second = node(1, 2, {"-n", "1", "--keep-going"}, script);
+    const int early = pid_of(fmt::format("early{}", last_status));
+    ASSERT_TRUE(eventually([&] { return process_state(early) == '\0'; }));
+    // Each has passed the news on once it sleeps again.
+    for (const int pid : {pid_of(fmt::format("keeper{}", last_status)), first.pid()}) {
+      ASSERT_TRUE(eventually([pid] { return process_state(pid) == 'S'; }));
+    }
+    release(fmt::format("go{}", last_status));
+    for (Process* launcher : {&first, &second}) EXPECT_EQ(launcher->wait(), last_status == 0 ? 0 : 1);
+  }
+}
+
+TEST_F(SeveralNodes, RefuseASecondLauncherOfARunningNode) {
+  Process& first = node(0, 2, {"-n", "1"}, "await go");
+  Process& second = node(1, 2, {"-n", "1"}, "ready 1; await go");
+  pid_of("1");
+  Process& intruder = node(1, 2, {"-n", "1"}, "echo started", {"env", "COLLECTIVES_TIMEOUT=20"});
+  EXPECT_EQ(intruder.wait(), 1);
+  EXPECT_THAT(intruder.err(), HasSubstr(fmt::format("2 processes claim rank 1: pid {}", second.pid())));
+  release("go");
+  EXPECT_EQ(first.wait(), 0);
+}
+
 class LostLauncher : public SeveralNodes, public ::testing::WithParamInterface<int> {};
 
 TEST_P(LostLauncher, StopsTheOtherNode) {

@@ -234,6 +234,14 @@ TEST_F(RunCommand, KeepGoingFailsWhenNoRankSucceeds) {
   EXPECT_THAT(job.err(), HasSubstr("no rank succeeded"));
 }
 
+TEST_F(RunCommand, KeepGoingFailsWhenTheLastRankDoes) {
+  Process& job = start({"-n", "2", "--keep-going"}, "[ $RANK = 1 ] && { ready 1; exit; }; await go; exit 4");
+  ASSERT_TRUE(eventually([pid = pid_of("1")] { return process_state(pid) == '\0'; }));
+  release("go");
+  EXPECT_EQ(job.wait(), 1);
+  EXPECT_THAT(job.err(), ContainsRegex("rank 0 .* exited with status 4, and no rank went on"));
+}
+
 TEST(Program, PrintsItsVersion) {
   Process program({COLLECTIVES_PROGRAM, "--version"});
   EXPECT_EQ(program.wait(), 0);
