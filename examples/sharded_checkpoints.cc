@@ -73,7 +73,7 @@ class Trainer {
 
   /// This rank is killed soon after `fatal_step` begins, if there is such a step.
   Floats train_with_checkpoints(int fatal_step) {
-    checkpoint::Checkpointer checkpoints(group_, {.ranks = 1});
+    checkpoint::Checkpointer checkpoints(group_);
     std::jthread killer;
     for (bool shrunk = false;; shrunk = true) {
       try {

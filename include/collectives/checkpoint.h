@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <map>
 #include <memory>
 #include <optional>
@@ -28,8 +29,12 @@ struct NamedBuffer {
 
 /// The loss of any `ranks` ranks, or else of any `hosts` whole hosts.
 struct Losses {
-  int ranks = 1;
-  int hosts = 0;
+  /// Asks a Checkpointer to bear one such loss if the group is large enough. For hosts, that is one machine,
+  /// with all of its containers; or none, if `ranks` is 0.
+  static constexpr int automatic = std::numeric_limits<int>::min();
+
+  int ranks = automatic;
+  int hosts = automatic;
 
   friend bool operator==(const Losses&, const Losses&) = default;
 };
@@ -71,7 +76,8 @@ using ChooseHeir = std::function<int(int lost_world_rank)>;
 /// the first save split off the caller's. Once a save has failed, so does every other until restore().
 class Checkpointer {
  public:
-  /// It involves no other rank. Throws invalid_argument if the group is too small to bear those losses.
+  /// It involves no other rank. Throws invalid_argument if the group is too small for a number that `to_bear`
+  /// gives.
   explicit Checkpointer(const GroupCoordinator& group, Losses to_bear = {});
   Checkpointer(const Checkpointer&) = delete;
   Checkpointer& operator=(const Checkpointer&) = delete;

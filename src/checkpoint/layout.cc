@@ -1,6 +1,7 @@
 #include "checkpoint/layout.h"
 
 #include <collectives/erasure.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <map>
@@ -20,6 +21,15 @@ std::pair<double, int> cost_of(const std::vector<Circle>& circles) {
 }
 
 }  // namespace
+
+std::string describe_losses(checkpoint::Losses losses) {
+  std::string text;
+  for (const auto& [name, count] : {std::pair("ranks", losses.ranks), std::pair("hosts", losses.hosts)}) {
+    if (count == checkpoint::Losses::automatic) continue;
+    text += fmt::format("{}.{} = {}", text.empty() ? "" : ", ", name, count);
+  }
+  return "{" + text + "}";
+}
 
 CodeLayout::CodeLayout(std::vector<int> world_ranks, std::vector<int> hosts, checkpoint::Losses wanted)
     : world_ranks_(std::move(world_ranks)), hosts_(std::move(hosts)) {

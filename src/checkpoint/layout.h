@@ -3,9 +3,13 @@
 
 #include <collectives/checkpoint.h>
 
+#include <string>
 #include <vector>
 
 namespace collectives::detail {
+
+/// As a caller would write it: "{.ranks = 2}".
+std::string describe_losses(checkpoint::Losses losses);
 
 /// Ranks that share one code. They make as many stripes as they are, and each holds one shard of every
 /// stripe, at a different position in each. So each has one shard at every position: its state, cut into the

@@ -26,8 +26,7 @@ std::vector<std::uint64_t> announce_save(GroupCoordinator& group, checkpoint::Lo
   std::vector<std::uint64_t> sizes;
   for (const Announcement& one : all) {
     opinions.add(static_cast<int>(sizes.size()),
-                 fmt::format("save version {}, to bear {{.ranks = {}, .hosts = {}}}", one.version,
-                             one.wanted.ranks, one.wanted.hosts));
+                 fmt::format("save version {}, to bear {}", one.version, describe_losses(one.wanted)));
     sizes.push_back(one.shard_bytes);
   }
   if (opinions.unanimous()) return sizes;

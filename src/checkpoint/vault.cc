@@ -15,7 +15,17 @@ namespace {
 Team& team_of(const GroupCoordinator& group) { return Access::cpu_group_of(group).team(); }
 
 std::shared_ptr<const CodeLayout> lay_out(const GroupCoordinator& group, checkpoint::Losses wanted) {
-  return std::make_shared<const CodeLayout>(group.ranks(), Hosts(team_of(group)).of, wanted);
+  const Team& team = team_of(group);
+  std::vector<int> hosts = Hosts(team).of;
+  if (wanted.ranks == checkpoint::Losses::automatic) wanted.ranks = 1;
+  if (wanted.hosts == checkpoint::Losses::automatic) {
+    wanted.hosts = std::min(wanted.ranks, 1);
+    // Containers that count as hosts of their own still fail with their machine.
+    std::vector<int> machines(hosts.size());
+    for (int rank = 0; rank < team.size(); ++rank) machines[rank] = team.member(rank).machine;
+    if (std::ranges::count(machines, machines.front()) != team.size()) hosts = machines;
+  }
+  return std::make_shared<const CodeLayout>(group.ranks(), hosts, wanted);
 }
 
 /// It moves only CPU memory, so it is spared a device group on NCCL.
@@ -34,17 +44,15 @@ bool is_running(const std::shared_future<void>& task, Milliseconds after) {
 }  // namespace
 
 Vault::Vault(const GroupCoordinator& parent, checkpoint::Losses wanted) : wanted_(wanted), parent_(parent) {
-  if (wanted.ranks < 0 || wanted.hosts < 0) {
-    throw_invalid("the losses to bear are {{.ranks = {}, .hosts = {}}}, but neither may be negative",
-                  wanted.ranks, wanted.hosts);
+  for (const int count : {wanted.ranks, wanted.hosts}) {
+    if (count >= 0 || count == checkpoint::Losses::automatic) continue;
+    throw_invalid("the losses to bear are {}, but neither number may be negative", describe_losses(wanted));
   }
   next_layout_ = lay_out(parent, wanted);
   const checkpoint::Losses most = next_layout_->bearable_with(parent.ranks());
   if (most.ranks < wanted.ranks || most.hosts < wanted.hosts) {
-    throw_invalid(
-        "the losses to bear are {{.ranks = {}, .hosts = {}}}, but {} can bear only {{.ranks = {}, .hosts = "
-        "{}}}",
-        wanted.ranks, wanted.hosts, team_of(parent).label(), most.ranks, most.hosts);
+    throw_invalid("the losses to bear are {}, but {} can bear only {}", describe_losses(wanted),
+                  team_of(parent).label(), describe_losses(most));
   }
 }
 

@@ -1,8 +1,12 @@
 // What comes back after ranks are lost and shards are corrupted.
+#include <sched.h>
+#include <sys/mount.h>
+
 #include <csignal>
 
 #include "checkpoint/states.h"
 #include "checkpoint/vault.h"
+#include "support/scratch.h"
 
 namespace collectives::checkpoint::test {
 namespace {
@@ -38,12 +42,59 @@ COLLECTIVES_TEST(Losses, EveryPatternOfFiveRanksGoesAsPromised, 5) {
   try_every_pattern({.ranks = 2}, {2, 0});
 }
 
-TEST(Losses, EveryPatternOfTwoHostsGoesAsPromised) {
-  const auto environment = [](int rank) {
-    return std::map<std::string, std::string>{{"COLLECTIVES_HOST_ID", std::to_string(rank / 2)},
+collectives::testing::RankOptions on_hosts_of(int ranks) {
+  return {.environment = [ranks](int rank) {
+    return std::map<std::string, std::string>{{"COLLECTIVES_HOST_ID", std::to_string(rank / ranks)},
                                               {"COLLECTIVES_SOCKET_IFNAME", "lo"}};
+  }};
+}
+
+TEST(Losses, EveryPatternOfTwoHostsGoesAsPromised) {
+  run_ranks(4, [] { try_every_pattern({.hosts = 1}, {1, 1}); }, on_hosts_of(2));
+}
+
+void expect_the_default_to_bear_half(GroupCoordinator world, const std::vector<int>& left,
+                                     const std::vector<int>& lost) {
+  Checkpointer checkpoints(world);
+  save_sample(checkpoints, 1);
+  if (const std::optional<GroupCoordinator> group = world.split_group({left})) {
+    expect_restored(checkpoints.restore(*group, [](int) { return 0; }), 1, at_heir(left[0], lost));
+  }
+}
+
+TEST(DefaultLosses, IncludeAHost) {
+  const auto body = [] {
+    const GroupCoordinator world = init();
+    EXPECT_TRUE(Checkpointer(world, {}).bearable() == (Losses{1, 1}));
+    EXPECT_TRUE(Checkpointer(world, {.ranks = 2}).survives({4, 5, 6, 7}));
+    EXPECT_TRUE(Checkpointer(world, {.hosts = 0}).bearable() == (Losses{1, 0}));
+    EXPECT_TRUE(Checkpointer(world, {.ranks = 0}).bearable() == (Losses{0, 0}));
+    expect_the_default_to_bear_half(world, {0, 1, 2, 3}, {4, 5, 6, 7});
   };
-  run_ranks(4, [] { try_every_pattern({.hosts = 1}, {1, 1}); }, {.environment = environment});
+  run_ranks(8, body, on_hosts_of(4));
+}
+
+TEST(DefaultLosses, IncludeAMachineWhoseRanksHaveAContainerEach) {
+  const auto body = [] {
+    const detail::Scratch folder;
+    folder.write("id", std::to_string(my_rank() / 2));
+    if (::unshare(CLONE_NEWNS) != 0 || ::mount("none", "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
+        ::mount((folder / "id").c_str(), "/proc/sys/kernel/random/boot_id", nullptr, MS_BIND, nullptr) != 0) {
+      GTEST_SKIP() << "this machine does not let a rank have mounts of its own";
+    }
+    expect_the_default_to_bear_half(init(), {0, 1}, {2, 3});
+  };
+  run_ranks(4, body, on_hosts_of(1));
+}
+
+COLLECTIVES_TEST(DefaultLosses, AreNoneOnOneRank, 1) {
+  const GroupCoordinator world = init();
+  Checkpointer checkpoints(world);
+  save_sample(checkpoints, 1);
+  EXPECT_TRUE(checkpoints.bearable() == (Losses{0, 0}));
+  expect_restored(checkpoints.restore(world), 1, {});
+  expect_error(ErrorCode::invalid_argument, "can bear only",
+               [&] { const Checkpointer made(world, {.ranks = 1}); });
 }
 
 void lose(GroupCoordinator& group, int world_rank) {
