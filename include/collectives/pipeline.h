@@ -82,10 +82,13 @@ class Pipeline {
 
   /// Every rank calls this to take one batch through the plan's schedule. The first rank passes
   /// Plan::micro_batches of them, and gets the last layer's outputs for each, on the CPU, which last until
-  /// the next run(). The other ranks' argument is not read, and they get nothing. Steps count up from 0.
+  /// the next run(). The other ranks' arguments are not read, and they get nothing.
+  ///
+  /// `step` becomes Context::step on every stage. Without it a run is one step after the last, or step 0 in a
+  /// new pipeline.
   ///
   /// A GPU stage returns with its work ordered on its stream.
-  std::span<const Tensors> run(std::span<const MicroBatch> batch = {});
+  std::span<const Tensors> run(std::span<const MicroBatch> batch = {}, std::optional<std::int64_t> step = {});
 
   /// On the first rank: runs its layers forward and sends the micro-batch on, without waiting for the result.
   /// Any number may be in flight. `step` and `micro_batch` are labels for the layers, the trace and the

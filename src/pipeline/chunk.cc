@@ -29,6 +29,7 @@ void LayerChunk::add(const pipeline::LayerSpec& spec, const PlacedLayer& place) 
   if (!member.layer) throw_invalid("it returned null");
   member.stream = member.layer->stream().value_or(streams_.home());
   if (recomputed) member.checkpoints = std::vector(position_.slots, Packet(streams_, false));
+  if (recomputed && streams_.cuda() == nullptr) member.samples.resize(position_.slots);
   calling_ = nullptr;
 }
 
@@ -65,6 +66,7 @@ const Tensors& LayerChunk::run_forward(const Context& context, const Tensors& in
     const bool recomputed = context.slot && !member.checkpoints.empty();
     if (recomputed) member.checkpoints[*context.slot].pack({}, *flowing, nothing_);
     call(member, Pass::forward, context, recomputed ? std::nullopt : context.slot, *flowing);
+    if (recomputed && !member.samples.empty()) member.samples[*context.slot].take(member.outputs);
     flowing = &member.outputs;
   }
   streams_.switch_to(streams_.home());
@@ -81,10 +83,7 @@ const Tensors& LayerChunk::backward(int micro_batch, const Tensors& gradients) {
     for (Member& member : std::views::reverse(members_)) {
       streams_.switch_to(member.stream);
       const bool recomputed = !member.checkpoints.empty();
-      if (recomputed) {
-        member.checkpoints[slot].unpack();
-        call(member, Pass::recompute, context, 0, member.checkpoints[slot].tensors());
-      }
+      if (recomputed) recompute(member, context, slot);
       call(member, Pass::backward, context, recomputed ? 0 : slot, *flowing);
       if (recomputed) member.checkpoints[slot].release(member.stream);
       flowing = &member.gradients;
@@ -95,6 +94,16 @@ const Tensors& LayerChunk::backward(int micro_batch, const Tensors& gradients) {
       StageMeter::Track::computing, &meter_.totals.busy,
       [&] { return StageMeter::Span{"backward", "stage", arguments(context)}; }, work);
   return *flowing;
+}
+
+void LayerChunk::recompute(Member& member, const Context& context, int slot) {
+  member.checkpoints[slot].unpack();
+  call(member, Pass::recompute, context, 0, member.checkpoints[slot].tensors());
+  if (member.samples.empty() || member.samples[slot].matches(member.outputs)) return;
+  calling_ = &member;
+  throw_error(ErrorCode::contract_violation,
+              "its outputs differ from those of its forward pass, so its gradients would be wrong. Seed any "
+              "randomness from Context::step and Context::micro_batch, or do not give it Recompute::full.");
 }
 
 void LayerChunk::call(Member& member, Pass pass, const Context& context, std::optional<int> slot,

@@ -7,6 +7,7 @@
 
 #include "pipeline/layout.h"
 #include "pipeline/meter.h"
+#include "pipeline/output_sample.h"
 #include "pipeline/packet.h"
 
 namespace collectives::detail {
@@ -46,10 +47,13 @@ class LayerChunk {
     pipeline::Tensors gradients{};
     /// With full recompute, its inputs, by slot.
     std::vector<Packet> checkpoints{};
+    /// Likewise what it first computed. Empty on a GPU stage, where reading that would stall the host.
+    std::vector<OutputSample> samples{};
   };
   enum class Pass { factory, forward, recompute, backward };
 
   const pipeline::Tensors& run_forward(const pipeline::Context& context, const pipeline::Tensors& inputs);
+  void recompute(Member& member, const pipeline::Context& context, int slot);
   void call(Member& member, Pass pass, const pipeline::Context& context, std::optional<int> slot,
             const pipeline::Tensors& in);
   std::string arguments(const pipeline::Context& context) const;

@@ -23,7 +23,9 @@ Pipeline::Pipeline(Pipeline&& other) noexcept = default;
 Pipeline& Pipeline::operator=(Pipeline&& other) noexcept = default;
 Pipeline::~Pipeline() = default;
 
-std::span<const Tensors> Pipeline::run(std::span<const MicroBatch> batch) { return live(runner_).run(batch); }
+std::span<const Tensors> Pipeline::run(std::span<const MicroBatch> batch, std::optional<std::int64_t> step) {
+  return live(runner_).run(batch, step);
+}
 
 void Pipeline::submit(const MicroBatch& work, std::int64_t step, int micro_batch) {
   live(runner_).submit(work, step, micro_batch);

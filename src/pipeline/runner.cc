@@ -170,13 +170,15 @@ void StageRunner::check_kind(const Packet& packet, PacketKind wanted) const {
               wanted == PacketKind::request ? "serve" : "run");
 }
 
-std::span<const Tensors> StageRunner::run(std::span<const MicroBatch> batch) {
+std::span<const Tensors> StageRunner::run(std::span<const MicroBatch> batch,
+                                          std::optional<std::int64_t> step_number) {
   check_stopped("run");
   if (group_.is_first_rank()) {
     if (std::ssize(batch) != micro_batches_) {
       throw_invalid("run() got {} micro-batches, but the plan has {}", batch.size(), micro_batches_);
     }
     std::ranges::for_each(batch, check_parameters);
+    step_ = step_number.value_or(step_);
   }
   guarded([&] {
     if (batch_results_.empty() && (group_.is_first_rank() || group_.is_last_rank())) {
@@ -265,7 +267,9 @@ void StageRunner::exchange(const Step& step) {
   }
   links_.exchange(first.is_send == (first.kind == pipeline::Message::Kind::activations), out, in);
   if (out != nullptr) outbox_.give_back(sent);
-  if (in != nullptr) check_kind(*in, received.kind);
+  if (in == nullptr) return;
+  check_kind(*in, received.kind);
+  step_ = in->label().step;
 }
 
 void StageRunner::submit(const MicroBatch& work, std::int64_t step, int micro_batch) {

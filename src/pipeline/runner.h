@@ -22,7 +22,8 @@ class StageRunner {
   /// Not part of the constructor, so that the destructor runs if it throws.
   void build(const std::vector<pipeline::LayerSpec>& layers, const pipeline::Plan& plan);
 
-  std::span<const pipeline::Tensors> run(std::span<const pipeline::MicroBatch> batch);
+  std::span<const pipeline::Tensors> run(std::span<const pipeline::MicroBatch> batch,
+                                         std::optional<std::int64_t> step_number);
 
   void submit(const pipeline::MicroBatch& work, std::int64_t step, int micro_batch);
   pipeline::Result next_result();
@@ -73,7 +74,7 @@ class StageRunner {
   std::vector<pipeline::Step> steps_;
   int micro_batches_ = 0;
   bool trains_ = false;
-  std::int64_t step_ = 0;
+  std::int64_t step_ = 0;  // the first rank counts it, and its packets tell the others
   std::vector<Packet> batch_results_;
   std::vector<pipeline::Tensors> batch_outputs_;
 

@@ -1,6 +1,7 @@
 // Pipelines on CPUs, in several processes.
 #include <collectives/testing.h>
 
+#include <cmath>
 #include <csignal>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -77,6 +78,51 @@ TEST(Pipelines, RecomputeFullyThemselvesAndTellLayersOfOtherModes) {
       EXPECT_EQ(setup.slots, setup.index == 1 ? 1 : 2 - world.rank());
       EXPECT_TRUE(calls[setup.index] == std::pair(setup.index == 1 ? 5 : 0, 5)) << setup.index;
     }
+  });
+}
+
+TEST(Pipelines, TakeTheStepFromTheFirstRankAndCountOnFromIt) {
+  on_stages(3, [](GroupCoordinator& world) {
+    for (const Plan& plan : every_schedule(6, 3, 2)) {
+      StampModel model(6);
+      std::set<std::int64_t> seen;
+      model.on_forward = model.on_backward = [&](int, const Context& context) { seen.insert(context.step); };
+      Pipeline pipeline(world, model.layers, plan);
+      model.run(pipeline, plan, world.is_first_rank(), 20 + 100 * world.rank());
+      EXPECT_TRUE(std::exchange(seen, {}) == std::set<std::int64_t>{20});
+      model.run(pipeline, plan, world.is_first_rank());
+      EXPECT_TRUE(seen == std::set<std::int64_t>{21});
+    }
+  });
+}
+
+TEST(PipelineFaults, ALayerThatRecomputesSomethingElseIsNamed) {
+  /// Its mask moves with every call, or else only its last bits do.
+  struct Dropout final : Layer {
+    explicit Dropout(bool is_seeded) : seeded(is_seeded) {}
+    void forward(const Context& context, const Tensors& /*inputs*/, Tensors& outputs) override {
+      const int seed = seeded ? context.micro_batch : calls;
+      const float kept = 1 + 1e-6F * static_cast<float>(++calls);
+      for (int at = 0; at < std::ssize(values); ++at) values[at] = (at + seed) % 10 == 0 ? 0 : kept;
+      values[1] = -INFINITY;
+      outputs.add(values);
+      outputs.add(std::span(values).first(2));
+    }
+    void backward(const Context& /*context*/, const Tensors& /*gradients*/, Tensors& /*given*/) override {}
+    bool seeded;
+    int calls = 0;
+    std::vector<float> values = std::vector<float>(4096);
+  };
+  on_stages(2, [](GroupCoordinator& world) {
+    const auto train = [&](bool seeded) {
+      const auto make = [=](const LayerSetup&) { return std::make_unique<Dropout>(seeded); };
+      const Plan plan{{{1}, {1}}, Schedule::gpipe, 3, {Recompute::none, Recompute::full}};
+      Pipeline(world, std::vector<LayerSpec>(2, {"dropout", make}), plan).run(std::vector<MicroBatch>(3));
+    };
+    train(true);
+    const Error error = expect_failure(ErrorCode::contract_violation,
+                                       "recompute pass of layer 1 (\"dropout\")", [&] { train(false); });
+    EXPECT_TRUE(error.culprits() == std::vector{1}) << error.what();
   });
 }
 

@@ -107,7 +107,7 @@ struct StampModel {
   }
 
   /// Runs a batch, and checks the outputs and, if it trains, the gradients that reach the head.
-  void run(Pipeline& pipeline, const Plan& plan, bool is_first) {
+  void run(Pipeline& pipeline, const Plan& plan, bool is_first, std::optional<std::int64_t> step = {}) {
     std::vector<Sample> samples;
     samples.reserve(plan.micro_batches);
     std::vector<MicroBatch> batch;
@@ -115,7 +115,7 @@ struct StampModel {
     for (int number = 0; number < plan.micro_batches; ++number)
       batch.push_back(samples.emplace_back(number).work());
     gradients.clear();
-    const std::span<const Tensors> outputs = pipeline.run(batch);
+    const std::span<const Tensors> outputs = pipeline.run(batch, step);
     EXPECT_EQ(std::ssize(outputs), is_first ? plan.micro_batches : 0);
     for (int number = 0; number < std::ssize(outputs); ++number) {
       expect_output(number, outputs[number]);

@@ -1,0 +1,90 @@
+#include "pipeline/output_sample.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/hash.h"
+
+namespace collectives::detail {
+namespace {
+
+/// Two dropout masks of rate 0.1 agree on this many elements once in 10^11 times.
+constexpr std::size_t most_sampled = 128;
+
+std::size_t sample_size(const Buffer& data) {
+  return data.device().is_cpu() ? std::min(data.count(), most_sampled) : 0;
+}
+
+template <class T>
+T element_at(const Buffer& data, std::size_t index) {
+  T value;
+  std::memcpy(&value, static_cast<const std::byte*>(data.data()) + index * sizeof value, sizeof value);
+  return value;
+}
+
+/// The places are scattered, because a fixed stride could stay in one column.
+double sampled_value(const Buffer& data, std::size_t number) {
+  const std::size_t index = data.count() <= most_sampled ? number : mix(0, number) % data.count();
+  switch (data.type()) {
+    case DataType::float16:
+      return static_cast<float>(element_at<Float16>(data, index));
+    case DataType::bfloat16:
+      return static_cast<float>(element_at<BFloat16>(data, index));
+    case DataType::float32:
+      return element_at<float>(data, index);
+    case DataType::float64:
+      return element_at<double>(data, index);
+    case DataType::int8:
+    case DataType::uint8:
+      return element_at<std::uint8_t>(data, index);
+    case DataType::int32:
+    case DataType::uint32:
+      return element_at<std::uint32_t>(data, index);
+    default:
+      return static_cast<double>(element_at<std::uint64_t>(data, index));
+  }
+}
+
+/// Relative to the sample's norm. A 16-bit float may be off by two units in bfloat16's last place.
+double tolerance_for(DataType type) {
+  if (type == DataType::float16 || type == DataType::bfloat16) return 1.0 / 64;
+  return type == DataType::float32 || type == DataType::float64 ? 1e-3 : 0;
+}
+
+}  // namespace
+
+void OutputSample::take(const pipeline::Tensors& outputs) {
+  counts_.clear();
+  values_.clear();
+  for (const Tensor& tensor : outputs) {
+    counts_.push_back(tensor.data.count());
+    for (std::size_t number = 0; number < sample_size(tensor.data); ++number) {
+      values_.push_back(sampled_value(tensor.data, number));
+    }
+  }
+}
+
+bool OutputSample::matches(const pipeline::Tensors& outputs) const {
+  if (!std::ranges::equal(counts_, outputs, {}, {},
+                          [](const Tensor& tensor) { return tensor.data.count(); })) {
+    return false;
+  }
+  auto taken = values_.begin();
+  for (const Tensor& tensor : outputs) {
+    double squared_norm = 0;
+    double squared_error = 0;
+    for (std::size_t number = 0; number < sample_size(tensor.data) && taken != values_.end(); ++number) {
+      const double before = *taken++;
+      const double error = sampled_value(tensor.data, number) - before;
+      // Infinities and NaNs are usual in masks and under loss scaling.
+      if (!std::isfinite(error)) continue;
+      squared_norm += before * before;
+      squared_error += error * error;
+    }
+    if (std::sqrt(squared_error) > tolerance_for(tensor.data.type()) * std::sqrt(squared_norm)) return false;
+  }
+  return true;
+}
+
+}  // namespace collectives::detail
