@@ -12,6 +12,7 @@
 #include "commands.h"
 #include "core/config.h"
 #include "core/errors.h"
+#include "core/limits.h"
 #include "core/text.h"
 #include "core/thread.h"
 #include "core/wire.h"
@@ -163,12 +164,19 @@ struct GenerateInputs {
   std::vector<detail::Tokens> prompts;
 };
 
-/// A thread for each physical core, shared among the ranks that a launcher has left on the same cores.
+/// A thread for each physical core, shared among the ranks that a launcher has left on the same cores or
+/// under the same CPU quota.
 int share_of_cores(GroupCoordinator& world) {
   const std::vector<detail::CpuList> cores = detail::allowed_cores();
-  const std::string own = detail::encode(std::string_view(detail::host_name()), cores);
-  const auto sharers = std::ranges::count(world.all_gather_bytes(own), own);
-  return std::max(static_cast<int>(std::ssize(cores) / sharers), 1);
+  const std::vector<detail::CpuQuota> quotas = detail::cpu_quotas();
+  const auto sharers_of = [&](const auto& resource) {
+    const std::string own = detail::encode(std::string_view(detail::host_name()), resource);
+    return std::ranges::count(world.all_gather_bytes(own), own);
+  };
+  const auto share = std::ssize(cores) / sharers_of(cores);
+  const auto under_quota = sharers_of(quotas);
+  return std::max(static_cast<int>(quotas.empty() ? share : std::min(share, quotas[0].cores() / under_quota)),
+                  1);
 }
 
 GroupCoordinator join_with(const StageDevice& wanted) {

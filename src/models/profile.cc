@@ -6,9 +6,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/limits.h"
 #include "core/wire.h"
 #include "cuda/runtime.h"
-#include "models/memory_use.h"
 #include "rendezvous/address.h"
 
 namespace collectives::detail {
@@ -53,7 +53,7 @@ std::size_t room_on(GroupCoordinator& group, Device device, std::size_t held_byt
   const GpuProperties gpu = device.is_cuda() ? load_cuda().cuda->properties(device.index()) : GpuProperties();
   const std::string own = host_name() + gpu.uuid;
   const auto sharers = static_cast<double>(std::ranges::count(group.all_gather_bytes(own), own));
-  const std::size_t bytes = device.is_cuda() ? gpu.memory_bytes : available_memory_bytes();
+  const std::size_t bytes = device.is_cuda() ? gpu.memory_bytes : available_memory();
   const auto share = static_cast<std::size_t>(usable_share * static_cast<double>(bytes) / sharers);
   return device.is_cuda() ? share : held_bytes + share;
 }
