@@ -14,14 +14,13 @@ constexpr std::size_t most_unread_bytes = most_early_bytes / 4;
 
 std::size_t cost_of(const Frame& frame) { return frame.length + cache_line; }
 
-/// Removes and returns the first request for which `field` is `value`; null if there is none.
-template <class Value, class Field>
-Request* extract(std::pmr::deque<Request*>& queue, Value value, Field field) {
-  const auto found = std::ranges::find(queue, value, field);
-  if (found == queue.end()) return nullptr;
-  Request* request = *found;
-  queue.erase(found);
-  return request;
+void advance(Request& request, std::size_t bytes) {
+  request.moved.store(request.moved.load(std::memory_order_relaxed) + bytes, std::memory_order_relaxed);
+  request.progress->add_moved(bytes);
+}
+
+bool has_moved_all(const Request& request) {
+  return request.moved.load(std::memory_order_acquire) == request.bytes.size();
 }
 
 Frame announcement(const Request& send, Frame::Kind kind) {
@@ -37,12 +36,13 @@ Matcher::Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::unique_p
       pipe_(std::move(pipe)),
       courier_(std::move(courier)),
       finished_(finished),
-      posted_(&pool),
+      posted_(pool),
+      offered_(pool),
       to_write_(&pool),
-      offered_(&pool),
       streaming_(&pool),
       receiving_(&pool),
-      couriered_(&pool) {}
+      couriered_(&pool),
+      early_(pool) {}
 
 bool Matcher::try_directly(const Transfer& transfer) {
   const Bytes bytes = bytes_of(transfer.buffer());
@@ -79,28 +79,28 @@ void Matcher::add(Request& request) {
     request.id = next_id_++;
     return to_write_.push_back(&request);
   }
-  const auto early = std::ranges::find(early_, request.tag(), [](const Early& one) { return one.frame.tag; });
-  if (early == early_.end()) return posted_.push_back(&request);
+  const std::optional<Early> early = early_.take(request.tag());
+  if (!early) return posted_.push(request.tag(), &request);
   match(request, early->frame, early->payload);
   early_bytes_ -= cost_of(early->frame);
-  early_.erase(early);
 }
 
 void Matcher::add_to_self(Request& request) {
-  Request* other = extract(request.is_send() ? posted_ : offered_, request.tag(), &Request::tag);
-  if (other == nullptr) return (request.is_send() ? offered_ : posted_).push_back(&request);
-  Request& send = request.is_send() ? request : *other;
-  match(request.is_send() ? *other : request, announcement(send, Frame::Kind::eager), send.bytes);
-  if (team_.failed()) return offered_.push_back(&send);
+  const std::optional<Request*> other = (request.is_send() ? posted_ : offered_).take(request.tag());
+  if (!other) return (request.is_send() ? offered_ : posted_).push(request.tag(), &request);
+  Request& send = request.is_send() ? request : **other;
+  match(request.is_send() ? **other : request, announcement(send, Frame::Kind::eager), send.bytes);
+  if (team_.failed()) return offered_.push(send.tag(), &send);
   finish(send);
 }
 
 bool Matcher::step() {
-  bool moved = std::erase_if(couriered_, [this](Request* request) {
-                 const bool over = request->moved.load(std::memory_order_acquire) == request->bytes.size();
-                 if (over) finish(*request);
-                 return over;
-               }) != 0;
+  bool moved = false;
+  for (; !couriered_.empty() && has_moved_all(*couriered_.front()); couriered_.pop_front()) {
+    --couriered_.front()->progress->with_courier;
+    finish(*couriered_.front());
+    moved = true;
+  }
   if (!pipe_ || !breakage_.empty()) return moved;
   try {
     if (!couriered_.empty()) courier_->check();
@@ -138,25 +138,30 @@ bool Matcher::write_announcement() {
       for (int frames = 64; frames > 0 && !team_.failed() && read();) --frames;
       sent_without_reading_ = 0;
     }
-    announcement_ = announcement(request, request.is_send() ? Frame::Kind::offer : Frame::Kind::accept);
-    if (request.is_send() && !paused_ && request.bytes.size() <= pipe_->max_payload()) {
-      announcement_->kind = Frame::Kind::eager;
-      announcement_->length = static_cast<std::uint32_t>(request.bytes.size());
-    }
+    announcement_ = next_frame_of(request);
   }
   const Frame frame = *announcement_;
   if (!pipe_->try_write(frame, request.bytes.first(frame.length))) return false;
   announcement_.reset();
   to_write_.pop_front();
   sent_without_reading_ += cost_of(frame);
-  if (frame.kind == Frame::Kind::eager) {
-    finish(request);
-  } else if (request.is_send()) {
-    offered_.push_back(&request);
-  } else {
+  if (frame.kind == Frame::Kind::offer) {
+    offered_.push(request.id, &request);
+  } else if (frame.kind == Frame::Kind::accept) {
     start_moving(request);
+  } else {
+    finish(request);
   }
   return true;
+}
+
+Frame Matcher::next_frame_of(const Request& request) const {
+  if (!request.is_send()) return announcement(request, Frame::Kind::accept);
+  if (!request.accepted && (paused_ || request.bytes.size() > pipe_->max_payload()))
+    return announcement(request, Frame::Kind::offer);
+  Frame frame = announcement(request, request.accepted ? Frame::Kind::data : Frame::Kind::eager);
+  frame.length = static_cast<std::uint32_t>(request.bytes.size());
+  return frame;
 }
 
 bool Matcher::write_data() {
@@ -169,8 +174,8 @@ bool Matcher::write_data() {
                         piece)) {
     return false;
   }
-  send.moved.store(offset + piece.size(), std::memory_order_relaxed);
-  if (offset + piece.size() == send.bytes.size()) {
+  advance(send, piece.size());
+  if (has_moved_all(send)) {
     streaming_.pop_front();
     finish(send);
   }
@@ -193,19 +198,18 @@ void Matcher::take(const Frame& frame, Bytes payload) {
     paused_ = frame.kind == Frame::Kind::pause;
     return;
   }
-  if (frame.kind == Frame::Kind::accept) return start_moving(*extract(offered_, frame.id, &Request::id));
+  if (frame.kind == Frame::Kind::accept) return start_moving(*offered_.take(frame.id).value());
   if (frame.kind == Frame::Kind::data) {
     Request& receive = *receiving_.front();
-    const std::size_t offset = receive.moved.load(std::memory_order_relaxed);
-    copy_bytes(receive.bytes.data() + offset, payload);
-    receive.moved.store(offset + payload.size(), std::memory_order_relaxed);
-    if (offset + payload.size() < receive.bytes.size()) return;
+    copy_bytes(receive.bytes.data() + receive.moved.load(std::memory_order_relaxed), payload);
+    advance(receive, payload.size());
+    if (!has_moved_all(receive)) return;
     receiving_.pop_front();
     return finish(receive);
   }
-  if (Request* receive = extract(posted_, frame.tag, &Request::tag)) return match(*receive, frame, payload);
+  if (const auto receive = posted_.take(frame.tag)) return match(**receive, frame, payload);
   early_bytes_ += cost_of(frame);
-  early_.push_back({frame, {payload.begin(), payload.end()}});
+  early_.push(frame.tag, {frame, {payload.begin(), payload.end()}});
 }
 
 void Matcher::match(Request& receive, const Frame& frame, Bytes payload) {
@@ -215,7 +219,7 @@ void Matcher::match(Request& receive, const Frame& frame, Bytes payload) {
                          .detail = team_.rank(),
                          .kind = OpKind::send,
                          .type = frame.type};
-    posted_.push_front(&receive);  // for fail_all()
+    posted_.push(receive.tag(), &receive);  // for fail_all()
     return team_.fail(transfer_mismatch(team_, peer_, send, receive.call));
   }
   if (frame.kind == Frame::Kind::offer) {
@@ -229,7 +233,14 @@ void Matcher::match(Request& receive, const Frame& frame, Bytes payload) {
 void Matcher::start_moving(Request& request) {
   if (request.bytes.empty()) return finish(request);
   if (!courier_) return (request.is_send() ? streaming_ : receiving_).push_back(&request);
+  // Small messages come as offers during a pause. Gloo searches a list of all that it has in flight for each
+  // message, so a flood of them stays on the pipe.
+  if (request.bytes.size() <= pipe_->max_payload()) {
+    request.accepted = request.is_send();
+    return (request.is_send() ? to_write_ : receiving_).push_back(&request);
+  }
   couriered_.push_back(&request);
+  ++request.progress->with_courier;
   courier_->start({request.id, request.is_send(), request.bytes, &request.moved});
 }
 
@@ -240,25 +251,32 @@ void Matcher::finish(Request& request) {
 
 void Matcher::fail_all() {
   if (courier_) courier_->cancel();
-  for (Queue* queue : {&posted_, &to_write_, &offered_, &streaming_, &receiving_, &couriered_}) {
-    for (Request* request : *queue) {
-      request->failed = true;
-      finish(*request);
-    }
+  const auto fail = [this](Request* request) {
+    request->failed = true;
+    finish(*request);
+  };
+  for (KeyedQueue<Request*>* queue : {&posted_, &offered_}) {
+    while (!queue->empty()) fail(queue->take(queue->any().first).value());
+  }
+  for (Queue* queue : {&to_write_, &streaming_, &receiving_, &couriered_}) {
+    std::ranges::for_each(*queue, fail);
     queue->clear();
   }
 }
 
 const Request* Matcher::sample() const noexcept {
-  for (const Queue* queue : {&posted_, &to_write_, &offered_, &streaming_, &receiving_, &couriered_}) {
+  for (const KeyedQueue<Request*>* queue : {&posted_, &offered_}) {
+    if (!queue->empty()) return queue->any().second;
+  }
+  for (const Queue* queue : {&to_write_, &streaming_, &receiving_, &couriered_}) {
     if (!queue->empty()) return queue->front();
   }
   return nullptr;
 }
 
-std::size_t Matcher::progress_of(const Request& request) const noexcept {
-  const bool with_courier = std::ranges::count(couriered_, &request) != 0;
-  return with_courier ? courier_->moved() : request.moved.load(std::memory_order_relaxed);
+std::size_t Matcher::moved_for(const Progress& progress) const noexcept {
+  return progress.moved.load(std::memory_order_relaxed) +
+         (progress.with_courier != 0 ? courier_->moved() : 0);
 }
 
 pollfd Matcher::interest() const noexcept {
@@ -266,8 +284,8 @@ pollfd Matcher::interest() const noexcept {
   return needs_pipe ? pipe_->interest() : pollfd{.fd = -1, .events = 0, .revents = 0};
 }
 
-std::ptrdiff_t Matcher::surplus_of_sends(int tag) const {
-  return std::ranges::count(offered_, tag, &Request::tag) - std::ranges::count(posted_, tag, &Request::tag);
+std::ptrdiff_t Matcher::surplus_of_sends(int tag, std::ptrdiff_t limit) {
+  return offered_.count(tag, limit) - posted_.count(tag, limit);
 }
 
 }  // namespace collectives::detail

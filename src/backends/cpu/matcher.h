@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/cpu/keyed_queue.h"
 #include "backends/cpu/pipe.h"
 #include "core/completion.h"
 #include "core/op.h"
@@ -14,14 +15,46 @@
 
 namespace collectives::detail {
 
+/// How far the requests that one caller has with one peer have come, so that a wait need not look at each.
+/// It is written under the messenger's lock, and a spinning thread reads the atomics without it.
+struct Progress {
+  void reset(int other) noexcept {
+    peer = other;
+    unfinished.store(0, std::memory_order_relaxed);
+    moved.store(0, std::memory_order_relaxed);
+    failed = false;
+  }
+  void add_request() noexcept {
+    unfinished.store(unfinished.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
+  void add_moved(std::size_t amount) noexcept {
+    moved.store(moved.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+  }
+  void end_request(bool has_failed) noexcept {
+    failed |= has_failed;
+    add_moved(1);
+    unfinished.store(unfinished.load(std::memory_order_relaxed) - 1, std::memory_order_release);
+  }
+  bool done() const noexcept { return unfinished.load(std::memory_order_acquire) == 0; }
+
+  int peer = 0;
+  std::atomic<std::size_t> unfinished{0};
+  /// The bytes that have gone through the pipe, plus one for each request that has ended.
+  std::atomic<std::size_t> moved{0};
+  std::size_t with_courier = 0;
+  bool failed = false;
+};
+
 /// One send or receive in flight.
 struct Request {
-  void reset(const Transfer& transfer) noexcept {
+  void reset(const Transfer& transfer, Progress& counted_in) noexcept {
     call = signature_of(transfer);
     const Bytes memory = bytes_of(transfer.buffer());
     bytes = {const_cast<std::byte*>(memory.data()), memory.size()};  // only a receive writes to it
     moved.store(0, std::memory_order_relaxed);
-    done.store(false, std::memory_order_relaxed);
+    accepted = false;
+    progress = &counted_in;
+    progress->add_request();
   }
   bool is_send() const noexcept { return call.kind == OpKind::send; }
   int peer() const noexcept { return call.detail; }
@@ -31,8 +64,10 @@ struct Request {
   MutableBytes bytes;
   std::uint32_t id = 0;
   std::atomic<std::size_t> moved{0};
-  std::atomic<bool> done{false};
+  /// Whether it is a send whose offer has been accepted.
+  bool accepted = false;
   bool failed = false;
+  Progress* progress = nullptr;
   /// Set while a request that nobody blocks on is in flight.
   std::shared_ptr<Completion> completion;
 };
@@ -41,7 +76,7 @@ struct Request {
 /// It never waits, and is used by one thread at a time.
 class Matcher {
  public:
-  /// There is no pipe to oneself. With a courier, large messages go by that. Requests that end are
+  /// There is no pipe to oneself. With a courier, large messages go by that, in order. Requests that end are
   /// appended to `finished`. The queues take their memory from `pool`.
   Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier,
           std::vector<Request*>& finished, std::pmr::memory_resource& pool);
@@ -58,13 +93,14 @@ class Matcher {
   bool busy() const noexcept { return pending_ != 0; }
   /// Any request in flight.
   const Request* sample() const noexcept;
-  /// Changes whenever `request` comes nearer to its end.
-  std::size_t progress_of(const Request& request) const noexcept;
+  /// Changes whenever one of these requests comes nearer to its end.
+  std::size_t moved_for(const Progress& progress) const noexcept;
   pollfd interest() const noexcept;
   /// Why the connection broke, if it has.
   const std::string& breakage() const noexcept { return breakage_; }
-  /// How many more sends than receives with `tag` wait for their other end on this same rank.
-  std::ptrdiff_t surplus_of_sends(int tag) const;
+  /// How many more sends than receives with `tag` wait for their other end on this same rank. The result
+  /// is cut off at `limit`, either way.
+  std::ptrdiff_t surplus_of_sends(int tag, std::ptrdiff_t limit);
 
  private:
   using Queue = std::pmr::deque<Request*>;
@@ -77,6 +113,7 @@ class Matcher {
   bool write();
   bool write_notice();
   bool write_announcement();
+  Frame next_frame_of(const Request& request) const;
   bool write_data();
   bool read();
   void start_moving(Request& request);
@@ -94,13 +131,14 @@ class Matcher {
   std::string breakage_;
 
   // A request in flight is in exactly one of these.
-  Queue posted_;     // receives that no message has matched
-  Queue to_write_;   // sends to announce, and receives to accept
-  Queue offered_;    // sends that wait for an accept
+  KeyedQueue<Request*> posted_;   // receives that no message has matched, by tag
+  KeyedQueue<Request*> offered_;  // sends that wait for an accept, by id; to oneself, by tag
+  Queue to_write_;   // sends to announce, receives to accept, and accepted sends that are too small for the
+                     // courier
   Queue streaming_;  // sends whose data is going through the pipe, in the order accepted
   Queue receiving_;  // receives whose data is coming through it, likewise
   Queue couriered_;
-  std::deque<Early> early_;  // messages that were in front of a wanted one
+  KeyedQueue<Early> early_;  // messages that were in front of a wanted one, by tag
 
   std::optional<Frame> announcement_;  // of the first in to_write_, once begun
   std::optional<Frame> notice_;        // a pause or resume, once begun

@@ -11,17 +11,11 @@
 namespace collectives::detail {
 namespace {
 
-bool all_done(std::span<Request> requests) {
-  return std::ranges::all_of(requests,
-                             [](const Request& one) { return one.done.load(std::memory_order_acquire); });
-}
+bool all_done(std::span<Progress> peers) { return std::ranges::all_of(peers, &Progress::done); }
 
-std::size_t progress_of(std::span<Request> requests) {
+std::size_t moved_with(std::span<Progress> peers) {
   std::size_t moved = 0;
-  for (const Request& request : requests) {
-    moved += request.moved.load(std::memory_order_relaxed) +
-             (request.done.load(std::memory_order_relaxed) ? 1 : 0);
-  }
+  for (const Progress& progress : peers) moved += progress.moved.load(std::memory_order_relaxed);
   return moved;
 }
 
@@ -36,7 +30,7 @@ class Messenger::Posted final : public Completion {
     const InCall in_call;
     try {
       Watch watch(messenger_.team_, request.call, timeout_);
-      if (!messenger_.wait({&request, 1}, watch, until)) return false;
+      if (!messenger_.wait({&progress, 1}, watch, until)) return false;
     } catch (const Error&) {
       // The request has ended with this error.
       return Completion::wait_until(deadline_after(no_timeout));
@@ -45,6 +39,7 @@ class Messenger::Posted final : public Completion {
   }
 
   Request request;
+  Progress progress;
 
  private:
   Messenger& messenger_;
@@ -52,7 +47,10 @@ class Messenger::Posted final : public Completion {
 };
 
 Messenger::Messenger(Team& team, Doorbell* doorbell, bool has_sockets)
-    : team_(team), doorbell_(doorbell != nullptr ? *doorbell : own_doorbell_) {
+    : team_(team),
+      doorbell_(doorbell != nullptr ? *doorbell : own_doorbell_),
+      blocking_peers_(static_cast<std::size_t>(team.size())),
+      index_of_peer_(blocking_peers_.size()) {
   if (has_sockets) {
     wake_event_ = Fd::make_private(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (!wake_event_) throw_errno("make an eventfd");
@@ -89,10 +87,11 @@ void Messenger::refuse_unmatched_self(std::span<const Transfer> transfers) {
   if (std::ranges::none_of(transfers, to_self)) return;
   std::map<int, std::ptrdiff_t> surplus;
   for (const Transfer& transfer : transfers) {
-    if (!to_self(transfer)) continue;
-    surplus.try_emplace(transfer.tag(), matchers_[team_.rank()].surplus_of_sends(transfer.tag()))
-        .first->second += transfer.is_send() ? 1 : -1;
+    if (to_self(transfer)) surplus[transfer.tag()] += transfer.is_send() ? 1 : -1;
   }
+  // Only the sign of each sum matters.
+  for (auto& [tag, sends] : surplus)
+    sends += matchers_[team_.rank()].surplus_of_sends(tag, std::abs(sends) + 1);
   for (const Transfer& transfer : transfers) {
     if (to_self(transfer) &&
         (transfer.is_send() ? surplus[transfer.tag()] > 0 : surplus[transfer.tag()] < 0)) {
@@ -115,19 +114,26 @@ void Messenger::exchange(std::span<const Transfer> transfers, Watch& watch) {
   if (transfers.size() == 1 && busy_.empty() && matchers_[transfers[0].peer()].try_directly(transfers[0]))
     return;
   if (blocking_.size() < transfers.size()) blocking_ = std::vector<Request>(transfers.size());
-  const std::span<Request> requests = std::span(blocking_).first(transfers.size());
   refuse_unmatched_self(transfers);
+  std::size_t peers = 0;
   for (std::size_t index = 0; index < transfers.size(); ++index) {
-    requests[index].reset(transfers[index]);
-    add(requests[index]);
+    const int peer = transfers[index].peer();
+    std::size_t& place = index_of_peer_[peer];
+    if (place >= peers || blocking_peers_[place].peer != peer) {
+      place = peers++;
+      blocking_peers_[place].reset(peer);
+    }
+    blocking_[index].reset(transfers[index], blocking_peers_[place]);
+    add(blocking_[index]);
   }
   step(std::move(lock));
-  wait(requests, watch, TimePoint::max());
+  wait(std::span(blocking_peers_).first(peers), watch, TimePoint::max());
 }
 
 std::shared_ptr<Completion> Messenger::post(const Transfer& transfer, Milliseconds timeout) {
   auto posted = std::make_shared<Posted>(*this, timeout);
-  posted->request.reset(transfer);
+  posted->progress.reset(transfer.peer());
+  posted->request.reset(transfer, posted->progress);
   posted->request.completion = posted;
   std::unique_lock lock(mutex_);
   add(posted->request);
@@ -151,7 +157,7 @@ bool Messenger::step(std::unique_lock<std::mutex> lock) {
       to_report.emplace_back(std::move(request->completion),
                              request->failed ? std::make_exception_ptr(team_.error(request->call)) : nullptr);
     }
-    request->done.store(true, std::memory_order_release);
+    request->progress->end_request(request->failed);
   }
   finished_.clear();
   const bool someone_may_sleep = background_.joinable();
@@ -161,24 +167,24 @@ bool Messenger::step(std::unique_lock<std::mutex> lock) {
   return true;
 }
 
-bool Messenger::wait(std::span<Request> requests, Watch& watch, TimePoint until) {
+bool Messenger::wait(std::span<Progress> peers, Watch& watch, TimePoint until) {
   try {
-    if (!all_done(requests) && !spin(requests, until) && !sleep(requests, watch, until)) return false;
+    if (!all_done(peers) && !spin(peers, until) && !sleep(peers, watch, until)) return false;
   } catch (const std::exception& error) {
     if (!team_.failed()) team_.fail(team_.own_failure(ErrorCode::system, error.what()));
     step();  // lets go of the buffers
   }
-  if (std::ranges::any_of(requests, &Request::failed)) throw team_.error(watch.call());
+  if (std::ranges::any_of(peers, &Progress::failed)) throw team_.error(watch.call());
   return true;
 }
 
-bool Messenger::spin(std::span<Request> requests, TimePoint until) {
+bool Messenger::spin(std::span<Progress> peers, TimePoint until) {
   ++spinners_;
   const bool timed = until != TimePoint::max();
   std::size_t moved_before = 0;
-  for (Backoff backoff(team_.crowded()); !all_done(requests) && !(timed && Clock::now() >= until);) {
+  for (Backoff backoff(team_.crowded()); !all_done(peers) && !(timed && Clock::now() >= until);) {
     // Only these requests' own progress counts: other traffic must not keep the deadline from starting.
-    const std::size_t moved = step() ? progress_of(requests) : moved_before;
+    const std::size_t moved = step() ? moved_with(peers) : moved_before;
     if (std::exchange(moved_before, moved) != moved) {
       backoff = Backoff(team_.crowded());
     } else if (!backoff.pause()) {
@@ -187,10 +193,10 @@ bool Messenger::spin(std::span<Request> requests, TimePoint until) {
   }
   --spinners_;
   hand_to_background();
-  return all_done(requests);
+  return all_done(peers);
 }
 
-bool Messenger::sleep(std::span<Request> requests, Watch& watch, TimePoint until) {
+bool Messenger::sleep(std::span<Progress> peers, Watch& watch, TimePoint until) {
   std::size_t moved_before = 0;
   std::array<std::byte, 256> room;  // so that waiting for a few peers allocates nothing
   std::pmr::monotonic_buffer_resource memory(room.data(), room.size());
@@ -203,10 +209,9 @@ bool Messenger::sleep(std::span<Request> requests, Watch& watch, TimePoint until
     awaited.clear();
     {
       const std::lock_guard lock(mutex_);
-      for (const Request& request : requests) {
-        const bool done = request.done.load(std::memory_order_acquire);
-        moved += matchers_[request.peer()].progress_of(request) + (done ? 1 : 0);
-        if (!done && std::ranges::count(awaited, request.peer()) == 0) awaited.push_back(request.peer());
+      for (const Progress& progress : peers) {
+        moved += matchers_[progress.peer].moved_for(progress);
+        if (!progress.done()) awaited.push_back(progress.peer);
       }
     }
     if (awaited.empty()) return true;

@@ -235,6 +235,20 @@ void check_many_outstanding(Rank& self, bool receives_first) {
   for (const RingStep& step : steps) step.check();
 }
 
+/// The receiver has to read past more messages than it will hold, so the later ones wait at the sender.
+void check_receiving_in_reverse(Rank& self, int from, int to) {
+  Messages messages;
+  for (int tag = 0; tag < 120; ++tag) add_ends(messages, self, {from, to, tag % 8 == 7 ? 5 : 60 * kib, tag});
+  if (self.rank == to) {
+    messages.back().run();
+    messages.back().check();
+    messages.pop_back();
+    std::ranges::reverse(messages);
+  }
+  start_all_then_wait(messages);
+  check_all(messages);
+}
+
 void check_sending_to_oneself(Rank& self, std::size_t count) {
   const auto out = Message::outgoing(self, {self.rank, self.rank, count, 3});
   const auto in = [&] { return Message::incoming(self, {self.rank, self.rank, count, 3}); };
@@ -285,6 +299,7 @@ TEST_P(Conformance, TransfersProgressIndependently) {
     check_many_outstanding(self, true);
     for (const std::size_t count : std::to_array<std::size_t>({0, 7, mib}))
       check_sending_to_oneself(self, count);
+    if (self.size > 1) check_receiving_in_reverse(self, 0, self.size - 1);
     check_progress_while_asleep(self);
     if (self.size > 1) check_progress_during_a_collective(self, 1);
     if (self.size > 2) check_progress_during_a_collective(self, self.size - 1);

@@ -1,0 +1,174 @@
+// Very many transfers in flight at once. Each test takes under a second. If every message were to search
+// the others, it would take minutes, and its ranks would be killed.
+#include <collectives/testing.h>
+
+#include <numeric>
+#include <ranges>
+
+#include "backends/cpu/matcher.h"
+#include "groups/group.h"
+
+namespace collectives::detail {
+namespace {
+
+#ifdef __OPTIMIZE__
+constexpr int backlog = 500'000;
+#else
+constexpr int backlog = 10'000;
+#endif
+constexpr auto all_tags = std::views::iota(0, backlog);
+
+/// The message with tag i holds the `length` numbers from i on.
+class Messages {
+ public:
+  explicit Messages(std::size_t length)
+      : length_(length), sent_(backlog + length), received_(backlog * length) {
+    std::iota(sent_.begin(), sent_.end(), 0);
+  }
+
+  std::span<const int> source(int tag) const { return std::span(sent_).subspan(tag, length_); }
+  std::span<int> target(int tag) { return std::span(received_).subspan(tag * length_, length_); }
+  bool all_arrived() {
+    return std::ranges::all_of(all_tags,
+                               [this](int tag) { return std::ranges::equal(source(tag), target(tag)); });
+  }
+
+ private:
+  std::size_t length_;
+  std::vector<int> sent_;
+  std::vector<int> received_;
+};
+
+class MemoryPipe final : public Pipe {
+ public:
+  using Frames = std::deque<std::pair<Frame, Bytes>>;
+
+  MemoryPipe(Frames& out, Frames& in) : out_(out), in_(in) {}
+
+  std::size_t max_payload() const noexcept override { return sizeof(int); }
+  bool try_write(const Frame& frame, Bytes payload) override {
+    if (out_.size() == 16) return false;
+    out_.emplace_back(frame, payload);
+    return true;
+  }
+  std::optional<Arrival> peek() override {
+    if (in_.empty()) return std::nullopt;
+    return Arrival{in_.front().first, in_.front().second};
+  }
+  void pop() override { in_.pop_front(); }
+
+ private:
+  Frames& out_;
+  Frames& in_;
+};
+
+/// It only collects its jobs.
+class IdleCourier final : public Courier {
+ public:
+  explicit IdleCourier(std::deque<Job>& jobs) : jobs_(jobs) {}
+
+  void start(const Job& job) override { jobs_.push_back(job); }
+  std::size_t moved() const noexcept override { return 0; }
+  void check() override {}
+  void cancel() noexcept override {}
+
+ private:
+  std::deque<Job>& jobs_;
+};
+
+/// The matchers of a sender and a receiver. One thread drives both, because two processes on a busy machine
+/// would wait a time slice for each answer.
+class BothEnds {
+ public:
+  explicit BothEnds(std::size_t length) : messages_(length) {}
+
+  void send_all() {
+    for (const int tag : all_tags) add(sender_, Transfer::send(messages_.source(tag), 0, tag));
+    settle();
+  }
+  void receive(int tag) {
+    add(receiver_, Transfer::recv(messages_.target(tag), 0, tag));
+    settle();
+  }
+  /// Does the couriers' jobs one by one, and returns how many there were.
+  int deliver() {
+    int jobs = 0;
+    for (; !to_receive_.empty(); to_send_.pop_front(), to_receive_.pop_front(), ++jobs) {
+      std::ranges::copy(to_send_.front().bytes, to_receive_.front().bytes.begin());
+      for (const Courier::Job& job : {to_send_.front(), to_receive_.front()}) *job.moved = job.bytes.size();
+      settle();
+    }
+    return jobs;
+  }
+  bool all_arrived() { return finished_.size() == requests_.size() && messages_.all_arrived(); }
+
+ private:
+  void add(Matcher& matcher, const Transfer& transfer) {
+    requests_.emplace_back().reset(transfer, progress_);
+    matcher.add(requests_.back());
+  }
+  void settle() {
+    while (sender_.step() || receiver_.step()) {
+    }
+  }
+  Matcher make_end(MemoryPipe::Frames& out, MemoryPipe::Frames& in, std::deque<Courier::Job>& jobs) {
+    return {Access::cpu_group_of(world_).team(), 0,         std::make_unique<MemoryPipe>(out, in),
+            std::make_unique<IdleCourier>(jobs), finished_, pool_};
+  }
+
+  GroupCoordinator world_ = init({.device = Device::cpu()});
+  Messages messages_;
+  Progress progress_;
+  std::deque<Request> requests_;
+  std::vector<Request*> finished_;
+  std::pmr::unsynchronized_pool_resource pool_;
+  MemoryPipe::Frames forth_;
+  MemoryPipe::Frames back_;
+  std::deque<Courier::Job> to_send_;
+  std::deque<Courier::Job> to_receive_;
+  Matcher sender_ = make_end(forth_, back_, to_send_);
+  Matcher receiver_ = make_end(back_, forth_, to_receive_);
+};
+
+// They are more than a receiver holds, so the later ones come as offers.
+COLLECTIVES_TEST(Backlog, OfSmallSendsIsReceivedInReverseWithoutTheCourier, 1) {
+  BothEnds ends(1);
+  ends.send_all();
+  for (const int tag : std::views::reverse(all_tags)) ends.receive(tag);
+  EXPECT_EQ(ends.deliver(), 0);
+  EXPECT_TRUE(ends.all_arrived());
+}
+
+COLLECTIVES_TEST(Backlog, OfLargeReceivesIsMetInReverseByTheCourier, 1) {
+  BothEnds ends(2);
+  for (const int tag : std::views::reverse(all_tags)) ends.receive(tag);
+  ends.send_all();
+  EXPECT_EQ(ends.deliver(), backlog);
+  EXPECT_TRUE(ends.all_arrived());
+}
+
+COLLECTIVES_TEST(Backlog, OfSendsToOneselfIsReceivedInReverse, 1) {
+  GroupCoordinator world = init({.device = Device::cpu()});
+  Messages messages(1);
+  std::vector<Work> sends;
+  for (const int tag : all_tags) sends.push_back(world.isend(messages.source(tag), 0, tag));
+  for (const int tag : std::views::reverse(all_tags)) world.recv(messages.target(tag), 0, tag);
+  for (Work& send : sends) send.wait();
+  EXPECT_TRUE(messages.all_arrived());
+}
+
+COLLECTIVES_TEST(Backlog, InOneExchangeIsReceivedOneByOne, 2) {
+  GroupCoordinator world = init({.cpu_backend = BackendKind::shm, .device = Device::cpu()});
+  Messages messages(1);
+  if (world.rank() == 1) {
+    for (const int tag : all_tags) world.recv(messages.target(tag), 0, tag);
+    EXPECT_TRUE(messages.all_arrived());
+    return;
+  }
+  std::vector<Transfer> sends;
+  for (const int tag : all_tags) sends.push_back(Transfer::send(messages.source(tag), 1, tag));
+  world.exchange(sends);
+}
+
+}  // namespace
+}  // namespace collectives::detail
