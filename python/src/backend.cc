@@ -18,7 +18,7 @@ TorchBackend::TorchBackend(std::shared_ptr<Engine> engine, std::chrono::millisec
   init();
 }
 
-TorchBackend::~TorchBackend() { engine_->close(Engine::short_deadline()); }
+TorchBackend::~TorchBackend() { engine_->close({}); }
 
 CallOptions TorchBackend::options_with(std::chrono::milliseconds timeout) const {
   return {.timeout = library_timeout(timeout > kNoTimeout ? timeout : timeout_.load())};

@@ -14,6 +14,8 @@ class TorchBackend final : public c10d::Backend {
   using Result = c10::intrusive_ptr<c10d::Work>;
   using Lists = std::vector<Tensors>;
 
+  static constexpr const char* name = "collectives";
+
   TorchBackend(std::shared_ptr<Engine> engine, std::chrono::milliseconds timeout);
   ~TorchBackend() override;
 
@@ -52,7 +54,7 @@ class TorchBackend final : public c10d::Backend {
                                           const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& opts) override;
 
-  const std::string getBackendName() const override { return "collectives"; }
+  const std::string getBackendName() const override { return name; }
   c10::intrusive_ptr<Options> getBackendOptions() override;
   void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = timeout; }
   void setSequenceNumberForGroup() override {}

@@ -9,6 +9,28 @@
 
 namespace collectives::pytorch {
 
+struct CallQueue::Callback {
+  bool has_started() const { return thread != std::thread::id(); }
+
+  std::function<void()> run;
+  std::uint64_t owner = 0;
+  /// Valid until it has returned.
+  Entries::iterator place{};
+  std::thread::id thread{};
+};
+
+bool CallQueue::can_start_first() const {
+  if (entries_.empty()) return false;
+  const std::shared_ptr<Callback>& callback = entries_.front().callback;
+  return callback == nullptr || !callback->has_started();
+}
+
+CallQueue::Callback* CallQueue::current_callback() const {
+  const auto found =
+      std::ranges::find(running_.rbegin(), running_.rend(), std::this_thread::get_id(), &Callback::thread);
+  return found != running_.rend() ? *found : nullptr;
+}
+
 std::exception_ptr CallQueue::attempt(const Call& call, const CallOptions& options) noexcept {
   try {
     // Collectives write to parameters and to inference tensors, behind autograd's back.
@@ -44,8 +66,11 @@ void CallQueue::end_turn_early() {
 }
 
 void CallQueue::run_first(std::unique_lock<std::mutex>& lock) {
+  if (const std::shared_ptr<Callback> callback = entries_.front().callback)
+    return run_callback(lock, *callback);
   Entry entry = std::move(entries_.front());
   entries_.pop_front();
+  wake_callback_thread();
   in_turn(lock, [&] {
     // The tensors are dropped here, without the lock, because that can take the GIL.
     const std::exception_ptr error = attempt(std::exchange(entry.call, nullptr), entry.options);
@@ -54,6 +79,19 @@ void CallQueue::run_first(std::unique_lock<std::mutex>& lock) {
     const std::lock_guard briefly(mutex_);
     if (latest_ == work.get()) latest_ = nullptr;
   });
+}
+
+void CallQueue::run_callback(std::unique_lock<std::mutex>& lock, Callback& callback) {
+  callback.thread = std::this_thread::get_id();
+  running_.push_back(&callback);
+  lock.unlock();
+  TorchWork::run_callback(std::exchange(callback.run, nullptr));  // dropping it takes the GIL
+  lock.lock();
+  std::erase(running_, &callback);
+  entries_.erase(callback.place);
+  if (--unfinished_callbacks_[callback.owner] == 0) unfinished_callbacks_.erase(callback.owner);
+  if (closed_ || !entries_.empty()) changed_.notify_all();
+  callbacks_changed_.notify_all();
 }
 
 bool CallQueue::try_call(const Call& call, const CallOptions& options) {
@@ -73,6 +111,11 @@ void CallQueue::submit(Call call, const CallOptions& options, WorkPtr work) {
     entries_.push_front({std::move(call), options, std::move(work)});
     return run_first(lock);
   }
+  if (const Callback* callback = current_callback()) {
+    const auto entry = entries_.insert(callback->place, {std::move(call), options, std::move(work)});
+    if (entry == entries_.begin() && runner_ == std::thread::id()) run_first(lock);
+    return;
+  }
   require(!closed_, "the process group has been destroyed");
   std::thread& needed = threads_[latest_ == nullptr ? 0 : 1];
   if (!needed.joinable()) needed = std::thread([this] { serve(); });
@@ -88,6 +131,37 @@ void CallQueue::submit(Call call, const CallOptions& options, WorkPtr work) {
   changed_.notify_one();
 }
 
+std::shared_ptr<CallQueue::Callback> CallQueue::add_callback(std::uint64_t owner,
+                                                             std::function<void()>& run) {
+  const std::lock_guard lock(mutex_);
+  const Callback* outer = current_callback();
+  if (closed_ && outer == nullptr) return nullptr;
+  auto callback = std::make_shared<Callback>();
+  callback->run.swap(run);
+  callback->owner = owner;
+  callback->place = entries_.insert(outer != nullptr ? outer->place : entries_.end(),
+                                    {.call = {}, .options = {}, .work = {}, .callback = callback});
+  ++unfinished_callbacks_[owner];
+  if (callback->place == entries_.begin()) changed_.notify_all();
+  return callback;
+}
+
+void CallQueue::note_ready(const std::shared_ptr<Callback>& callback) {
+  const std::lock_guard lock(mutex_);
+  if (callback->has_started()) return;
+  ready_.push_back(callback);
+  // A thread that is completing a call goes on to the first entry itself, or has another do so.
+  if (runner_ != std::thread::id() && runner_ != std::this_thread::get_id()) wake_callback_thread();
+}
+
+bool CallQueue::wait_for_callbacks(std::uint64_t owner, Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  const auto done = [&] { return !unfinished_callbacks_.contains(owner); };
+  if (deadline) return callbacks_changed_.wait_until(lock, *deadline, done);
+  callbacks_changed_.wait(lock, done);
+  return true;
+}
+
 void CallQueue::hurry() {
   std::unique_lock lock(mutex_);
   if (entries_.empty()) return;
@@ -101,7 +175,7 @@ void CallQueue::help(TorchWork& work) {
   const auto may_run = [this] {
     return runner_ == std::thread::id() || runner_ == std::this_thread::get_id();
   };
-  while (!entries_.empty() && may_run() && !work.isCompleted()) run_first(lock);
+  while (can_start_first() && may_run() && !work.isCompleted()) run_first(lock);
   if (!entries_.empty()) changed_.notify_one();
 }
 
@@ -109,7 +183,7 @@ void CallQueue::serve() {
   ::pthread_setname_np(::pthread_self(), "coll-torch");
   std::unique_lock lock(mutex_);
   while (!closed_ || !idle()) {
-    if (runner_ != std::thread::id() || entries_.empty()) {
+    if (runner_ != std::thread::id() || !can_start_first()) {
       changed_.wait(lock);
     } else if (const auto due = entries_.front().due; std::chrono::steady_clock::now() < due) {
       napping_ = true;
@@ -117,6 +191,31 @@ void CallQueue::serve() {
       napping_ = false;
     } else {
       run_first(lock);
+    }
+  }
+}
+
+bool CallQueue::has_ready_callback() {
+  while (!ready_.empty() && ready_.front()->has_started()) ready_.pop_front();
+  return !ready_.empty();
+}
+
+void CallQueue::wake_callback_thread() {
+  if (!has_ready_callback()) return;
+  if (!callback_thread_.joinable()) callback_thread_ = std::thread([this] { serve_callbacks(); });
+  callbacks_changed_.notify_all();
+}
+
+void CallQueue::serve_callbacks() {
+  ::pthread_setname_np(::pthread_self(), "coll-callbacks");
+  std::unique_lock lock(mutex_);
+  while (group_) {
+    // Callbacks overlap only where one would otherwise wait for the other for ever.
+    if (runner_ != std::thread::id() && running_.empty() && has_ready_callback()) {
+      const std::shared_ptr<Callback> callback = ready_.front();
+      run_callback(lock, *callback);
+    } else {
+      callbacks_changed_.wait(lock);
     }
   }
 }
@@ -140,6 +239,8 @@ void CallQueue::close(Deadline deadline) {
   changed_.wait(lock, done);
   const std::optional<ProcessGroup> last_handle = std::exchange(group_, std::nullopt);
   lock.unlock();
+  callbacks_changed_.notify_all();
+  if (callback_thread_.joinable()) callback_thread_.join();
   for (std::thread& thread : threads_) {
     if (thread.joinable()) thread.join();
   }

@@ -5,8 +5,10 @@
 #include <array>
 #include <condition_variable>
 #include <deque>
+#include <list>
 #include <mutex>
 #include <thread>
+#include <unordered_map>
 
 #include "operations.h"
 #include "work.h"
@@ -17,11 +19,16 @@ namespace collectives::pytorch {
 /// a thread that would otherwise wait for it, if there is one, and else on the queue's own.
 ///
 /// A callback runs at once on a rank whose call has finished, and later on another. The calls that it makes
-/// must take the same place on both: the place where it was attached. So one that was attached before the
-/// next call was submitted runs in the turn of its own call, as do the calls that it makes. One that was
-/// attached after that runs outside the turn, and its calls join the queue.
+/// must take the same place on both: the place where it was attached. So a callback is an entry of the queue
+/// too. Its calls go in front of it, and nothing behind it starts until it has returned.
+///
+/// The queue is not told of callbacks that C++ code attaches. One that was attached before the next call was
+/// submitted runs in the turn of its own call, as do the calls that it makes. One that was attached after
+/// that runs outside the turn, and its calls join the end of the queue.
 class CallQueue {
  public:
+  struct Callback;
+
   CallQueue(const ProcessGroup& group, std::string note) : group_(group), note_(std::move(note)) {}
 
   /// Makes the call on this thread, unless others are ahead of it.
@@ -31,6 +38,14 @@ class CallQueue {
   void help(TorchWork& work);
   /// Tells the queue's own thread that nobody is coming to help with what is queued.
   void hurry();
+
+  /// Takes `run`, a callback that follows from the call with number `owner`, and calls it when all that is in
+  /// the queue now has ended. Returns null, and leaves `run` alone, if the queue is closed.
+  std::shared_ptr<Callback> add_callback(std::uint64_t owner, std::function<void()>& run);
+  /// Says that the callback's future has completed, so that it need not wait for the calls in front of it.
+  void note_ready(const std::shared_ptr<Callback>& callback);
+  /// Returns false if the deadline comes before the callbacks of `owner` have returned.
+  bool wait_for_callbacks(std::uint64_t owner, Deadline deadline);
 
   bool busy();
   void abort();
@@ -44,22 +59,32 @@ class CallQueue {
     WorkPtr work;
     /// When the queue's own thread may take it.
     std::chrono::steady_clock::time_point due{};
+    /// If this is set, the entry is no call.
+    std::shared_ptr<Callback> callback{};
   };
+  using Entries = std::list<Entry>;
 
   bool idle() const { return runner_ == std::thread::id() && entries_.empty(); }
+  bool can_start_first() const;
+  /// The innermost callback that this thread is running, or null.
+  Callback* current_callback() const;
   std::exception_ptr attempt(const Call& call, const CallOptions& options) noexcept;
   /// Takes the turn, and runs `body` without the lock.
   template <class Body>
   void in_turn(std::unique_lock<std::mutex>& lock, const Body& body);
   void run_first(std::unique_lock<std::mutex>& lock);
+  void run_callback(std::unique_lock<std::mutex>& lock, Callback& callback);
   void end_turn_early();
   void serve();
+  bool has_ready_callback();
+  void wake_callback_thread();
+  void serve_callbacks();
 
   std::optional<ProcessGroup> group_;
   std::string note_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Entry> entries_;
+  Entries entries_;
   std::thread::id runner_;       // the thread whose turn it is
   int depth_ = 0;                // how many calls of that thread are inside one another
   TorchWork* latest_ = nullptr;  // the last that was queued, until it has finished
@@ -67,6 +92,14 @@ class CallQueue {
   bool napping_ = false;  // whether the queue's own thread is going to wake by itself
   /// The second goes on with the calls while the first is in a callback, which may wait for one of them.
   std::array<std::thread, 2> threads_;
+
+  std::deque<std::shared_ptr<Callback>> ready_;  // some may have started since
+  std::vector<Callback*> running_;
+  std::unordered_map<std::uint64_t, int> unfinished_callbacks_;  // by owner
+  std::condition_variable callbacks_changed_;
+  /// Runs ready callbacks while a call in front of them is under way. If one of them waits for a call of its
+  /// own, the other threads work their way up to that.
+  std::thread callback_thread_;
 };
 
 }  // namespace collectives::pytorch

@@ -39,7 +39,27 @@ void Engine::submit(Call call, const CallOptions& options, const WorkPtr& work) 
     if (deadline) return alive->calls_.hurry();
     alive->calls_.help(mine);
   };
+  work->origin = {weak_from_this(), reinterpret_cast<std::uintptr_t>(this), ++submitted_};
   calls_.submit(std::move(call), options, work);
+}
+
+std::function<void()> Engine::add_callback(const Origin& origin, std::function<void()> run) {
+  if (const auto engine = origin.engine.lock()) {
+    engine->refuse_if_forked();
+    if (auto callback = engine->calls_.add_callback(origin.number, run)) {
+      return [weak = origin.engine, callback = std::move(callback)] {
+        if (const auto alive = weak.lock()) alive->calls_.note_ready(callback);
+      };
+    }
+  }
+  run();
+  return [] {};
+}
+
+bool Engine::wait_for_callbacks(const Origin& origin, Deadline deadline) {
+  const auto engine = origin.engine.lock();
+  return !engine || ::getpid() != engine->process_ ||
+         engine->calls_.wait_for_callbacks(origin.number, deadline);
 }
 
 std::shared_ptr<World> Engine::world() {
@@ -51,6 +71,12 @@ std::shared_ptr<World> Engine::world() {
 void Engine::abort() {
   calls_.abort();
   transfers_->abort();
+}
+
+void Engine::drain() {
+  const std::lock_guard closing(closing_);
+  calls_.close({});
+  transfers_->finish_sends();
 }
 
 void Engine::close(Deadline deadline) {
@@ -66,6 +92,7 @@ void Engine::close(Deadline deadline) {
     return;
   }
   const WithoutGil released;
+  if (!deadline) drain();
   const std::lock_guard closing(closing_);
   calls_.close(deadline);
   transfers_->close(*(deadline ? deadline : short_deadline()));

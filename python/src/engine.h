@@ -15,12 +15,15 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Engine(std::shared_ptr<World> world, const ProcessGroup& collectives, const ProcessGroup& point_to_point,
          const std::string& note);
 
-  /// For operations that nobody is going to wait for.
+  /// For operations that may never end.
   static Deadline short_deadline() { return std::chrono::steady_clock::now() + std::chrono::seconds(2); }
 
   /// Returns once the call has finished.
   void call(Call call, const CallOptions& options);
   void submit(Call call, const CallOptions& options, const WorkPtr& work);
+  /// These are the call queue's, for a future's origin. If its group is closed, `run` is called at once.
+  static std::function<void()> add_callback(const Origin& origin, std::function<void()> run);
+  static bool wait_for_callbacks(const Origin& origin, Deadline deadline);
   Transfers& transfers() { return *transfers_; }
 
   /// Throws once the engine is closed.
@@ -32,8 +35,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   bool busy() { return calls_.busy() || transfers_->busy(); }
   void abort();
-  /// Leaves the group. Collectives have until the deadline. Transfers have at most the short one, since a
-  /// receive that was posted just in case would never end.
+  /// Refuses further collectives. Returns once those that were issued, and the sends, have ended.
+  void drain();
+  /// Leaves the group, and aborts what has not ended by the deadline. Without one it drains, and receives
+  /// have the short one, since a receive that was posted just in case would never end.
   void close(Deadline deadline);
 
  private:
@@ -45,6 +50,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::string transport_;
   std::mutex world_mutex_;
   std::shared_ptr<World> world_;
+  std::atomic<std::uint64_t> submitted_ = 0;
   CallQueue calls_;
   std::shared_ptr<Transfers> transfers_;
   std::mutex closing_;

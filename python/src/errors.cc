@@ -17,4 +17,14 @@ std::exception_ptr translate(const std::exception_ptr& error, const std::string&
   }
 }
 
+std::string text_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error& theirs) {
+    return theirs.what_without_backtrace();
+  } catch (const std::exception& other) {
+    return other.what();
+  }
+}
+
 }  // namespace collectives::pytorch

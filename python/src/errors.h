@@ -22,4 +22,7 @@ void require(bool condition, const Parts&... parts) {
 /// Turns the library's Error into PyTorch's, with `note` after its text. Anything else stays as it is.
 std::exception_ptr translate(const std::exception_ptr& error, const std::string& note);
 
+/// Without PyTorch's backtrace.
+std::string text_of(const std::exception_ptr& error);
+
 }  // namespace collectives::pytorch

@@ -188,8 +188,11 @@ void enrol(const std::shared_ptr<Engine>& engine) {
   watcher().add(engine);
 }
 
-void prepare_for_exit() {
+void prepare_for_exit(bool has_failed) {
   const WithoutGil released;
+  if (!has_failed && !TorchWork::any_overdue()) {
+    for (const auto& engine : watcher().engines()) engine->drain();
+  }
   const Deadline deadline = Engine::short_deadline();
   for (const auto& engine : watcher().engines()) engine->close(deadline);
   watcher().stop();

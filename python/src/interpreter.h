@@ -35,7 +35,8 @@ void run_interruptibly(std::function<void()> task);
 /// From now on Ctrl-C aborts the engine's operations if they keep Python from raising KeyboardInterrupt.
 void enrol(const std::shared_ptr<Engine>& engine);
 
-/// Closes every engine, while other threads can still take the GIL.
-void prepare_for_exit();
+/// Closes every engine, while other threads can still take the GIL. Their collectives and sends may finish
+/// first, unless the program `has_failed` or has given up waiting for something.
+void prepare_for_exit(bool has_failed);
 
 }  // namespace collectives::pytorch

@@ -1,11 +1,15 @@
 // The extension module, collectives._c10d. python/collectives/_c10d.pyi gives its types.
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+
+#include <torch/library.h>
 
 #include <numeric>
 
 #include "backend.h"
 #include "interpreter.h"
+#include "lazy_tensors.h"
 
 // As PyTorch declares it, in a header that takes much longer to compile.
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
@@ -34,13 +38,38 @@ c10::intrusive_ptr<TorchBackend> subgroup(const TorchBackend& parent, const std:
   return c10::make_intrusive<TorchBackend>(world->form(ranks, name, library_timeout(timeout)), timeout);
 }
 
+std::optional<Origin> origin_of(const c10d::Work& work) {
+  const auto* ours = dynamic_cast<const TorchWork*>(&work);
+  return ours != nullptr ? ours->origin : std::nullopt;
+}
+
+/// The result is a callback for the future, which says that `run` need wait no longer.
+pybind11::cpp_function add_callback(const Origin& origin, std::function<void()> run) {
+  return {[note_ready = Engine::add_callback(origin, std::move(run))](pybind11::handle) { note_ready(); }};
+}
+
+/// PyTorch's own conversion of tensors is in libtorch_python, which the module does not link to. As an
+/// operator, the function is converted by PyTorch.
+void define_operators() {
+  static auto* const library =
+      new torch::Library(torch::Library::DEF, "collectives", std::nullopt, __FILE__, __LINE__);
+  library->def("real_view_of_conjugate(Tensor(a) conjugate) -> Tensor(a)", real_view_of_conjugate);
+}
+
 void define(pybind11::module_& module) {
   pybind11::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
       .def("subgroup", subgroup)
       .def_property_readonly("options", &TorchBackend::getBackendOptions)
       .def_property_readonly("transport", [](const TorchBackend& self) { return self.engine().transport(); });
+  pybind11::class_<Origin>(module, "Origin")
+      .def_readonly("group", &Origin::group)
+      .def_readonly("number", &Origin::number)
+      .def("add_callback", add_callback);
   module.def("join", join);
+  module.def("origin_of", origin_of);
   module.def("prepare_for_exit", prepare_for_exit);
+  define_operators();
+  pass_lazy_tensors_through();
 }
 
 }  // namespace

@@ -1,10 +1,12 @@
 #include "tensors.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 
 #include <cstring>
 
 #include "errors.h"
+#include "lazy_tensors.h"
 
 namespace collectives::pytorch {
 namespace {
@@ -73,7 +75,21 @@ double factor_of(const c10d::ReduceOp& op) {
 
 /// Whether its bytes are already those of `scalar`s in row-major order.
 bool is_plain(const at::Tensor& tensor, at::ScalarType scalar) {
-  return tensor.scalar_type() == scalar && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+  return tensor.scalar_type() == scalar && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+         !tensor._is_zerotensor() && conjugate_behind(tensor) == nullptr;
+}
+
+bool has_its_memory(const at::Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor._is_zerotensor()) return true;
+  return tensor.has_storage() && tensor.storage().data() != nullptr &&
+         tensor.storage().nbytes() >= at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                                       tensor.element_size(),
+                                                                       tensor.storage_offset());
+}
+
+/// Turns what `tensor` shows into the values that it stands for, or back, in a copy of it.
+void fix_signs(const at::Tensor& copy, const at::Tensor& tensor) {
+  if (conjugate_behind(tensor) != nullptr) copy.select(-1, 1).neg_();
 }
 
 }  // namespace
@@ -125,6 +141,8 @@ void check_tensors(at::TensorList tensors, at::ScalarType scalar) {
             "the collectives backend takes no quantized or nested tensors; pass their plain values");
     require(tensor.is_cpu(), "a tensor is on ", tensor.device(),
             ", but the collectives backend takes CPU tensors; use \"cpu:collectives,cuda:nccl\"");
+    require(has_its_memory(tensor), "a tensor of ", tensor.numel(),
+            " elements has no memory for them; its storage was freed, or it only wraps another tensor");
     require(tensor.scalar_type() == scalar, "the tensors have the types ", scalar, " and ",
             tensor.scalar_type(), ", but must have one type");
   }
@@ -135,10 +153,12 @@ Packed::Packed(at::TensorList tensors, const Wire& wire) : tensors_(tensors), wi
   const std::size_t element_bytes = c10::elementSize(wire.scalar);
   for (const at::Tensor& tensor : tensors) {
     if (tensor.numel() == 0) continue;
-    auto* const start = static_cast<std::byte*>(tensor.data_ptr());
-    if (elements_ == 0) data_ = start;
-    in_one_piece =
-        in_one_piece && is_plain(tensor, wire.scalar) && start == data_ + elements_ * element_bytes;
+    in_one_piece = in_one_piece && is_plain(tensor, wire.scalar);
+    if (in_one_piece) {
+      auto* const start = static_cast<std::byte*>(tensor.data_ptr());
+      if (elements_ == 0) data_ = start;
+      in_one_piece = start == data_ + elements_ * element_bytes;
+    }
     elements_ += tensor.numel();
   }
   if (!in_one_piece || reinterpret_cast<std::uintptr_t>(data_) % size_of(wire.type) != 0) allocate();
@@ -184,7 +204,7 @@ void Packed::fill() {
     if (is_plain(tensor, wire_.scalar)) {
       std::memcpy(data_ + offset * tensor.element_size(), tensor.const_data_ptr(), tensor.nbytes());
     } else {
-      copy_.narrow(0, offset, tensor.numel()).view(tensor.sizes()).copy_(tensor);
+      fix_signs(copy_.narrow(0, offset, tensor.numel()).view(tensor.sizes()).copy_(tensor), tensor);
     }
     offset += tensor.numel();
   }
@@ -198,7 +218,9 @@ void Packed::unpack() const {
     if (is_plain(tensor, wire_.scalar)) {
       std::memcpy(tensor.data_ptr(), data_ + offset * tensor.element_size(), tensor.nbytes());
     } else {
-      tensor.copy_(copy_.narrow(0, offset, tensor.numel()).view(tensor.sizes()));
+      const at::Tensor part = copy_.narrow(0, offset, tensor.numel()).view(tensor.sizes());
+      fix_signs(part, tensor);
+      tensor.copy_(part);
     }
     offset += tensor.numel();
   }

@@ -53,7 +53,7 @@ class Packed {
   /// Makes an input a copy if it overlaps `output`, unless the output starts `in_place` counts after it,
   /// which is the one overlap that the operation takes.
   void keep_apart(const Packed& output, std::optional<std::ptrdiff_t> in_place = {});
-  /// Writes a copy back to the tensors.
+  /// Writes a copy back to the tensors. It may be called only once.
   void unpack() const;
 
  private:

@@ -105,6 +105,17 @@ void Transfers::abort() {
   if (auto open = group()) open->abort();
 }
 
+void Transfers::finish_sends() {
+  std::vector<std::shared_ptr<Entry>> sends;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [key, entry] : entries_) {
+      if (!entry->work->source && !entry->work->is_overdue()) sends.push_back(entry);
+    }
+  }
+  for (const auto& send : sends) send->wait({});
+}
+
 void Transfers::close(std::chrono::steady_clock::time_point deadline) {
   std::optional<ProcessGroup> last_handle;
   decltype(entries_) left;

@@ -21,6 +21,8 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
 
   bool busy();
   void abort();
+  /// Waits for the sends in flight, apart from those for which a wait has already run out.
+  void finish_sends();
   /// Refuses further transfers, aborts those that are not done by the deadline, and leaves the group.
   void close(std::chrono::steady_clock::time_point deadline);
 

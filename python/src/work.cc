@@ -1,21 +1,36 @@
 #include "work.h"
 
+#include "engine.h"
 #include "errors.h"
 #include "interpreter.h"
+#include "lazy_tensors.h"
 
 namespace collectives::pytorch {
 namespace {
 
 thread_local const TorchWork* completing = nullptr;
+thread_local int running_callbacks = 0;
+std::atomic<int> overdue_works = 0;
 
 }  // namespace
 
 TorchWork::TorchWork(int rank, c10d::OpType type, const char* title, std::vector<Tensors> results)
     : c10d::Work(rank, type, title), title_(title), results_(std::move(results)) {
   if (results_.empty()) results_.emplace_back();
+  for (Tensors& tensors : results_) {
+    for (at::Tensor& tensor : tensors) {
+      if (const at::Tensor* conjugate = conjugate_behind(tensor)) tensor = at::Tensor(*conjugate);
+    }
+  }
   const auto list = c10::ListType::ofTensors();
   future_ =
       c10::make_intrusive<c10::ivalue::Future>(results_.size() == 1 ? list : c10::ListType::create(list));
+}
+
+TorchWork::~TorchWork() {
+  // Nobody may read what a receive has written without waiting for it, so nothing is lost with its error.
+  if (!exception_ || error_taken_ || future_taken_ || overdue_ || source) return;
+  TORCH_WARN_ONCE("an operation that nobody waited for has failed: ", text_of(exception_));
 }
 
 bool TorchWork::wait(std::chrono::milliseconds timeout) {
@@ -27,14 +42,23 @@ bool TorchWork::wait(std::chrono::milliseconds timeout) {
   if (drive) drive(deadline);
   std::unique_lock lock(mutex_);
   const auto finished = [this] { return completed_; };
+  const auto time_out = [&] {
+    fail("the wait for ", title_, " timed out after ", timeout.count(),
+         " ms; the operation is still in flight");
+  };
   if (!deadline) {
     cv_.wait(lock, finished);
   } else if (!cv_.wait_until(lock, *deadline, finished)) {
-    fail("the wait for ", title_, " timed out after ", timeout.count(),
-         " ms; the operation is still in flight");
+    if (!overdue_.exchange(true)) ++overdue_works;
+    time_out();
   }
   lock.unlock();
-  if (exception_) throw_to_caller(exception_);
+  // A callback does not wait for others, which may be behind it in the group's order.
+  if (future_taken_ && origin && !in_callback() && !Engine::wait_for_callbacks(*origin, deadline)) time_out();
+  if (exception_) {
+    error_taken_ = true;
+    throw_to_caller(exception_);
+  }
   synchronize();
   return true;
 }
@@ -66,6 +90,7 @@ void TorchWork::complete(const std::exception_ptr& error) {
   }
   completing = outer;
   finish(error);
+  if (overdue_) --overdue_works;
 }
 
 void TorchWork::before_later_callbacks(std::function<void()> notice) {
@@ -75,6 +100,14 @@ void TorchWork::before_later_callbacks(std::function<void()> notice) {
   });
 }
 
-bool TorchWork::in_callback() { return completing != nullptr; }
+void TorchWork::run_callback(const std::function<void()>& callback) {
+  ++running_callbacks;
+  callback();
+  --running_callbacks;
+}
+
+bool TorchWork::in_callback() { return completing != nullptr || running_callbacks != 0; }
+
+bool TorchWork::any_overdue() { return overdue_works != 0; }
 
 }  // namespace collectives::pytorch

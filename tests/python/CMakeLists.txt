@@ -30,7 +30,7 @@ add_subdirectory("${PROJECT_SOURCE_DIR}/python" "${PROJECT_BINARY_DIR}/python")
 file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/python/interpreter.txt" CONTENT "${torch_python}")
 
 # Importing PyTorch takes seconds, so each file is one test, which imports it once and forks its ranks.
-foreach(name operations differential training faults startup)
+foreach(name operations callbacks differential training faults startup)
   add_test(NAME pytorch.${name} COMMAND "${torch_python}" "${CMAKE_CURRENT_SOURCE_DIR}/torch_${name}_test.py" -v)
   set_tests_properties(pytorch.${name} PROPERTIES TIMEOUT 600 LABELS pytorch
                        ENVIRONMENT_MODIFICATION "PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python")

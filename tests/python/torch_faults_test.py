@@ -3,6 +3,8 @@
 import itertools
 import os
 import signal
+import sys
+import tempfile
 import threading
 import time
 import unittest
@@ -16,9 +18,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DistBackendError, ReduceOp
 
+from collectives.torch import _prepare_for_exit
 from torch_jobs import PATIENCE, join, meet, on_ranks, run_ranks, same
 
 BRIEF = timedelta(seconds=0.2)
+# More seconds than a closing group gives to operations that may never end.
+BEYOND_THE_GRACE = 2.5
 
 
 def still_works(group: Any = None) -> None:
@@ -35,8 +40,11 @@ class Misuse(unittest.TestCase):
     @on_ranks(2)
     def test_bad_arguments_are_explained_and_harmless(self, rank: int) -> None:
         two, three = torch.ones(2), torch.ones(3)
+        freed = torch.ones(2)
+        freed.untyped_storage().resize_(4)
         cases: dict[str, Callable[[], object]] = {
             "no sparse tensors": lambda: dist.all_reduce(two.to_sparse()),
+            "2 elements has no memory": lambda: dist.all_reduce(freed),
             "any source; pass src": lambda: dist.recv(two),
             "bit_and needs integers or bool": lambda: dist.all_reduce(two, ReduceOp.BAND, async_op=True),
             "bool tensors have no AVG": lambda: dist.all_reduce(two.bool(), ReduceOp.AVG),
@@ -202,6 +210,55 @@ class Absence(unittest.TestCase):
         same(tensor, [2])
         with self.assertRaises(DistBackendError):
             receive.wait()
+
+    @on_ranks(2)
+    def test_destroying_finishes_sends(self, rank: int) -> None:
+        tensor = torch.full((1 << 20,), rank)
+        if rank == 0:
+            dist.isend(tensor, 1)
+        else:
+            time.sleep(BEYOND_THE_GRACE)
+            dist.recv(tensor, 0)
+            same(tensor.unique(), [0])
+
+    def test_the_exit_finishes_collectives_and_sends(self) -> None:
+        def body(rank: int, folder: Path) -> None:
+            join(rank, 2, folder)
+            total, message = torch.ones(1), torch.full((1 << 20,), rank)
+            time.sleep(BEYOND_THE_GRACE * rank)
+            works = [dist.all_reduce(total, async_op=True), [dist.isend, dist.irecv][rank](message, 1 - rank)]
+            if rank == 0:
+                _prepare_for_exit()
+            for work in works:
+                work.wait()
+            same(total, [2])
+            same(message.unique(), [0])
+
+        run_ranks(2, body)
+
+    def test_the_exit_of_a_program_that_has_given_up_waits_for_nobody(self) -> None:
+        def body(rank: int, folder: Path) -> None:
+            join(rank, 3, folder)
+            groups = [dist.new_group([quitter, 2]) for quitter in (0, 1)]
+            if rank < 2:
+                work = dist.barrier(groups[rank], async_op=True)
+                if rank == 0:
+                    sys.last_value = RuntimeError("as an uncaught exception leaves it")
+                else:
+                    self.assertRaises(DistBackendError, work.wait, BRIEF)
+                _prepare_for_exit()
+            meet("exited")
+
+        run_ranks(3, body)
+
+    @on_ranks(2)
+    def test_an_error_that_nobody_takes_is_logged(self, rank: int) -> None:
+        with tempfile.TemporaryFile() as log:
+            os.dup2(log.fileno(), 2)
+            dist.all_reduce(torch.ones(1 + rank), async_op=True)
+            dist.destroy_process_group()
+            log.seek(0)
+            self.assertRegex(log.read().decode(), "nobody waited for has failed.*disagree on the count")
 
 
 class CtrlC(unittest.TestCase):

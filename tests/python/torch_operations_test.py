@@ -6,6 +6,7 @@ import os
 import threading
 import unittest
 import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -125,6 +126,94 @@ class Layouts(unittest.TestCase):
             same(tensor, torch.full_like(tensor, 2))
 
 
+def every_operation(rank: int, make: Callable[[list[float]], torch.Tensor]) -> list[torch.Tensor]:
+    """Calls each with inputs and outputs from `make`, and returns all those tensors."""
+    made: list[torch.Tensor] = []
+
+    def new(count: int = 2) -> torch.Tensor:
+        made.append(make([1 + 100 * rank + 7 * len(made) + index for index in range(count)]))
+        return made[-1]
+
+    def pair() -> list[torch.Tensor]:
+        return [new(), new()]
+
+    dist.all_reduce(new())
+    made.append(dist.all_reduce(new(), async_op=True).get_future().wait()[0].flatten())
+    if made[-2].is_complex() and not made[-1].is_complex():
+        made[-1] = made[-1].view(made[-2].dtype)
+    dist.all_reduce_coalesced(pair())
+    dist.reduce(new(), 1)
+    dist.broadcast(new(), 0)
+    dist.all_gather(pair(), new())
+    dist.all_gather_single(new(4), new())
+    dist.all_gather_coalesced([pair(), pair()], pair())
+    dist.gather(new(), pair() if rank == 0 else None)
+    dist.scatter(new(), pair() if rank == 0 else None)
+    dist.reduce_scatter(new(), pair())
+    dist.reduce_scatter_single(new(), new(4))
+    dist.all_to_all(pair(), pair())
+    dist.all_to_all_single(new(), new())
+    with dist._coalescing_manager():
+        dist.all_gather_single(new(4), new())
+    with dist._coalescing_manager():
+        dist.reduce_scatter_single(new(), new(4))
+    [dist.send, dist.recv][rank](new(), 1 - rank)
+    for work in dist.batch_isend_irecv([dist.P2POp(op, new(), 1 - rank) for op in (dist.isend, dist.irecv)]):
+        work.wait()
+    return made
+
+
+class LazyTensors(unittest.TestCase):
+    def compare(self, rank: int, factor: complex, disguise: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        def plain(values: list[float]) -> torch.Tensor:
+            return torch.tensor(values) * factor
+
+        expected = every_operation(rank, plain)
+        # All tensors are lazy, then those of one rank, and then every other one.
+        for pattern in ([True], [rank == 0], [True, False], [False, True]):
+            turns = itertools.cycle(pattern)
+
+            def make(values: list[float], turns: Any = turns) -> torch.Tensor:
+                return disguise(plain(values)) if next(turns) else plain(values)
+
+            same(every_operation(rank, make), expected)
+
+    @on_ranks(2)
+    def test_negated_views(self, rank: int) -> None:
+        self.compare(rank, 1.0, lambda tensor: (tensor * -1j).conj().imag)
+        self.compare(rank, 1.0, lambda tensor: torch._neg_view(-tensor))
+
+    @on_ranks(2)
+    def test_conjugated_views(self, rank: int) -> None:
+        self.compare(rank, 1 + 2j, lambda tensor: tensor.conj_physical().conj())
+        self.compare(rank, 1 + 2j, lambda tensor: torch._neg_view(-tensor.conj_physical()).conj())
+
+    @on_ranks(2)
+    def test_a_copy_on_write_leaves_its_source_alone(self, rank: int) -> None:
+        source = torch.ones(2)
+        dist.all_reduce(copy := torch._lazy_clone(source))
+        same(torch.stack([source, copy]), [[1, 1], [2, 2]])
+
+    @on_ranks(2)
+    def test_a_zero_tensor_is_read_but_never_written(self, rank: int) -> None:
+        total = torch.ones(1)
+        dist.reduce_scatter(total, [torch._efficientzerotensor(1), torch.ones(1)])
+        same(total, [2 * rank])
+        with self.assertRaisesRegex(RuntimeError, "immutable"):
+            dist.all_reduce(torch._efficientzerotensor(1))
+
+    @on_ranks(2)
+    def test_other_backends_still_get_resolved_copies(self, rank: int) -> None:
+        gloo = dist.new_group(backend="gloo")
+        whole = torch.zeros(2)
+        dist.all_gather_single(whole, torch.tensor([1j + rank * 1j]).conj().imag, gloo)
+        same(whole, [-1, -2])
+        dist.all_gather_single(whole, torch._efficientzerotensor(1), gloo)
+        same(whole, [0, 0])
+        with self.assertRaisesRegex(RuntimeError, "unresolved conjugated"):
+            dist.all_reduce(torch.tensor([1j]).conj(), group=gloo)
+
+
 class Asynchrony(unittest.TestCase):
     @on_ranks(2)
     def test_calls_run_in_the_order_issued(self, rank: int) -> None:
@@ -159,48 +248,6 @@ class Asynchrony(unittest.TestCase):
         ]
         for size, future in enumerate(first):
             same(future.wait(), [4] * size)
-
-    @on_ranks(2)
-    def test_a_callbacks_calls_stand_where_it_was_attached(self, rank: int) -> None:
-        # Rank 0 attaches it before its call has finished, and rank 1 after.
-        def check(before: int, after: int, blocking: bool) -> None:
-            tensors = [torch.tensor([10**index]) for index in range(before + after + 2)]
-            first, own, *others = tensors
-
-            def call_back(_: Any) -> None:
-                if work := dist.all_reduce(own, async_op=not blocking):
-                    work.get_future().wait()
-
-            if rank == 1:
-                meet(f"attached {before} {after} {blocking}")
-            work = dist.all_reduce(first, async_op=True)
-            for tensor in others[:before]:
-                dist.all_reduce(tensor, async_op=True)
-            if rank == 1:
-                work.wait()
-            called = work.get_future().then(call_back)
-            for tensor in others[before:][:after]:
-                dist.all_reduce(tensor, async_op=True)
-            if rank == 0:
-                meet(f"attached {before} {after} {blocking}")
-            called.wait()
-            dist.barrier()
-            same(torch.cat(tensors), [2 * 10**index for index in range(len(tensors))])
-
-        for counts, blocking in itertools.product([(0, 0), (0, 1), (0, 3), (1, 0), (3, 0)], [True, False]):
-            check(*counts, blocking)
-
-    @on_ranks(2)
-    def test_a_callback_may_wait_for_a_later_call(self, rank: int) -> None:
-        if rank == 1:
-            meet("attached")
-        first, _, last = (
-            dist.all_reduce(torch.tensor([n]), async_op=True).get_future() for n in (1, 10, 100)
-        )
-        total = first.then(lambda _: first.value()[0] + last.wait()[0])
-        if rank == 0:
-            meet("attached")
-        same(total.wait(), [202])
 
     @on_ranks(2)
     def test_blocking_calls_while_pytorch_keeps_every_work(self, rank: int) -> None:

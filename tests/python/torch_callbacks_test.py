@@ -1,0 +1,172 @@
+"""Calls that a future's callbacks make take the same place in the order on every rank."""
+
+import itertools
+import random
+import threading
+import unittest
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_jobs import PATIENCE, meet, on_ranks, same
+
+
+class Program:
+    """Sums of one shape, so that two which are paired wrongly raise nothing, but give a wrong result.
+
+    Rank 1 waits for each future before it attaches a callback, which then runs at once. Rank 0 has attached
+    all of them before its first call can finish.
+    """
+
+    numbers = itertools.count()
+
+    def __init__(self, rank: int, blocking: bool) -> None:
+        self.rank = rank
+        self.blocking = blocking
+        self.name = f"attached {next(self.numbers)}"
+        self.tensors: list[torch.Tensor] = []
+        self.links: list[Any] = []
+        if rank == 1:
+            meet(self.name)
+
+    def new_tensor(self) -> torch.Tensor:
+        self.tensors.append(torch.tensor([3 ** len(self.tensors)]))
+        return self.tensors[-1]
+
+    def call(self) -> Any:
+        return dist.all_reduce(self.new_tensor(), async_op=True).get_future()
+
+    def link(self, future: Any, method: str = "then") -> Any:
+        tensor = self.new_tensor()
+
+        def call_back(_: Any) -> None:
+            if work := dist.all_reduce(tensor, async_op=not self.blocking):
+                work.get_future().wait()
+
+        if self.rank == 1:
+            future.wait()
+        if (child := getattr(future, method)(call_back)) is not None:
+            self.links.append(child)
+        return child
+
+    def check(self) -> None:
+        if self.rank == 0:
+            meet(self.name)
+        torch.futures.wait_all(self.links)
+        dist.barrier()
+        same(torch.cat(self.tensors), [2 * 3**index for index in range(len(self.tensors))])
+
+
+def both_ways(rank: int) -> Iterator[Program]:
+    for blocking in (True, False):
+        program = Program(rank, blocking)
+        yield program
+        program.check()
+
+
+class Order(unittest.TestCase):
+    @on_ranks(2)
+    def test_a_call_between_two_links(self, rank: int) -> None:
+        for program in both_ways(rank):
+            first = program.link(program.call())
+            program.call()
+            program.link(first)
+
+    @on_ranks(2)
+    def test_calls_before_and_after_a_callback(self, rank: int) -> None:
+        for before, after, method in itertools.product([0, 1, 3], [0, 1, 3], ["then", "add_done_callback"]):
+            for program in both_ways(rank):
+                first, *_ = (program.call() for _ in range(1 + before))
+                program.link(first, method)
+                for _ in range(after):
+                    program.call()
+
+    @on_ranks(2)
+    def test_a_link_that_is_attached_after_its_parents_sibling(self, rank: int) -> None:
+        for program in both_ways(rank):
+            root = program.call()
+            first = program.link(root)
+            program.link(root)
+            program.link(first)
+
+    @on_ranks(2)
+    def test_callbacks_that_are_attached_in_reverse(self, rank: int) -> None:
+        for program in both_ways(rank):
+            for future in reversed([program.call() for _ in range(8)]):
+                program.link(future)
+
+    @on_ranks(2)
+    def test_a_callback_of_collected_futures(self, rank: int) -> None:
+        for program in both_ways(rank):
+            both = torch.futures.collect_all([program.call(), program.call()])
+            program.call()
+            program.link(both)
+
+    @on_ranks(2)
+    def test_random_programs(self, rank: int) -> None:
+        dice = random.Random(0)
+        for _ in range(20):
+            for program in both_ways(rank):
+                futures = [program.call()]
+                for _ in range(20):
+                    parent = dice.choice(futures)
+                    futures.append(program.link(parent) if dice.random() < 0.6 else program.call())
+
+    @on_ranks(2)
+    def test_chains_inside_callbacks(self, rank: int) -> None:
+        def count_down(left: int, future: Any) -> Any:
+            (tensor,) = future.value()
+            if left == 0:
+                return tensor
+            again = dist.all_reduce(tensor, async_op=True).get_future()
+            return again.then(partial(count_down, left - 1)).wait()
+
+        futures = [dist.all_reduce(torch.tensor([n]), async_op=True).get_future() for n in range(20)]
+        for n, future in enumerate([future.then(partial(count_down, 4)) for future in futures]):
+            same(future.wait(), [32 * n])
+
+
+class Waiting(unittest.TestCase):
+    @on_ranks(2)
+    def test_a_callback_may_wait_for_a_later_call(self, rank: int) -> None:
+        if rank == 1:
+            meet("attached")
+        *early, last = (dist.all_reduce(torch.tensor([n]), async_op=True).get_future() for n in range(6))
+        totals = [future.then(lambda done: done.value()[0] + last.wait()[0]) for future in early]
+        if rank == 0:
+            meet("attached")
+        same(torch.cat(torch.futures.wait_all(totals)), [10, 12, 14, 16, 18])
+
+    @on_ranks(2)
+    def test_a_callback_without_calls_does_not_wait_for_later_ones(self, rank: int) -> None:
+        if rank == 0:
+            first, second = dist.barrier(async_op=True), dist.barrier(async_op=True)
+            called = threading.Event()
+            first.get_future().then(lambda _: None).then(lambda _: called.set())
+            meet("attached")
+            first.wait()
+            self.assertTrue(called.is_set())
+            meet("called")
+            second.wait(PATIENCE)
+        else:
+            for name in ("attached", "called"):
+                meet(name)
+                dist.barrier()
+
+    @on_ranks(2)
+    def test_errors_pass_along_a_chain(self, rank: int) -> None:
+        if rank == 1:
+            meet("attached")
+        future = dist.all_reduce(torch.ones(1 + rank), async_op=True).get_future()
+        last = future.then(lambda done: done.value()).then(lambda done: done.value())
+        if rank == 0:
+            meet("attached")
+        with self.assertRaisesRegex(RuntimeError, "disagree on the count"):
+            last.wait()
+
+
+if __name__ == "__main__":
+    unittest.main()
