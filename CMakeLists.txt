@@ -26,7 +26,7 @@ include(cmake/Targets.cmake)
 find_package(Threads REQUIRED)
 find_package(Boost 1.74 CONFIG REQUIRED)
 collectives_find(fmt fmt::fmt)
-collectives_find(Gloo gloo)
+include(cmake/Gloo.cmake)
 collectives_find(hwy hwy::hwy)
 collectives_find(nlohmann_json nlohmann_json::nlohmann_json)
 

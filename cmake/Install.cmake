@@ -39,6 +39,10 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
   set(CPACK_DEBIAN_PACKAGE_SECTION science)
   set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+  # Gloo is loaded at run time, where dpkg-shlibdeps does not see it.
+  if(collectives_gloo_is_shared)
+    set(CPACK_DEBIAN_PACKAGE_DEPENDS libgloo0)
+  endif()
   # Without it the package would not have ldconfig run.
   set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
   # Loaded at run time, to download a model.

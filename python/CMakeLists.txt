@@ -23,12 +23,7 @@ set_target_properties(collectives_torch PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
   LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map")
 
-# libtorch exports a newer Gloo under the same names. The loader searches a module's libraries in this order,
-# so with ours first, we and our Gloo bind to it. libtorch was loaded earlier, and stays with its own.
-find_package(Gloo CONFIG REQUIRED)
-target_link_options(collectives_torch PRIVATE
-  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map"
-  "LINKER:--push-state,--no-as-needed,$<TARGET_LINKER_FILE:gloo>,--pop-state")
+target_link_options(collectives_torch PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map")
 target_link_libraries(collectives_torch PRIVATE collectives::collectives ${torch_libraries})
 
 # This check takes a stray declaration of Tensor in PyTorch's headers for one of ours. clang-tidy looks for its

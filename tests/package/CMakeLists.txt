@@ -28,3 +28,21 @@ endif()
 add_executable(core core.cc)
 target_link_libraries(core PRIVATE collectives::collectives)
 set_target_properties(core PROPERTIES UNITY_BUILD OFF)
+
+# The same program with libtorch, which exports a Gloo of its own, in both orders.
+if(TORCH_PYTHON)
+  include("${TORCH_FINDER}")
+  collectives_find_torch("${TORCH_PYTHON}")
+  # In a conda environment it is a link, and the newer libstdc++ that libtorch needs lies beside the real file.
+  # The linker sees only the compiler's.
+  list(GET torch_libraries 0 libtorch)
+  file(REAL_PATH "${libtorch}" libtorch)
+  add_link_options(LINKER:--allow-shlib-undefined)
+  add_library(uses_torch OBJECT core.cc torch.cc)
+  set_target_properties(uses_torch PROPERTIES UNITY_BUILD OFF)
+  target_link_libraries(uses_torch PRIVATE collectives::collectives)
+  add_executable(torch_first $<TARGET_OBJECTS:uses_torch>)
+  target_link_libraries(torch_first PRIVATE ${libtorch} collectives::collectives)
+  add_executable(torch_last $<TARGET_OBJECTS:uses_torch>)
+  target_link_libraries(torch_last PRIVATE collectives::collectives ${libtorch})
+endif()

@@ -106,13 +106,15 @@ class Loading(unittest.TestCase):
             output = run_python(PROGRAM, "side_by_side", f"{folder}/store", *modules, **environment)
             log = "".join(path.read_text() for path in Path(folder).glob("log.*"))
         self.assertEqual(output.splitlines(), ["gloo [2, 2, 2, 2]"] * 2 + ["called back"])
+        # The ranks write to one log, so a line may hold parts of several records.
+        record = r"binding file \S*/(\w+)\S* \[\d+\] to \S*/(\w+)\S* \[\d+\]: \w+ symbol `\w*4gloo"
         lines = (line for line in log.splitlines() if "4gloo" in line)
-        found = (re.search(r"binding file \S*/(\w+)\S* \[\d+\] to \S*/(\w+)", line) for line in lines)
-        bindings = {match.groups() for match in found if match}
-        self.assertLessEqual({("_c10d", "libgloo"), ("libtorch_cpu", "libtorch_cpu")}, bindings)
-        for user, provider in bindings:
-            if not user.startswith("python"):  # which only asks whether there is a Gloo
-                self.assertEqual("torch" in user, "torch" in provider, f"{user} is bound to {provider}")
+        bindings = {pair for line in lines for pair in re.findall(record, line)}
+        # A private copy of our Gloo is named by its descriptor. The file is then loaded, but never called.
+        ours = {user for user, _ in bindings if user.isdigit()} or {"libgloo"}
+        self.assertEqual(ours != {"libgloo"}, "TORCH_USE_RTLD_GLOBAL" in environment)
+        for library in (*ours, "libtorch_cpu"):
+            self.assertEqual({provider for user, provider in bindings if user == library}, {library})
 
     def test_both_gloos_with_ours_first(self) -> None:
         self.side_by_side("collectives.torch", "torch")

@@ -1,11 +1,10 @@
 #include "backends/gloo/gloo_connect.h"
 
 #include <fmt/core.h>
-#include <gloo/transport/context.h>
-#include <gloo/transport/unbound_buffer.h>
 
 #include <deque>
 
+#include "backends/gloo/gloo_library.h"
 #include "core/completion.h"
 #include "core/hash.h"
 #include "core/thread.h"

@@ -2,11 +2,8 @@
 
 #include <span>
 
+#include "backends/gloo/gloo_names.h"
 #include "rendezvous/control/watch.h"
-
-namespace gloo::transport {
-class Context;
-}
 
 namespace collectives::detail {
 

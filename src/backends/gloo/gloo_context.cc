@@ -1,14 +1,12 @@
 #include "backends/gloo/gloo_context.h"
 
-#include <gloo/transport/context.h>
-#include <gloo/transport/tcp/device.h>
-#include <gloo/transport/unbound_buffer.h>
 #include <sched.h>
 
 #include <future>
 
 #include "backends/cpu/tuning.h"
 #include "backends/gloo/gloo_connect.h"
+#include "backends/gloo/gloo_library.h"
 #include "core/thread.h"
 
 namespace collectives::detail {

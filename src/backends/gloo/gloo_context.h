@@ -13,14 +13,9 @@
 #include <span>
 #include <stdexcept>
 
+#include "backends/gloo/gloo_names.h"
 #include "core/memory.h"
 #include "rendezvous/control/watch.h"
-
-namespace gloo::transport {
-class Context;
-class Device;
-class UnboundBuffer;
-}  // namespace gloo::transport
 
 namespace collectives::detail {
 

@@ -1,0 +1,34 @@
+# How the library gets Gloo. libtorch exports another version under the same names, so ours must stay out of a
+# program's dynamic symbols, and must not take anything from them.
+
+collectives_find(Gloo gloo)
+get_property(collectives_gloo_is_shared TARGET gloo PROPERTY TYPE)
+string(COMPARE EQUAL "${collectives_gloo_is_shared}" SHARED_LIBRARY collectives_gloo_is_shared)
+
+add_library(collectives_gloo_headers INTERFACE IMPORTED GLOBAL)
+target_include_directories(collectives_gloo_headers INTERFACE "$<TARGET_PROPERTY:gloo,INTERFACE_INCLUDE_DIRECTORIES>")
+
+# collectives_use_gloo(target SHARED source STATIC source): adds the source that fits the Gloo that was found.
+function(collectives_use_gloo target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SHARED;STATIC" "")
+  if(collectives_gloo_is_shared)
+    # It is loaded at run time, and not linked.
+    target_sources(${target} PRIVATE ${arg_SHARED})
+    set_property(SOURCE ${arg_SHARED} PROPERTY COMPILE_DEFINITIONS
+      COLLECTIVES_GLOO_FOLDER="$<TARGET_FILE_DIR:gloo>" COLLECTIVES_GLOO_SONAME="$<TARGET_SONAME_FILE_NAME:gloo>")
+    target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS})
+    add_dependencies(${target} gloo)
+  else()
+    target_sources(${target} PRIVATE ${arg_STATIC})
+    target_link_libraries(${target} PRIVATE gloo)
+    # The project that links to this one does not see a target that was imported here.
+    set(archive "$<TARGET_FILE:gloo>")
+    get_property(is_imported TARGET gloo PROPERTY IMPORTED)
+    if(is_imported)
+      get_target_property(archive gloo LOCATION)
+    endif()
+    # The linker would take no member of the archive whose symbols an earlier libtorch has.
+    target_link_options(${target} INTERFACE
+      "LINKER:--whole-archive,${archive},--no-whole-archive,--exclude-libs,$<PATH:GET_FILENAME,${archive}>")
+  endif()
+endfunction()
