@@ -2,6 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
+#include <memory_resource>
+#include <vector>
+
 #include "core/errors.h"
 #include "core/hash.h"
 #include "core/names.h"
@@ -223,14 +228,25 @@ void validate(const Transfer& transfer, int size) {
 
 void validate_together(std::span<const Transfer> transfers, int size) {
   for (const Transfer& transfer : transfers) validate(transfer, size);
-  for (const Transfer& receive : transfers) {
-    if (receive.is_send()) continue;
-    for (const Transfer& other : transfers) {
-      if (&other != &receive && overlap(receive.buffer(), other.buffer())) {
-        throw_invalid("transfers {} and {} overlap, but a receive needs memory of its own",
-                      &receive - transfers.data(), &other - transfers.data());
-      }
+  if (transfers.size() < 2) return;
+  std::array<std::byte, 256> room;  // so that a few transfers allocate nothing
+  std::pmr::monotonic_buffer_resource memory(room.data(), room.size());
+  std::pmr::vector<const Transfer*> sorted(&memory);
+  sorted.reserve(transfers.size());
+  for (const Transfer& transfer : transfers) {
+    if (transfer.buffer().count() != 0) sorted.push_back(&transfer);
+  }
+  std::ranges::sort(sorted, {}, [](const Transfer* transfer) { return address(transfer->buffer()); });
+  const auto end_of = [](const Transfer* one) { return address(one->buffer()) + one->buffer().size_bytes(); };
+  // Sends may overlap each other. A receive overlaps nothing, so while it lasts it reaches furthest.
+  const Transfer* furthest = nullptr;
+  for (const Transfer* next : sorted) {
+    if (furthest != nullptr && address(next->buffer()) < end_of(furthest) &&
+        !(next->is_send() && furthest->is_send())) {
+      throw_invalid("transfers {} and {} overlap, but a receive needs memory of its own",
+                    std::min(furthest, next) - transfers.data(), std::max(furthest, next) - transfers.data());
     }
+    if (furthest == nullptr || end_of(next) > end_of(furthest)) furthest = next;
   }
 }
 
