@@ -56,7 +56,16 @@ Vault::Vault(const GroupCoordinator& parent, checkpoint::Losses wanted) : wanted
   }
 }
 
-Vault::~Vault() { stop_saving("dropped its Checkpointer during a save"); }
+Vault::~Vault() {
+  const std::shared_future<void> last = saving_;
+  stop_saving("dropped its Checkpointer during a save");
+  try {
+    if (last.valid() && !save_was_waited_for_) last.get();
+  } catch (const std::exception& error) {
+    team_of(parent_).plane()->logger().write(
+        LogLevel::error, fmt::format("the last save failed, and nothing waited for it: {}", error.what()));
+  }
+}
 
 void Vault::save(std::uint64_t version, const std::vector<checkpoint::NamedBuffer>& state, Stream stream,
                  Return when) {
@@ -93,6 +102,7 @@ void Vault::save(std::uint64_t version, const std::vector<checkpoint::NamedBuffe
     std::shared_future<void> result = task->get_future();
     saver_.run([task] { (*task)(); });
     saving_ = std::move(result);
+    save_was_waited_for_ = false;
   });
   if (when == Return::when_saved) wait();
 }
@@ -100,6 +110,7 @@ void Vault::save(std::uint64_t version, const std::vector<checkpoint::NamedBuffe
 void Vault::wait() {
   Access::cpu_group_of(parent_).refuse_if_forked();
   while (is_running(saving_, ControlPlane::tick_period)) share_parents_failure();
+  save_was_waited_for_ = true;
   if (saving_.valid()) saving_.get();
 }
 

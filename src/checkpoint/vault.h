@@ -47,6 +47,7 @@ class Vault {
   std::uint64_t saves_ = 0;
   Shelf shelf_;
   std::shared_future<void> saving_;
+  bool save_was_waited_for_ = false;
   compute::TaskGroup saver_{1};  // last, so that it stops first
 };
 

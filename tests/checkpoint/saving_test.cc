@@ -8,6 +8,7 @@
 
 #include "checkpoint/states.h"
 #include "checkpoint/storage.h"
+#include "support/captured_log.h"
 
 namespace collectives::checkpoint::test {
 namespace {
@@ -132,7 +133,11 @@ COLLECTIVES_TEST(StuckSave, EndsInARollback, 3) {
 
 COLLECTIVES_TEST(StuckSave, EndsWhenItsObjectIsDropped, 3) {
   Stuck stuck;
-  if (my_rank() == 0) stuck.checkpoints.reset();
+  if (my_rank() == 0) {
+    const collectives::test::CapturedLog log;
+    stuck.checkpoints.reset();
+    EXPECT_NE(log.text().find("the last save failed"), std::string::npos);
+  }
   if (my_rank() == 1) expect_error(ErrorCode::peer_lost, "world rank 0", [&] { stuck.checkpoints->wait(); });
   stuck.group.barrier();
 }
