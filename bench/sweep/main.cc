@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iostream>
 
+#include "core/limits.h"
 #include "cuda/runtime.h"
 #include "launch/cores.h"
 #include "launch/launch.h"
@@ -32,7 +33,7 @@ std::optional<int> launched_size() {
 
 int default_ranks(const Options& options) {
   if (options.backend == BackendKind::nccl) return std::max(detail::load_cuda().device_count, 1);
-  return std::clamp(static_cast<int>(detail::allowed_cores().size()), 2, 8);
+  return std::clamp(std::min(static_cast<int>(detail::allowed_cores().size()), detail::usable_cores()), 2, 8);
 }
 
 int start_ranks(int ranks, std::vector<std::string> arguments) {
