@@ -56,7 +56,7 @@ class StageLinks {
 
   GroupCoordinator group_;
   /// Takes every other link, because NCCL runs one communicator's calls in turn, and a stage's next receive
-  /// would wait behind a send whose data is still being computed.
+  /// would wait for a send to end. Across communicators it waits only for that to start.
   std::optional<GroupCoordinator> odd_links_;
   const StageStreams& streams_;
   StageMeter& meter_;
