@@ -15,6 +15,14 @@ test_packages=("${build_packages[@]}" 'libboost-context1.81-dev|libboost-context
 
 say() { printf '==> %s\n' "$*" >&2; }
 
+# skip WHAT: says that a script leaves out a check. CI sets SKIPPED_STEPS_FAIL, which ends the script instead.
+skip() {
+  say "Skipping $*"
+  [[ -n ${SKIPPED_STEPS_FAIL:-} ]] || return 0
+  say "That is an error, because SKIPPED_STEPS_FAIL is set"
+  exit 1
+}
+
 is_installed() {
   local name
   for name in ${1//|/ }; do
