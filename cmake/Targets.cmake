@@ -43,6 +43,8 @@ function(collectives_configure target)
   target_include_directories(${target}
     PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
     PRIVATE "${PROJECT_SOURCE_DIR}/src")
+  # From fmt 12.2, fmt/core.h declares fmt::format only on request.
+  target_compile_definitions(${target} PRIVATE FMT_DEPRECATED_HEAVY_CORE)
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wpedantic -Wshadow -Wnon-virtual-dtor -fno-semantic-interposition
     # GCC 12 reports overlaps that cannot happen inside std::string's operators.
@@ -89,6 +91,11 @@ set(collectives_kernel_optimisation "")
 if(COLLECTIVES_SANITIZE)
   set(collectives_kernel_optimisation -O1)
 endif()
+
+# Each of Highway's targets costs compile time. The kernels use nothing that the targets beyond AVX3 add, and those
+# have the lower bits. They keep vectors in structs and arrays, which SVE's cannot be.
+set(collectives_highway_targets
+    "HWY_DISABLED_TARGETS=((HWY_AVX3-1)|HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 
 # collectives_add_test(name SOURCES ... LIBRARIES ... [LABELS ...]): one ctest entry per GoogleTest test.
 function(collectives_add_test target)

@@ -1,6 +1,8 @@
 // Parsing and wording that messages and settings share.
 #pragma once
 
+#include <fmt/ranges.h>  // fmt::join, for every file that words a message
+
 #include <cstdint>
 #include <optional>
 #include <span>

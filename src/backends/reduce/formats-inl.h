@@ -51,8 +51,9 @@ struct Native {
   }
 };
 
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX3_DL || \
-    (HWY_TARGET == HWY_NEON && HWY_ARCH_ARM_A64)
+// A better target has a lower number, so these ranges also hold the targets that a later Highway adds.
+#if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)) || \
+    (HWY_ARCH_ARM_A64 && HWY_TARGET < HWY_EMU128)
 
 struct Half {
   using Stored = hwy::float16_t;
