@@ -17,12 +17,20 @@ constexpr std::uint64_t address_topic = hash_text("gloo address");
 constexpr std::uint64_t posted_topic = hash_text("gloo probe posted");
 constexpr std::uint64_t verdict_topic = hash_text("gloo verdict");
 
+/// True of Gloo since 2023. All its versions call themselves 0.5.0.
+constexpr bool pairs_share_a_listener =
+#if __has_include(<gloo/transport/tcp/listener.h>)
+    true;
+#else
+    false;
+#endif
+
 /// One try at one pair. Each end sends one verdict: its problem as soon as it has one, since the other end
 /// may be waiting for it, and otherwise nothing but the empty text, once the probe has passed.
 class PairAttempt {
  public:
-  PairAttempt(gloo::transport::Context& context, int peer, Watch& watch)
-      : context_(context), pair_(*context.createPair(peer)), peer_(peer), watch_(watch) {
+  PairAttempt(std::shared_ptr<gloo::transport::Context> context, int peer, Watch& watch)
+      : context_(std::move(context)), pair_(*context_->createPair(peer)), peer_(peer), watch_(watch) {
     const std::vector<char> address = pair_.address().bytes();
     watch_.team().send(peer_, address_topic, {address.data(), address.size()});
   }
@@ -30,6 +38,11 @@ class PairAttempt {
   PairAttempt& operator=(const PairAttempt&) = delete;
   ~PairAttempt() {
     if (!has_passed_) pair_.close();  // before the probe's memory goes
+    // Such a Gloo keeps a plain pointer to a connecting pair, even a closed one, and its thread calls the
+    // pair when the connection arrives or fails. That thread ends only after the context is freed, so no time
+    // is safe for freeing either.
+    if (pairs_share_a_listener && was_cut_short_ && !is_posted_)
+      new (std::nothrow) std::pair(context_, std::move(context_->getPair(peer_)));
   }
 
   int peer() const noexcept { return peer_; }
@@ -37,11 +50,16 @@ class PairAttempt {
   /// Gloo remembers what was announced on a slot even after its pair is gone, so each attempt needs its own.
   void connect(std::uint64_t slot) {
     const std::string address = watch_.team().receive(peer_, address_topic, watch_).body;
-    probe_ = context_.createUnboundBuffer(&byte_, 1);
-    watch_over(TimePoint::max(), [&] {
-      pair_.connect({address.begin(), address.end()});
-      is_sender() ? probe_->send(peer_, slot) : probe_->recv(peer_, slot);
-    });
+    probe_ = context_->createUnboundBuffer(&byte_, 1);
+    watch_over(TimePoint::max(), [&] { pair_.connect({address.begin(), address.end()}); });
+    // Posting on a closed pair marks it as failed. Gloo would end the process if its connection then arrived.
+    if (problem_.empty()) {
+      give_up_on_error([&] {
+        const SigpipeGuard guard;
+        is_sender() ? probe_->send(peer_, slot) : probe_->recv(peer_, slot);
+        is_posted_ = true;
+      });
+    }
     watch_.team().send(peer_, posted_topic);
   }
 
@@ -81,6 +99,7 @@ class PairAttempt {
     });
     const std::shared_ptr<void> join(nullptr, [&](void*) {
       if (!ended.finished()) {
+        was_cut_short_ = true;
         pair_.close();
         is_sender() ? probe_->abortWaitSend() : probe_->abortWaitRecv();
       }
@@ -93,8 +112,12 @@ class PairAttempt {
       if (theirs_ && !theirs_->empty()) return give_up(*theirs_);
       if (Clock::now() >= until) return give_up("Gloo's connection carries nothing");
     }
+    if (ended.error()) give_up_on_error([&] { std::rethrow_exception(ended.error()); });
+  }
+
+  void give_up_on_error(const std::function<void()>& step) {
     try {
-      if (ended.error()) std::rethrow_exception(ended.error());
+      step();
     } catch (const std::exception& error) {
       give_up(std::string("Gloo says ") + error.what());
     }
@@ -105,7 +128,7 @@ class PairAttempt {
     watch_.team().send(peer_, verdict_topic, problem_);
   }
 
-  gloo::transport::Context& context_;
+  std::shared_ptr<gloo::transport::Context> context_;
   gloo::transport::Pair& pair_;
   int peer_;
   Watch& watch_;
@@ -113,12 +136,15 @@ class PairAttempt {
   std::unique_ptr<gloo::transport::UnboundBuffer> probe_;
   std::string problem_;
   std::optional<std::string> theirs_;
+  bool was_cut_short_ = false;
+  bool is_posted_ = false;
   bool has_passed_ = false;
 };
 
 }  // namespace
 
-void connect_pairs(gloo::transport::Context& context, std::span<const int> peers, Watch& watch) {
+void connect_pairs(const std::shared_ptr<gloo::transport::Context>& context, std::span<const int> peers,
+                   Watch& watch) {
   std::vector<int> unconnected(peers.begin(), peers.end());
   for (int attempt = 1; !unconnected.empty(); ++attempt) {
     std::deque<PairAttempt> pairs;

@@ -39,9 +39,13 @@ GlooContext::GlooContext(std::span<const int> peers, Watch& watch) : peers_(peer
   gloo::transport::tcp::attr address;
   address.hostname = team.member(team.rank()).address;
   device_ = make_device(address);
-  context_ = device_->createContext(team.rank(), team.size());
+  const auto context = device_->createContext(team.rank(), team.size());
+  // The connections end with this object, even if connect_pairs() keeps the context.
+  context_.reset(context.get(), [context](auto*) {
+    for (int peer = 0; peer < context->size; ++peer) context->getPair(peer).reset();
+  });
   context_->setTimeout(never);
-  connect_pairs(*context_, peers_, watch);
+  connect_pairs(context, peers_, watch);
 }
 
 GlooContext::~GlooContext() = default;
