@@ -68,6 +68,17 @@ install_packages() {
   echo "    apt-get install ${missing[*]%%|*}" >&2
 }
 
+# private_apt FOLDER [SETTING...]: prints the path of a configuration, for apt-get -c, with which apt keeps its
+# state in that folder. The machine's packages, lists and architectures stay as they are.
+private_apt() {
+  local state=$1
+  mkdir -p "$state"/{lists,archives}/partial
+  touch "$state/status"
+  printf '%s;\n' "Dir::State \"$state\"" "Dir::State::status \"$state/status\"" "Dir::Cache \"$state\"" \
+    '#clear APT::Update::Post-Invoke' '#clear APT::Update::Post-Invoke-Success' "${@:2}" >"$state/apt.conf"
+  echo "$state/apt.conf"
+}
+
 # python_environment NAME REQUIREMENT...: prints the path of a cached virtual environment that has them.
 python_environment() {
   local folder=$cache/$1
