@@ -41,7 +41,14 @@ class Reports(unittest.TestCase):
             (folder / "tests.py").write_text(PYTHON_TESTS)
             (folder / "list").write_text(EXPECTED)
             subprocess.run(["ctest", "--quiet", "--output-junit", "report"], cwd=folder, check=True)
-            command = [sys.executable, f"{HERE}/check_skips.py", "report", "--expected=list", "--preset", preset]
+            command = [
+                sys.executable,
+                f"{HERE}/check_skips.py",
+                "report",
+                "--expected=list",
+                "--preset",
+                preset,
+            ]
             result = subprocess.run(
                 command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, check=False
             )
@@ -51,7 +58,9 @@ class Reports(unittest.TestCase):
     def test_name_and_reason_must_both_fit(self) -> None:
         self.check("add_test(Plain true)\n" + skipping("Gpu/A", "no GPU"))
         self.check(skipping("Gpu/A", "no NCCL"), "Gpu/A:\n    no NCCL")
-        self.check(skipping("Gpu/A", "no GPU") + skipping("NotGpu/A", "no GPU"), "1 expected and 1 unexpected")
+        self.check(
+            skipping("Gpu/A", "no GPU") + skipping("NotGpu/A", "no GPU"), "1 expected and 1 unexpected"
+        )
 
     def test_an_entry_can_hold_for_one_preset(self) -> None:
         self.check(skipping("Heap", "sanitizer"), preset="asan")
@@ -62,7 +71,9 @@ class Reports(unittest.TestCase):
         self.check(skipping("Data", "no data"), "in Data", DATA_FOLDER="/data")
 
     def test_a_disabled_test_is_a_skip(self) -> None:
-        self.check("add_test(On true)\nadd_test(Off true)\nset_tests_properties(Off PROPERTIES DISABLED 1)", "Off")
+        self.check(
+            "add_test(On true)\nadd_test(Off true)\nset_tests_properties(Off PROPERTIES DISABLED 1)", "Off"
+        )
 
     def test_skips_inside_a_passing_test_count(self) -> None:
         self.check('add_test(Whole echo "[  SKIPPED ] Suite.Test")', "in Whole")
