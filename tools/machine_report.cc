@@ -2,6 +2,7 @@
 
 #include <collectives/types.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <gloo/config.h>
 
 #include <algorithm>

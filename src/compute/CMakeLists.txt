@@ -4,10 +4,9 @@ add_library(collectives::compute ALIAS collectives_compute)
 target_link_libraries(collectives_compute PUBLIC collectives_core PRIVATE collectives_compute_cuda hwy::hwy)
 # Only the multiply-adds that the kernels ask for are fused, so that every path to a result rounds alike.
 target_compile_options(collectives_compute PRIVATE -ffp-contract=off)
-# Each target costs compile time. The kernels keep vectors in arrays, which SVE's cannot be.
 set_source_files_properties(cpu/kernels.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "${collectives_kernel_optimisation}"
-  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+  COMPILE_DEFINITIONS "${collectives_highway_targets}")
 
 add_subdirectory(cuda)

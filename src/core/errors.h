@@ -2,7 +2,8 @@
 #pragma once
 
 #include <collectives/error.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cerrno>
 #include <exception>

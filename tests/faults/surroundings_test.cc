@@ -1,5 +1,6 @@
 // The library among its surroundings: the process that it is a guest in, a job that starts badly, strangers
 // on its ports, and a network that fails.
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -137,7 +138,7 @@ TEST(StartUp, NamesARankWithAnotherWorldSize) {
       {.environment = [](int rank) { return rank == 2 ? Variables{{"WORLD_SIZE", "4"}} : Variables(); }});
 }
 
-/// The TCP ports on which this process listens.
+/// The TCP ports on which the library listens. Gloo's, which stray_test.cc visits, do not close on exec.
 std::vector<std::uint16_t> own_ports() {
   std::vector<std::uint16_t> ports;
   for (int fd = 0; fd < 1024; ++fd) {
@@ -146,7 +147,8 @@ std::vector<std::uint16_t> own_ports() {
       socklen_t length = sizeof value;
       return ::getsockopt(fd, SOL_SOCKET, name, &value, &length) == 0 ? value : -1;
     };
-    if (option(SO_ACCEPTCONN) == 1 && option(SO_DOMAIN) == AF_INET) ports.push_back(detail::local_port(fd));
+    if (option(SO_ACCEPTCONN) == 1 && option(SO_DOMAIN) == AF_INET && ::fcntl(fd, F_GETFD) == FD_CLOEXEC)
+      ports.push_back(detail::local_port(fd));
   }
   return ports;
 }

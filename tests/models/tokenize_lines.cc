@@ -1,6 +1,7 @@
 // Usage: tokenize_lines FOLDER. For check_tokenizer.py, it answers each line of input with a line of JSON.
 // A line is "text HEX", with the bytes of a text, or "ids" and some numbers.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <iostream>
 #include <sstream>

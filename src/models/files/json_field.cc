@@ -66,7 +66,8 @@ double JsonField::number(double least, double most) const {
 
 const std::string& JsonField::choice(std::initializer_list<std::string_view> supported) const {
   if (!is(JsonKind::text) || std::ranges::find(supported, node_->text) == supported.end()) {
-    reject("only \"{}\" {} supported", fmt::join(supported, "\", \""), supported.size() == 1 ? "is" : "are");
+    reject("only \"{}\" {} supported", fmt::join(std::span(supported), "\", \""),
+           supported.size() == 1 ? "is" : "are");
   }
   return node_->text;
 }
@@ -74,7 +75,7 @@ const std::string& JsonField::choice(std::initializer_list<std::string_view> sup
 void JsonField::allow_only(std::initializer_list<std::string_view> keys) const {
   for (const JsonField& member : members()) {
     if (std::ranges::find(keys, member.key()) != keys.end()) continue;
-    member.reject("the supported fields are {}", fmt::join(keys, ", "));
+    member.reject("the supported fields are {}", fmt::join(std::span(keys), ", "));
   }
 }
 

@@ -172,7 +172,7 @@ StoredTensor WeightFiles::get(const std::string& name, std::initializer_list<std
   if (!std::ranges::equal(entry.shape, shape)) {
     throw_invalid("{}: the shape of {} is [{}], but config.json calls for [{}]", entry.file->path(),
                   quote_briefly(name), fmt::join(slice(std::span(entry.shape), 0, 16), ", "),
-                  fmt::join(shape, ", "));
+                  fmt::join(std::span(shape), ", "));
   }
   const std::size_t rows = entry.shape.empty() ? 1 : entry.shape[0];
   return {.file = entry.file,

@@ -108,7 +108,7 @@ void LikelyNames::add(const Trace& trace) {
   std::iota(order.begin(), order.end(), 0);
   std::erase_if(order, [&](std::size_t family) { return families[family].instances == 0; });
   std::ranges::sort(order, {}, [&](std::size_t family) { return -families[family].time; });
-  order.resize(std::min(order.size(), most_kept));
+  if (order.size() > most_kept) order.resize(most_kept);
   for (const std::size_t family : order) {
     Entry& entry = entries_[names.families[family].name];
     entry.time += families[family].time;
