@@ -27,8 +27,6 @@ struct CallRecord {
   /// Such as "all_reduce(float32 x 4096, sum)".
   std::string call;
   State state = State::running;
-  /// Whether it went to a coordinator's device group, which numbers its collectives apart.
-  bool on_device_group = false;
 };
 
 /// A number that a span is marked with, such as {"step", 7}.

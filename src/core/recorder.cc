@@ -7,7 +7,6 @@ namespace collectives::detail {
 struct Recorder::Copy {
   Signature call;
   CallRecord::State state;
-  bool on_device_group;
   /// How many calls the CPU group had begun before it.
   std::uint64_t after;
 };
@@ -25,7 +24,7 @@ std::vector<Recorder::Copy> Recorder::copy_entries() const {
         words[word] = entry.call[word].load(std::memory_order_acquire);
       }
       copies.push_back({std::bit_cast<Signature>(words), entry.state.load(std::memory_order_acquire),
-                        other_ != nullptr, other_ != nullptr ? entry.after.load() : number});
+                        other_ != nullptr ? entry.after.load() : number});
     }
     overwritten = written_.load(std::memory_order_acquire) - end >= capacity;
   }
@@ -35,11 +34,10 @@ std::vector<Recorder::Copy> Recorder::copy_entries() const {
 std::vector<CallRecord> Recorder::records_of(std::span<const Copy> copies) {
   std::vector<CallRecord> records;
   records.reserve(copies.size());
-  for (const auto& [call, state, on_device_group, after] : copies) {
+  for (const auto& [call, state, after] : copies) {
     records.push_back(
         {is_collective(call.kind) ? call.sequence : 0,
-         state == CallRecord::State::refused ? std::string(to_string(call.kind)) : describe(call), state,
-         on_device_group});
+         state == CallRecord::State::refused ? std::string(to_string(call.kind)) : describe(call), state});
   }
   return records;
 }

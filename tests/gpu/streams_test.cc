@@ -138,7 +138,6 @@ TEST_P(GpuStreams, ACoordinatorsRecentCallsHaveBothGroupsInOrder) {
     }
     EXPECT_EQ(calls[61].sequence, 80U);
     EXPECT_EQ(calls[62].sequence, 40U);
-    EXPECT_TRUE(calls[61].on_device_group && !calls[62].on_device_group);
     EXPECT_EQ(calls[63].call, "synchronize()");
   });
 }
