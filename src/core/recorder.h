@@ -21,7 +21,7 @@ class Recorder {
   void keep_order_with(const Recorder& other) noexcept { other_ = &other; }
 
   /// Returns the entry's number, for end().
-  std::uint64_t begin(const Signature& call) noexcept {
+  [[gnu::always_inline]] std::uint64_t begin(const Signature& call) noexcept {
     const std::uint64_t number = written_.load(std::memory_order_relaxed);
     Entry& entry = entries_[number % entries_.size()];
     // Release order lets a reader that sees a new word also see the count that makes the old entry stale.

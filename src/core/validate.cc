@@ -42,7 +42,7 @@ inline void check_buffer(std::string_view what, const ConstBuffer& buffer) {
   }
 }
 
-bool overlap(const ConstBuffer& a, const ConstBuffer& b) {
+[[gnu::always_inline]] inline bool overlap(const ConstBuffer& a, const ConstBuffer& b) {
   return a.count() != 0 && b.count() != 0 && address(a) < address(b) + b.size_bytes() &&
          address(b) < address(a) + a.size_bytes();
 }
@@ -71,14 +71,18 @@ inline void check_count(std::string_view what, const ConstBuffer& buffer, std::s
   }
 }
 
-/// In-place use: `part` may start `offset` elements into `whole`.
-void check_in_place(const ConstBuffer& whole, const ConstBuffer& part, std::size_t offset) {
-  if (!overlap(whole, part) || address(part) == address(whole) + offset * size_of(whole.type())) return;
+[[noreturn]] void refuse_overlap(const ConstBuffer& whole, const ConstBuffer& part, std::size_t offset) {
   throw_invalid(
       "the input and the output overlap, starting {} bytes apart, but in-place use needs them to start {} "
       "bytes "
       "apart",
       static_cast<std::intptr_t>(address(part) - address(whole)), offset * size_of(whole.type()));
+}
+
+/// In-place use: `part` may start `offset` elements into `whole`.
+inline void check_in_place(const ConstBuffer& whole, const ConstBuffer& part, std::size_t offset) {
+  if (address(part) != address(whole) + offset * size_of(whole.type()) && overlap(whole, part))
+    refuse_overlap(whole, part, offset);
 }
 
 void check_apart(const Op& op) {

@@ -50,14 +50,14 @@ class Group : public std::enable_shared_from_this<Group> {
   /// Throws an error that the application has yet to be told of, if there is one.
   void throw_untold_error();
   /// Waits for what async() has queued.
-  void catch_up(const CallOptions& options = {}) {
+  [[gnu::always_inline]] void catch_up(const CallOptions& options = {}) {
     if (mark_.in_child() || worker_.is_ahead()) wait_for_worker(options);
     if (cpu_sibling_) catch_up_with_coordinator(options);
   }
 
   /// Runs `body(Watch&)` as a call of this group.
   template <class Body>
-  void perform(const Signature& call, Milliseconds timeout, const Body& body) {
+  [[gnu::always_inline]] void perform(const Signature& call, Milliseconds timeout, const Body& body) {
     if (team_.failed()) throw_team_error(call);
     const InCall in_call;
     const TimePoint start = settings_.tracer ? Clock::now() : TimePoint();
@@ -147,7 +147,9 @@ class Group : public std::enable_shared_from_this<Group> {
 /// The application does not choose when the worker or a callback runs, so a clash with those is waited out.
 class Group::Turn {
  public:
-  Turn(Group& group, OpKind kind, const CallOptions& options = {}, Group* other = nullptr) : group_(group) {
+  [[gnu::always_inline]] Turn(Group& group, OpKind kind, const CallOptions& options = {},
+                              Group* other = nullptr)
+      : group_(group) {
     if (calling_back == &group) [[unlikely]] {
       refuse(kind, "it could wait, so a completion callback of the group cannot make it");
     }
@@ -177,7 +179,7 @@ class Group::Turn {
   static constexpr std::uintptr_t by_library = 1;
 
   static std::uintptr_t this_thread() noexcept { return reinterpret_cast<std::uintptr_t>(&calling_back); }
-  bool try_take(bool is_library) noexcept {
+  [[gnu::always_inline]] bool try_take(bool is_library) noexcept {
     std::uintptr_t nobody = 0;
     return is_outermost_ = group_.caller_.compare_exchange_strong(
                nobody, this_thread() | (is_library ? by_library : 0), std::memory_order_acquire);

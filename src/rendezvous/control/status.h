@@ -57,7 +57,7 @@ class StatusSlot {
   StatusSlot(GroupStatus* entry, std::uint64_t* latest, std::uint64_t index) noexcept
       : entry_(entry), latest_(latest), index_(index) {}
 
-  void begin(const Signature& call) noexcept {
+  [[gnu::always_inline]] void begin(const Signature& call) noexcept {
     auto* last_call = reinterpret_cast<std::uint64_t*>(&entry_->last_call);
     for_each_word(call, [&](std::size_t index, std::uint64_t word) { store(last_call[index], word); });
     if (is_collective(call.kind)) reach(call.sequence);

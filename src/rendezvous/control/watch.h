@@ -11,7 +11,8 @@ namespace collectives::detail {
 /// the clock and look for failures.
 class Watch {
  public:
-  Watch(Team& team, const Signature& call, Milliseconds timeout) : team_(team), timeout_(timeout) {
+  [[gnu::always_inline]] Watch(Team& team, const Signature& call, Milliseconds timeout)
+      : team_(team), timeout_(timeout) {
     copy_words(call_, call);
     if (team.plane()->has_setback() && !team.failed()) [[unlikely]] {
       team.plane()->set_setback(std::nullopt);
