@@ -29,7 +29,7 @@ void LayerChunk::add(const pipeline::LayerSpec& spec, const PlacedLayer& place) 
   if (!member.layer) throw_invalid("it returned null");
   member.stream = member.layer->stream().value_or(streams_.home());
   if (recomputed) member.checkpoints = std::vector(position_.slots, Packet(streams_, false));
-  if (recomputed && streams_.cuda() == nullptr) member.samples.resize(position_.slots);
+  if (recomputed) member.samples.resize(streams_.cuda() == nullptr ? position_.slots : 1);
   calling_ = nullptr;
 }
 
@@ -66,7 +66,8 @@ const Tensors& LayerChunk::run_forward(const Context& context, const Tensors& in
     const bool recomputed = context.slot && !member.checkpoints.empty();
     if (recomputed) member.checkpoints[*context.slot].pack({}, *flowing, nothing_);
     call(member, Pass::forward, context, recomputed ? std::nullopt : context.slot, *flowing);
-    if (recomputed && !member.samples.empty()) member.samples[*context.slot].take(member.outputs);
+    if (recomputed && *context.slot < std::ssize(member.samples))
+      member.samples[*context.slot].take(member.outputs, member.stream);
     flowing = &member.outputs;
   }
   streams_.switch_to(streams_.home());
@@ -99,7 +100,10 @@ const Tensors& LayerChunk::backward(int micro_batch, const Tensors& gradients) {
 void LayerChunk::recompute(Member& member, const Context& context, int slot) {
   member.checkpoints[slot].unpack();
   call(member, Pass::recompute, context, 0, member.checkpoints[slot].tensors());
-  if (member.samples.empty() || member.samples[slot].matches(member.outputs)) return;
+  if (slot >= std::ssize(member.samples)) return;
+  const bool is_same = member.samples[slot].matches(member.outputs, member.stream);
+  if (streams_.cuda() != nullptr) member.samples.clear();
+  if (is_same) return;
   calling_ = &member;
   throw_error(ErrorCode::contract_violation,
               "its outputs differ from those of its forward pass, so its gradients would be wrong. Seed any "

@@ -47,7 +47,8 @@ class LayerChunk {
     pipeline::Tensors gradients{};
     /// With full recompute, its inputs, by slot.
     std::vector<Packet> checkpoints{};
-    /// Likewise what it first computed. Empty on a GPU stage, where reading that would stall the host.
+    /// Likewise what it first computed. Reading that stalls the host of a GPU stage, which therefore checks
+    /// only the first slot, once.
     std::vector<OutputSample> samples{};
   };
   enum class Pass { factory, forward, recompute, backward };

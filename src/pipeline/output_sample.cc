@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/hash.h"
+#include "cuda/runtime.h"
 
 namespace collectives::detail {
 namespace {
@@ -12,37 +13,41 @@ namespace {
 /// Two dropout masks of rate 0.1 agree on this many elements once in 10^11 times.
 constexpr std::size_t most_sampled = 128;
 
-std::size_t sample_size(const Buffer& data) {
-  return data.device().is_cpu() ? std::min(data.count(), most_sampled) : 0;
-}
+std::size_t sample_size(const Buffer& data) { return std::min(data.count(), most_sampled); }
 
 template <class T>
-T element_at(const Buffer& data, std::size_t index) {
+T element_at(const Buffer& data, std::size_t index, Stream stream) {
   T value;
-  std::memcpy(&value, static_cast<const std::byte*>(data.data()) + index * sizeof value, sizeof value);
+  const std::byte* const from = static_cast<const std::byte*>(data.data()) + index * sizeof value;
+  if (data.device().is_cpu()) {
+    std::memcpy(&value, from, sizeof value);
+  } else {
+    load_cuda().cuda->copy(&value, from, sizeof value, stream);
+    load_cuda().cuda->synchronize(stream);
+  }
   return value;
 }
 
 /// The places are scattered, because a fixed stride could stay in one column.
-double sampled_value(const Buffer& data, std::size_t number) {
+double sampled_value(const Buffer& data, std::size_t number, Stream stream) {
   const std::size_t index = data.count() <= most_sampled ? number : mix(0, number) % data.count();
   switch (data.type()) {
     case DataType::float16:
-      return static_cast<float>(element_at<Float16>(data, index));
+      return static_cast<float>(element_at<Float16>(data, index, stream));
     case DataType::bfloat16:
-      return static_cast<float>(element_at<BFloat16>(data, index));
+      return static_cast<float>(element_at<BFloat16>(data, index, stream));
     case DataType::float32:
-      return element_at<float>(data, index);
+      return element_at<float>(data, index, stream);
     case DataType::float64:
-      return element_at<double>(data, index);
+      return element_at<double>(data, index, stream);
     case DataType::int8:
     case DataType::uint8:
-      return element_at<std::uint8_t>(data, index);
+      return element_at<std::uint8_t>(data, index, stream);
     case DataType::int32:
     case DataType::uint32:
-      return element_at<std::uint32_t>(data, index);
+      return element_at<std::uint32_t>(data, index, stream);
     default:
-      return static_cast<double>(element_at<std::uint64_t>(data, index));
+      return static_cast<double>(element_at<std::uint64_t>(data, index, stream));
   }
 }
 
@@ -54,18 +59,18 @@ double tolerance_for(DataType type) {
 
 }  // namespace
 
-void OutputSample::take(const pipeline::Tensors& outputs) {
+void OutputSample::take(const pipeline::Tensors& outputs, Stream stream) {
   counts_.clear();
   values_.clear();
   for (const Tensor& tensor : outputs) {
     counts_.push_back(tensor.data.count());
     for (std::size_t number = 0; number < sample_size(tensor.data); ++number) {
-      values_.push_back(sampled_value(tensor.data, number));
+      values_.push_back(sampled_value(tensor.data, number, stream));
     }
   }
 }
 
-bool OutputSample::matches(const pipeline::Tensors& outputs) const {
+bool OutputSample::matches(const pipeline::Tensors& outputs, Stream stream) const {
   if (!std::ranges::equal(counts_, outputs, {}, {},
                           [](const Tensor& tensor) { return tensor.data.count(); })) {
     return false;
@@ -76,7 +81,7 @@ bool OutputSample::matches(const pipeline::Tensors& outputs) const {
     double squared_error = 0;
     for (std::size_t number = 0; number < sample_size(tensor.data) && taken != values_.end(); ++number) {
       const double before = *taken++;
-      const double error = sampled_value(tensor.data, number) - before;
+      const double error = sampled_value(tensor.data, number, stream) - before;
       // Infinities and NaNs are usual in masks and under loss scaling.
       if (!std::isfinite(error)) continue;
       squared_norm += before * before;

@@ -126,6 +126,25 @@ TEST_P(Pipelines, GiveNoResultAfterTheDeviceGroupAloneHasFailed) {
   });
 }
 
+TEST_P(Pipelines, NameALayerThatRecomputesSomethingElse) {
+  struct Unseeded : pipeline::Layer {
+    void forward(const Context&, const Tensors&, Tensors& outputs) override {
+      values.fill(++calls);
+      outputs.add(values);
+    }
+    void backward(const Context&, const Tensors&, Tensors&) override {}
+    float calls = 0;
+    Floats values{8, 0};
+  };
+  run({.ranks = 1}, [](GpuRank& self) {
+    const auto make = [](const pipeline::LayerSetup&) { return std::make_unique<Unseeded>(); };
+    const Plan plan{{{1}}, pipeline::Schedule::gpipe, 2, {pipeline::Recompute::full}};
+    Pipeline stage(self.world, {{"dropout", make}}, plan);
+    expect_error(error_of([&] { stage.run(std::vector<pipeline::MicroBatch>(2)); }),
+                 ErrorCode::contract_violation, {0}, {"recompute pass"});
+  });
+}
+
 TEST_P(Pipelines, NameAStageThatThrowsOrDies) {
   for (const bool dies : {false, true}) {
     run({.ranks = 3, .may_die = dies ? std::vector{1} : std::vector<int>()}, [&](GpuRank& self) {
