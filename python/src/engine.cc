@@ -1,15 +1,26 @@
 #include "engine.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include "errors.h"
 #include "interpreter.h"
 
 namespace collectives::pytorch {
+namespace {
+
+/// getpid(), without a system call.
+pid_t this_process() {
+  static pid_t process = ::getpid();
+  [[maybe_unused]] static const int once = ::pthread_atfork(nullptr, nullptr, [] { process = ::getpid(); });
+  return process;
+}
+
+}  // namespace
 
 Engine::Engine(std::shared_ptr<World> world, const ProcessGroup& collectives,
                const ProcessGroup& point_to_point, const std::string& note)
-    : process_(::getpid()),
+    : process_(this_process()),
       ranks_(collectives.ranks()),
       rank_(collectives.rank()),
       transport_(collectives.backend_name()),
@@ -18,6 +29,7 @@ Engine::Engine(std::shared_ptr<World> world, const ProcessGroup& collectives,
       transfers_(std::make_shared<Transfers>(point_to_point, note)) {}
 
 void Engine::call(Call call, const CallOptions& options) {
+  refuse_if_forked();  // before the queue's lock, which a thread of the parent may have held at the fork
   if (calls_.try_call(call, options)) return;
   const auto work =
       c10::make_intrusive<TorchWork>(rank_, c10d::OpType::UNKNOWN, nullptr, std::vector<Tensors>());
@@ -26,7 +38,7 @@ void Engine::call(Call call, const CallOptions& options) {
 }
 
 void Engine::refuse_if_forked() const {
-  require(::getpid() == process_, "a forked child cannot use its parent's process group");
+  require(this_process() == process_, "a forked child cannot use its parent's process group");
 }
 
 void Engine::submit(Call call, const CallOptions& options, const WorkPtr& work) {
@@ -58,7 +70,7 @@ std::function<void()> Engine::add_callback(const Origin& origin, std::function<v
 
 bool Engine::wait_for_callbacks(const Origin& origin, Deadline deadline) {
   const auto engine = origin.engine.lock();
-  return !engine || ::getpid() != engine->process_ ||
+  return !engine || this_process() != engine->process_ ||
          engine->calls_.wait_for_callbacks(origin.number, deadline);
 }
 
@@ -80,7 +92,7 @@ void Engine::drain() {
 }
 
 void Engine::close(Deadline deadline) {
-  if (::getpid() != process_) {
+  if (this_process() != process_) {
     // The threads are not in this process, so they can never be joined.
     static auto* const inherited = new std::vector<std::shared_ptr<Engine>>;
     inherited->push_back(shared_from_this());
