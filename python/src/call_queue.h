@@ -25,6 +25,9 @@ namespace collectives::pytorch {
 /// The queue is not told of callbacks that C++ code attaches. One that was attached before the next call was
 /// submitted runs in the turn of its own call, as do the calls that it makes. One that was attached after
 /// that runs outside the turn, and its calls join the end of the queue.
+///
+/// Callbacks of two groups may each wait for a call on the other's group. The one that was attached first
+/// passes the other, unless calls are queued behind that. Any deadlock that is left ends with the timeout.
 class CallQueue {
  public:
   struct Callback;
@@ -68,6 +71,8 @@ class CallQueue {
   bool can_start_first() const;
   /// The innermost callback that this thread is running, or null.
   Callback* current_callback() const;
+  /// Where an entry from this thread goes, if the thread is in none of this queue's callbacks.
+  Entries::iterator end_for_this_thread();
   std::exception_ptr attempt(const Call& call, const CallOptions& options) noexcept;
   /// Takes the turn, and runs `body` without the lock.
   template <class Body>
@@ -79,6 +84,10 @@ class CallQueue {
   bool has_ready_callback();
   void wake_callback_thread();
   void serve_callbacks();
+  /// The first call that waits while a callback runs and no call does, or null.
+  const Entry* blocked_call() const;
+  void fail_queued_calls(std::unique_lock<std::mutex>& lock, const std::string& reason);
+  void watch();
 
   std::optional<ProcessGroup> group_;
   std::string note_;
@@ -100,6 +109,16 @@ class CallQueue {
   /// Runs ready callbacks while a call in front of them is under way. If one of them waits for a call of its
   /// own, the other threads work their way up to that.
   std::thread callback_thread_;
+
+  /// Grows when a call or a callback ends.
+  std::atomic<std::uint64_t> progress_ = 0;
+  std::atomic<bool> in_call_ = false;
+  bool aborted_ = false;
+  /// Set once a callback has blocked a call for too long. Every later call fails with it.
+  std::exception_ptr failure_;
+  std::condition_variable left_group_;
+  /// A thread of its own, because each of the others may be stuck in a callback.
+  std::thread watchdog_;
 };
 
 }  // namespace collectives::pytorch

@@ -5,6 +5,7 @@ import random
 import threading
 import unittest
 from collections.abc import Iterator
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -166,6 +167,73 @@ class Waiting(unittest.TestCase):
             meet("attached")
         with self.assertRaisesRegex(RuntimeError, "disagree on the count"):
             last.wait()
+
+
+class TwoGroups(unittest.TestCase):
+    @on_ranks(2)
+    def test_callbacks_that_call_each_others_group(self, rank: int) -> None:
+        groups = [dist.new_group(), dist.new_group()]
+        tensors = [torch.tensor([1]), torch.tensor([3])]
+        both_running = threading.Barrier(2)
+
+        def call_other(index: int, _: Any) -> None:
+            if rank == 0:
+                both_running.wait()
+            dist.all_reduce(tensors[index], group=groups[1 - index])
+
+        if rank == 1:
+            meet("attached")
+        futures = [dist.barrier(group, async_op=True).get_future() for group in groups * 2]
+        links = [futures[index].then(partial(call_other, index)) for index in (0, 1)]
+        if rank == 0:
+            meet("attached")
+        torch.futures.wait_all(links)
+        same(torch.cat(tensors), [2, 6])
+
+    def deadlock(self, rank: int, groups: list[Any], timeout: timedelta) -> list[Any]:
+        """On rank 0, each group's callback waits for a call that is behind the other's callback."""
+        if rank == 1:
+            meet("attached")
+            for group in groups:
+                dist.barrier(group)
+            meet("blocked")
+            return []
+        later: list[Any] = []
+        futures = [dist.barrier(group, async_op=True).get_future() for group in groups]
+        links = [futures[0].then(lambda _: later[1].wait()), futures[1].then(lambda _: later[0].wait())]
+        groups[0].set_timeout(timeout)
+        for group in groups:
+            later.append(dist.barrier(group, async_op=True).get_future().then(lambda done: done.value()))
+        meet("attached")
+        for future in futures:
+            future.wait()
+        meet("blocked")
+        return links
+
+    @on_ranks(2)
+    def test_the_timeout_ends_a_deadlock(self, rank: int) -> None:
+        groups = [dist.new_group(), dist.new_group()]
+        links = self.deadlock(rank, groups, timedelta(milliseconds=200))
+        if rank == 0:
+            for wait in (links[1].wait, partial(dist.barrier, groups[0])):
+                with self.assertRaisesRegex(RuntimeError, "callback .* had not returned within the timeout"):
+                    wait()
+            groups[1].abort()
+        else:
+            with self.assertRaisesRegex(dist.DistBackendError, r"world rank 0 .*called abort"):
+                dist.barrier(groups[0])
+        meet("failed")
+
+    @on_ranks(2)
+    def test_an_abort_ends_a_deadlock(self, rank: int) -> None:
+        groups = [dist.new_group(), dist.new_group()]
+        links = self.deadlock(rank, groups, PATIENCE)
+        if rank == 0:
+            groups[0].abort()
+            with self.assertRaisesRegex(RuntimeError, "callback .* when the group was aborted"):
+                links[1].wait()
+            groups[1].abort()
+        meet("failed")
 
 
 if __name__ == "__main__":
