@@ -51,8 +51,8 @@ def _extend_monitored_barrier() -> None:
 
 
 def _prepare_for_exit() -> None:
-    # Python sets last_value when an exception ends the program.
-    _c10d.prepare_for_exit(hasattr(sys, "last_value"))
+    # Python sets last_value when an exception other than SystemExit ends the program.
+    _c10d.prepare_for_exit(hasattr(sys, "last_value") or _c10d.exit_status_is_failure())
 
 
 dist.Backend.register_backend("collectives", _create, extended_api=True, devices=["cpu"])

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "backend.h"
+#include "exit_status.h"
 #include "interpreter.h"
 #include "lazy_tensors.h"
 
@@ -65,11 +66,13 @@ void define(pybind11::module_& module) {
       .def_readonly("group", &Origin::group)
       .def_readonly("number", &Origin::number)
       .def("add_callback", add_callback);
+  module.def("exit_status_is_failure", exit_status_is_failure);
   module.def("join", join);
   module.def("origin_of", origin_of);
   module.def("prepare_for_exit", prepare_for_exit);
   define_operators();
   pass_lazy_tensors_through();
+  watch_exit_status();
 }
 
 }  // namespace

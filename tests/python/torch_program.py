@@ -3,6 +3,8 @@
 import importlib
 import os
 import sys
+import time
+from sys import exit as exit_by_name
 from typing import Any
 
 
@@ -52,6 +54,46 @@ def side_by_side(store: str, *modules: str) -> None:
         dist.barrier(ours, async_op=True).get_future().then(lambda _: print("called back"))
         assert os.waitpid(child, 0)[1] == 0
         dist.barrier(ours, async_op=True)
+
+
+def exits(store: str) -> None:
+    """Each child exits in its own way, with a send in flight. Only those with status 0 are received."""
+    importlib.import_module("collectives.torch")
+    torch = sys.modules["torch"]
+    dist = torch.distributed
+    torch.set_num_threads(1)
+
+    def throw(code: object) -> None:
+        raise SystemExit(code)
+
+    def think_again(code: int | None) -> None:
+        try:
+            sys.exit(1)
+        except SystemExit as caught:
+            assert caught.code == 1
+            caught.code = code
+            raise
+
+    failing: list[Any] = [(sys.exit, 1), (exit_by_name, 2), (throw, 3), (sys.exit, "giving up")]
+    ways = [*failing, (sys.exit, 0), (think_again, None)]
+    children = []
+    for index, (leave, code) in enumerate(ways):
+        if (child := os.fork()) == 0:
+            dist.init_process_group("collectives", f"file://{store}", world_size=len(ways) + 1, rank=index)
+            groups = [dist.new_group([rank, len(ways)]) for rank in range(len(ways))]
+            dist.isend(torch.ones(1 << 20), len(ways), groups[index])
+            leave(code)
+        children.append(child)
+    dist.init_process_group("collectives", f"file://{store}", world_size=len(ways) + 1, rank=len(ways))
+    groups = [dist.new_group([rank, len(ways)]) for rank in range(len(ways))]
+    statuses = []
+    for index, child in enumerate(children):
+        if index == len(failing):
+            time.sleep(0.5)  # beyond the time that the failing ones got
+        if index >= len(failing):
+            dist.recv(torch.empty(1 << 20), index, groups[index])
+        statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    sys.stdout.write(f"{statuses}\n")
 
 
 if __name__ == "__main__":

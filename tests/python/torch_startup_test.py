@@ -88,6 +88,12 @@ class Starting(unittest.TestCase):
         run_ranks(1, body)
 
 
+class Exiting(unittest.TestCase):
+    def test_only_a_status_of_zero_waits_for_sends(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            self.assertEqual(run_python(PROGRAM, "exits", f"{folder}/store"), "[1, 2, 3, 1, 0, 0]\n")
+
+
 class Loading(unittest.TestCase):
     def test_another_pytorch_is_refused(self) -> None:
         text = f"built for PyTorch {re.escape(torch.__version__)}, but this is PyTorch 1.2.3.*pip install"
