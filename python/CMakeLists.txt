@@ -33,7 +33,7 @@ file(CONFIGURE OUTPUT .clang-tidy CONTENT
 
 # With these the build folder holds a package that can be imported.
 file(CONFIGURE OUTPUT "${package}/torch-version.txt" CONTENT "${torch_version}")
-foreach(file __init__.py _callbacks.py _conjugates.py _groups.py _loader.py torch.py)
+foreach(file __init__.py _callbacks.py _conjugates.py _error_reports.py _groups.py _loader.py torch.py)
   configure_file(collectives/${file} "${package}/${file}" COPYONLY)
 endforeach()
 

@@ -16,7 +16,7 @@ _loader.load()
 
 import torch.distributed as dist  # noqa: E402 - the loader explains a missing or a wrong PyTorch
 
-from collectives import _c10d, _callbacks, _conjugates  # noqa: E402
+from collectives import _c10d, _callbacks, _conjugates, _error_reports  # noqa: E402
 from collectives._groups import backend_of  # noqa: E402
 
 __all__: list[str] = []
@@ -59,4 +59,5 @@ dist.Backend.register_backend("collectives", _create, extended_api=True, devices
 _extend_monitored_barrier()
 _callbacks.install()
 _conjugates.install()
+_error_reports.install()
 atexit.register(_prepare_for_exit)

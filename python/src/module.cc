@@ -44,6 +44,11 @@ std::optional<Origin> origin_of(const c10d::Work& work) {
   return ours != nullptr ? ours->origin : std::nullopt;
 }
 
+std::shared_ptr<ErrorReport> error_report_of(c10d::Work& work) {
+  auto* ours = dynamic_cast<TorchWork*>(&work);
+  return ours != nullptr ? ours->error_report() : nullptr;
+}
+
 /// The result is a callback for the future, which says that `run` need wait no longer.
 pybind11::cpp_function add_callback(const Origin& origin, std::function<void()> run) {
   return {[note_ready = Engine::add_callback(origin, std::move(run))](pybind11::handle) { note_ready(); }};
@@ -66,6 +71,9 @@ void define(pybind11::module_& module) {
       .def_readonly("group", &Origin::group)
       .def_readonly("number", &Origin::number)
       .def("add_callback", add_callback);
+  pybind11::class_<ErrorReport, std::shared_ptr<ErrorReport>>(module, "ErrorReport")
+      .def_readwrite("raised", &ErrorReport::raised);
+  module.def("error_report_of", error_report_of);
   module.def("exit_status_is_failure", exit_status_is_failure);
   module.def("join", join);
   module.def("origin_of", origin_of);

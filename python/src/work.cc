@@ -14,6 +14,11 @@ std::atomic<int> overdue_works = 0;
 
 }  // namespace
 
+ErrorReport::~ErrorReport() {
+  if (!error || raised) return;
+  TORCH_WARN_ONCE("an operation that nobody waited for has failed: ", text_of(error));
+}
+
 TorchWork::TorchWork(int rank, c10d::OpType type, const char* title, std::vector<Tensors> results)
     : c10d::Work(rank, type, title), title_(title), results_(std::move(results)) {
   if (results_.empty()) results_.emplace_back();
@@ -29,8 +34,13 @@ TorchWork::TorchWork(int rank, c10d::OpType type, const char* title, std::vector
 
 TorchWork::~TorchWork() {
   // Nobody may read what a receive has written without waiting for it, so nothing is lost with its error.
-  if (!exception_ || error_taken_ || future_taken_ || overdue_ || source) return;
-  TORCH_WARN_ONCE("an operation that nobody waited for has failed: ", text_of(exception_));
+  if (!exception_ || error_taken_ || overdue_ || source) return;
+  if (report_ || !future_taken_) error_report()->error = exception_;
+}
+
+std::shared_ptr<ErrorReport> TorchWork::error_report() {
+  if (!report_) report_ = std::make_shared<ErrorReport>();
+  return report_;
 }
 
 bool TorchWork::wait(std::chrono::milliseconds timeout) {

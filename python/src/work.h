@@ -25,6 +25,17 @@ struct Origin {
   std::uint64_t number;
 };
 
+/// Warns of an operation's error when the work and all its futures in Python are gone, unless one raised it.
+struct ErrorReport {
+  ErrorReport() = default;
+  ErrorReport(const ErrorReport&) = delete;
+  ErrorReport& operator=(const ErrorReport&) = delete;
+  ~ErrorReport();
+
+  std::exception_ptr error;
+  bool raised = false;
+};
+
 /// An operation in flight, as PyTorch sees it. Unlike the library's Work, it can be dropped at any time.
 class TorchWork final : public c10d::Work {
  public:
@@ -37,6 +48,9 @@ class TorchWork final : public c10d::Work {
   Tensors result() override;
   int sourceRank() const override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+
+  /// For Python's futures, and called with the GIL. C++ code that takes the future is trusted to read it.
+  std::shared_ptr<ErrorReport> error_report();
 
   /// Runs the future's callbacks, and then ends the waits.
   void complete(const std::exception_ptr& error);
@@ -62,6 +76,7 @@ class TorchWork final : public c10d::Work {
   const char* title_;
   std::vector<Tensors> results_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
+  std::shared_ptr<ErrorReport> report_;
   std::atomic<bool> future_taken_ = false;
   std::atomic<bool> error_taken_ = false;
   std::atomic<bool> overdue_ = false;

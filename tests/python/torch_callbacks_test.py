@@ -3,15 +3,18 @@
 import itertools
 import random
 import threading
+import time
 import unittest
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from collectives import _callbacks
 from torch_jobs import PATIENCE, meet, on_ranks, same
 
 
@@ -68,6 +71,11 @@ def both_ways(rank: int) -> Iterator[Program]:
         program.check()
 
 
+def stall(future: Any) -> None:
+    """Holds up the thread that completes the future, with a callback such as C++ code attaches."""
+    _callbacks._add_done_callback(future, lambda _: time.sleep(0.2))
+
+
 class Order(unittest.TestCase):
     @on_ranks(2)
     def test_a_call_between_two_links(self, rank: int) -> None:
@@ -105,6 +113,44 @@ class Order(unittest.TestCase):
             both = torch.futures.collect_all([program.call(), program.call()])
             program.call()
             program.link(both)
+
+    @on_ranks(2)
+    def test_collected_futures_whose_thread_is_held_up(self, rank: int) -> None:
+        for nested in (False, True):
+            for program in both_ways(rank):
+                first, second, _ = (program.call() for _ in range(3))
+                if rank == 0:
+                    stall(second)
+                both = torch.futures.collect_all([first, second])
+                program.link(torch.futures.collect_all([both]) if nested else both)
+                program.call()
+
+    @on_ranks(2)
+    def test_futures_that_finish_while_they_are_collected(self, rank: int) -> None:
+        collect = _callbacks._collect_all
+
+        def collect_and_let_finish(futures: Any) -> Any:
+            combined = collect(futures)
+            meet("collected")
+            while not futures[0].done():
+                time.sleep(0.001)
+            return combined
+
+        if rank == 1:
+            meet("collected")
+        tensors = [torch.tensor([3**index]) for index in range(4)]
+        first, _ = (dist.all_reduce(tensor, async_op=True).get_future() for tensor in tensors[:2])
+        if rank == 0:
+            stall(first)
+            with mock.patch.object(_callbacks, "_collect_all", collect_and_let_finish):
+                collected = torch.futures.collect_all([first])
+        else:
+            collected = torch.futures.collect_all([first])
+            collected.wait()
+        link = collected.then(lambda _: dist.all_reduce(tensors[2]))
+        dist.all_reduce(tensors[3])
+        link.wait()
+        same(torch.cat(tensors), [2, 6, 18, 54])
 
     @on_ranks(2)
     def test_random_programs(self, rank: int) -> None:

@@ -260,6 +260,49 @@ class Absence(unittest.TestCase):
             log.seek(0)
             self.assertRegex(log.read().decode(), "nobody waited for has failed.*disagree on the count")
 
+    def log_of_failed_future(self, rank: int, use: Callable[[Any], object], finished: bool) -> str:
+        with tempfile.TemporaryFile() as log:
+            os.dup2(log.fileno(), 2)
+            if rank == 1 and not finished:
+                meet("taken")
+            future = dist.all_reduce(torch.ones(1 + rank), async_op=True).get_future()
+            while finished and not future.done():
+                time.sleep(0.001)
+            result = use(future)
+            if rank == 0 and not finished:
+                meet("taken")
+            if callable(result):
+                self.assertRaisesRegex(RuntimeError, "disagree on the count", result)
+            del future, result
+            dist.destroy_process_group()
+            log.seek(0)
+            return log.read().decode()
+
+    def test_a_futures_error_is_logged_unless_it_was_raised(self) -> None:
+        def catch(future: Any) -> None:
+            self.assertRaises(DistBackendError, future.value)
+
+        uses: dict[str, tuple[Callable[[Any], object], bool]] = {
+            "dropped": (lambda future: None, True),
+            "ignored by a link": (lambda future: future.then(lambda _: None), True),
+            "passed on by a link": (lambda future: future.then(lambda done: done.value()), True),
+            "caught by a link": (lambda future: future.then(catch), False),
+            "caught by a callback": (lambda future: future.add_done_callback(catch), False),
+            "waited for": (lambda future: future.wait, False),
+            "waited for through a link": (lambda future: future.then(lambda done: done.value()).wait, False),
+            "collected": (lambda future: torch.futures.collect_all([future]).wait, False),
+        }
+
+        def body(name: str, finished: bool, rank: int, folder: Path) -> None:
+            join(rank, 2, folder)
+            use, logged = uses[name]
+            log = self.log_of_failed_future(rank, use, finished)
+            self.assertEqual("nobody waited for has failed: contract violation" in log, logged, log)
+
+        for name, finished in itertools.product(uses, [False, True]):
+            with self.subTest(name, finished=finished):
+                run_ranks(2, partial(body, name, finished))
+
 
 class CtrlC(unittest.TestCase):
     @on_ranks(2)
