@@ -230,7 +230,11 @@ TEST(RecentCalls, AreTheLast64OfTheirOwnGroup) {
     }
     world.device_group().barrier();
     EXPECT_EQ(world.device_group().recent_calls().back().sequence, 1);
-    EXPECT_EQ(world.recent_calls().back().sequence, 300);
+    EXPECT_EQ(world.cpu_group().recent_calls().back().sequence, 300);
+    const std::vector<CallRecord> both = world.recent_calls();
+    ASSERT_EQ(both.size(), 64);
+    EXPECT_EQ(both[62].sequence, 300);
+    EXPECT_EQ(both[63].sequence, 1);
   });
 }
 
