@@ -7,7 +7,7 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
 endif()
 
 add_library(collectives_torch MODULE
-  src/backend.cc src/call_queue.cc src/engine.cc src/errors.cc src/exit_status.cc src/interpreter.cc
+  src/backend.cc src/call_queue.cc src/engine.cc src/errors.cc src/interpreter.cc
   src/lazy_tensors.cc src/module.cc src/operations.cc src/tensors.cc src/transfers.cc src/work.cc src/world.cc)
 target_compile_features(collectives_torch PRIVATE cxx_std_20)
 target_compile_options(collectives_torch PRIVATE

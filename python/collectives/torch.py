@@ -8,7 +8,7 @@ import atexit
 import functools
 import sys
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 from collectives import _loader
 
@@ -51,8 +51,19 @@ def _extend_monitored_barrier() -> None:
 
 
 def _prepare_for_exit() -> None:
+    """The handlers of atexit are not told the exit status, so sys.exit() is made to leave it for ours."""
+    original = sys.exit
+    status: object = None
+
+    @functools.wraps(original)
+    def exit_with(code: str | int | None = None, /) -> NoReturn:
+        nonlocal status
+        status = code
+        original(code)
+
+    vars(sys)["exit"] = exit_with
     # Python sets last_value when an exception other than SystemExit ends the program.
-    _c10d.prepare_for_exit(hasattr(sys, "last_value") or _c10d.exit_status_is_failure())
+    atexit.register(lambda: _c10d.prepare_for_exit(hasattr(sys, "last_value") or status not in (None, 0)))
 
 
 dist.Backend.register_backend("collectives", _create, extended_api=True, devices=["cpu"])
@@ -60,4 +71,4 @@ _extend_monitored_barrier()
 _callbacks.install()
 _conjugates.install()
 _error_reports.install()
-atexit.register(_prepare_for_exit)
+_prepare_for_exit()

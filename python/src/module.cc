@@ -8,7 +8,6 @@
 #include <numeric>
 
 #include "backend.h"
-#include "exit_status.h"
 #include "interpreter.h"
 #include "lazy_tensors.h"
 
@@ -74,13 +73,11 @@ void define(pybind11::module_& module) {
   pybind11::class_<ErrorReport, std::shared_ptr<ErrorReport>>(module, "ErrorReport")
       .def_readwrite("raised", &ErrorReport::raised);
   module.def("error_report_of", error_report_of);
-  module.def("exit_status_is_failure", exit_status_is_failure);
   module.def("join", join);
   module.def("origin_of", origin_of);
   module.def("prepare_for_exit", prepare_for_exit);
   define_operators();
   pass_lazy_tensors_through();
-  watch_exit_status();
 }
 
 }  // namespace

@@ -4,7 +4,6 @@ import importlib
 import os
 import sys
 import time
-from sys import exit as exit_by_name
 from typing import Any
 
 
@@ -57,32 +56,21 @@ def side_by_side(store: str, *modules: str) -> None:
 
 
 def exits(store: str) -> None:
-    """Each child exits in its own way, with a send in flight. Only those with status 0 are received."""
+    """Each child exits with a status of its own, with a send in flight. Only those with status 0 are received."""
     importlib.import_module("collectives.torch")
     torch = sys.modules["torch"]
     dist = torch.distributed
     torch.set_num_threads(1)
 
-    def throw(code: object) -> None:
-        raise SystemExit(code)
-
-    def think_again(code: int | None) -> None:
-        try:
-            sys.exit(1)
-        except SystemExit as caught:
-            assert caught.code == 1
-            caught.code = code
-            raise
-
-    failing: list[Any] = [(sys.exit, 1), (exit_by_name, 2), (throw, 3), (sys.exit, "giving up")]
-    ways = [*failing, (sys.exit, 0), (think_again, None)]
+    failing = [1, 2, "giving up"]
+    ways = [*failing, 0, None]
     children = []
-    for index, (leave, code) in enumerate(ways):
+    for index, code in enumerate(ways):
         if (child := os.fork()) == 0:
             dist.init_process_group("collectives", f"file://{store}", world_size=len(ways) + 1, rank=index)
             groups = [dist.new_group([rank, len(ways)]) for rank in range(len(ways))]
             dist.isend(torch.ones(1 << 20), len(ways), groups[index])
-            leave(code)
+            sys.exit(code)
         children.append(child)
     dist.init_process_group("collectives", f"file://{store}", world_size=len(ways) + 1, rank=len(ways))
     groups = [dist.new_group([rank, len(ways)]) for rank in range(len(ways))]

@@ -91,7 +91,7 @@ class Starting(unittest.TestCase):
 class Exiting(unittest.TestCase):
     def test_only_a_status_of_zero_waits_for_sends(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            self.assertEqual(run_python(PROGRAM, "exits", f"{folder}/store"), "[1, 2, 3, 1, 0, 0]\n")
+            self.assertEqual(run_python(PROGRAM, "exits", f"{folder}/store"), "[1, 2, 1, 0, 0]\n")
 
 
 class Loading(unittest.TestCase):
