@@ -56,13 +56,13 @@ def side_by_side(store: str, *modules: str) -> None:
 
 
 def exits(store: str) -> None:
-    """Each child exits with a status of its own, with a send in flight. Only those with status 0 are received."""
+    """Each child exits with a send in flight. Only those with status 0 are received."""
     importlib.import_module("collectives.torch")
     torch = sys.modules["torch"]
     dist = torch.distributed
     torch.set_num_threads(1)
 
-    failing = [1, 2, "giving up"]
+    failing: list[str | int | None] = [1, 2, "giving up"]
     ways = [*failing, 0, None]
     children = []
     for index, code in enumerate(ways):
