@@ -175,6 +175,8 @@ TEST_P(GpuFaults, AbortReleasesEveryRankAndEveryCommunicator) {
     expect_error(error_of([&] { other.device_group().synchronize(); }), ErrorCode::aborted, {2});
     expect_error(error_of([&] { self.world.device_group().synchronize(); }), ErrorCode::aborted, {2});
     expect_within(1s);
+    // With the gate open, the first call could finish on a rank that has yet to hear of the abort.
+    stage::meet(1, 3);
     gate.reset();
     cuda().synchronize(self.on.stream);
   });
