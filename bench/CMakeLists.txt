@@ -1,7 +1,7 @@
 collectives_add_layer(bench_workload workload/case.cc workload/pattern.cc)
 # Not an include directory, because the script named compare would hide the standard <compare>.
 target_compile_options(bench_workload PUBLIC "-iquote${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries(bench_workload PUBLIC collectives_core)
+target_link_libraries(bench_workload PUBLIC collectives_call)
 
 collectives_add_layer(bench_sweep sweep/options.cc sweep/report.cc sweep/sweep.cc)
 target_link_libraries(bench_sweep PUBLIC bench_workload collectives::collectives PRIVATE CLI11::CLI11)
@@ -14,7 +14,7 @@ else()
 endif()
 
 collectives_add_program(allreduce_bench sweep/main.cc)
-target_link_libraries(allreduce_bench PRIVATE bench_sweep collectives_launch collectives_rendezvous)
+target_link_libraries(allreduce_bench PRIVATE bench_sweep collectives_launch collectives_bootstrap)
 
 add_subdirectory(compute)
 add_subdirectory(checkpoint)

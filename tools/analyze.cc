@@ -8,10 +8,10 @@
 #include <memory>
 #include <utility>
 
+#include "base/clock.h"
+#include "base/errors.h"
+#include "base/text.h"
 #include "commands.h"
-#include "core/clock.h"
-#include "core/errors.h"
-#include "core/text.h"
 
 namespace collectives::tools {
 namespace {

@@ -5,13 +5,13 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "base/errors.h"
+#include "base/text.h"
+#include "bootstrap/launcher_env.h"
 #include "commands.h"
-#include "core/errors.h"
-#include "core/text.h"
 #include "groups/group.h"
 #include "machine_report.h"
-#include "rendezvous/address.h"
-#include "rendezvous/launcher_env.h"
+#include "net/address.h"
 
 namespace collectives::tools {
 namespace {

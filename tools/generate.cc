@@ -5,9 +5,9 @@
 #include <limits>
 #include <memory>
 
+#include "base/errors.h"
+#include "base/text.h"
 #include "commands.h"
-#include "core/errors.h"
-#include "core/text.h"
 #include "launch/launch.h"
 
 namespace collectives::tools {

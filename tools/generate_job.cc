@@ -9,13 +9,14 @@
 #include <csignal>
 #include <cstdio>
 
+#include "base/config.h"
+#include "base/errors.h"
+#include "base/limits.h"
+#include "base/text.h"
+#include "base/thread.h"
+#include "base/wire.h"
+#include "bootstrap/launcher_env.h"
 #include "commands.h"
-#include "core/config.h"
-#include "core/errors.h"
-#include "core/limits.h"
-#include "core/text.h"
-#include "core/thread.h"
-#include "core/wire.h"
 #include "cuda/runtime.h"
 #include "generate.h"
 #include "generate_output.h"
@@ -26,8 +27,7 @@
 #include "models/memory_use.h"
 #include "models/split.h"
 #include "models/together.h"
-#include "rendezvous/address.h"
-#include "rendezvous/launcher_env.h"
+#include "net/address.h"
 
 namespace collectives::tools {
 namespace {

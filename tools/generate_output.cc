@@ -6,9 +6,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/errors.h"
-#include "core/text.h"
-#include "core/thread.h"
+#include "base/errors.h"
+#include "base/text.h"
+#include "base/thread.h"
 
 namespace collectives::tools {
 namespace {

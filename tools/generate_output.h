@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/fd.h"
+#include "base/fd.h"
 #include "generate_transcript.h"
 #include "models/files/tokenizer.h"
 #include "models/generator.h"

@@ -11,7 +11,7 @@
 #include <boost/algorithm/string/replace.hpp>
 #include <system_error>
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "models/files/unicode.h"
 
 namespace collectives::tools {

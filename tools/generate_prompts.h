@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/fd.h"
+#include "base/fd.h"
 #include "generate.h"
 
 namespace collectives::tools {

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives::tools {
 namespace {

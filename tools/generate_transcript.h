@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "core/fd.h"
+#include "base/fd.h"
 #include "models/generator.h"
 
 namespace collectives::tools {

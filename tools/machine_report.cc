@@ -12,10 +12,10 @@
 #include <set>
 #include <sstream>
 
+#include "algorithms/reduce/targets.h"
 #include "backends/gpu_report.h"
-#include "backends/reduce/targets.h"
-#include "core/limits.h"
-#include "rendezvous/address.h"
+#include "base/limits.h"
+#include "net/address.h"
 
 namespace collectives::tools {
 namespace {

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "base/thread.h"
 #include "commands.h"
-#include "core/thread.h"
 
 namespace collectives::tools {
 namespace {

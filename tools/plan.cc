@@ -7,10 +7,10 @@
 #include <charconv>
 #include <memory>
 
+#include "base/errors.h"
+#include "base/fd.h"
+#include "base/text.h"
 #include "commands.h"
-#include "core/errors.h"
-#include "core/fd.h"
-#include "core/text.h"
 #include "pipeline/counts.h"
 #include "plan_output.h"
 #include "planner/cost_fields.h"

@@ -3,9 +3,9 @@
 #include <memory>
 #include <stdexcept>
 
+#include "base/errors.h"
+#include "base/text.h"
 #include "commands.h"
-#include "core/errors.h"
-#include "core/text.h"
 #include "launch/launch.h"
 
 namespace collectives::tools {

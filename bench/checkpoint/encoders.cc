@@ -7,7 +7,7 @@
 #include <array>
 #include <cstring>
 
-#include "core/hash.h"
+#include "base/hash.h"
 #include "cuda/runtime.h"
 #include "modes.h"
 

@@ -6,10 +6,10 @@
 #include <array>
 #include <numeric>
 
+#include "base/errors.h"
+#include "base/memory.h"
+#include "base/text.h"
 #include "compute/cpu/pages.h"
-#include "core/errors.h"
-#include "core/memory.h"
-#include "core/text.h"
 #include "modes.h"
 
 namespace collectives::bench {

@@ -7,10 +7,10 @@
 #include <iostream>
 #include <optional>
 
+#include "base/clock.h"
+#include "base/errors.h"
+#include "base/text.h"
 #include "cases.h"
-#include "core/clock.h"
-#include "core/errors.h"
-#include "core/text.h"
 #include "launch/program.h"
 
 namespace collectives::bench {

@@ -5,8 +5,8 @@
 
 #include <atomic>
 
-#include "core/clock.h"
-#include "core/errors.h"
+#include "base/clock.h"
+#include "base/errors.h"
 
 namespace collectives::bench {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "core/memory.h"
+#include "base/memory.h"
 
 namespace collectives::bench {
 

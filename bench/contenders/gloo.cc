@@ -7,9 +7,9 @@
 #include <gloo/rendezvous/file_store.h>
 #include <gloo/transport/tcp/device.h>
 
+#include "base/config.h"
+#include "base/errors.h"
 #include "contenders/loop.h"
-#include "core/config.h"
-#include "core/errors.h"
 
 namespace collectives::bench {
 namespace {

@@ -9,11 +9,11 @@
 #include <numeric>
 #include <sstream>
 
-#include "core/clock.h"
-#include "core/config.h"
-#include "core/errors.h"
-#include "core/names.h"
-#include "core/text.h"
+#include "base/clock.h"
+#include "base/config.h"
+#include "base/errors.h"
+#include "base/names.h"
+#include "base/text.h"
 #include "workload/pattern.h"
 
 namespace collectives::bench {

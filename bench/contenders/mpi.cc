@@ -3,8 +3,8 @@
 
 #include <exception>
 
+#include "base/errors.h"
 #include "contenders/loop.h"
-#include "core/errors.h"
 
 namespace collectives::bench {
 namespace {

@@ -2,8 +2,8 @@
 // buffers come from allocate_shared().
 #include <collectives/init.h>
 
+#include "base/config.h"
 #include "contenders/loop.h"
-#include "core/config.h"
 #include "workload/invoke.h"
 
 namespace collectives::bench {

@@ -8,10 +8,10 @@
 #include <functional>
 #include <thread>
 
-#include "core/clock.h"
-#include "core/config.h"
-#include "core/errors.h"
-#include "core/text.h"
+#include "base/clock.h"
+#include "base/config.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace collectives::bench {
 namespace {

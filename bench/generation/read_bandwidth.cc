@@ -11,7 +11,7 @@
 #include <memory>
 #include <span>
 
-#include "core/clock.h"
+#include "base/clock.h"
 #include "launch/cores.h"
 
 namespace {

@@ -1,5 +1,5 @@
 // Takes the place of gpu_platform.cc in a build without NCCL's header.
-#include "core/errors.h"
+#include "base/errors.h"
 #include "sweep/gpu_platform.h"
 
 namespace collectives::bench {

@@ -1,8 +1,8 @@
 #include "sweep/gpu_platform.h"
 
 #include "backends/nccl/library.h"
-#include "core/errors.h"
-#include "core/validate.h"
+#include "base/errors.h"
+#include "call/validate.h"
 #include "cuda/runtime.h"
 
 namespace collectives::bench {

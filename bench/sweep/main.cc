@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <iostream>
 
-#include "core/limits.h"
+#include "base/limits.h"
+#include "bootstrap/launcher_env.h"
 #include "cuda/runtime.h"
 #include "launch/cores.h"
 #include "launch/launch.h"
-#include "rendezvous/launcher_env.h"
 #include "sweep/gpu_platform.h"
 #include "sweep/sweep.h"
 

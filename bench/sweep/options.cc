@@ -8,9 +8,9 @@
 #include <limits>
 #include <span>
 
-#include "core/errors.h"
-#include "core/names.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/names.h"
+#include "base/text.h"
 #include "launch/launch.h"
 
 namespace collectives::bench {

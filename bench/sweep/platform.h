@@ -6,7 +6,7 @@
 #include <cstring>
 #include <memory>
 
-#include "core/clock.h"
+#include "base/clock.h"
 #include "workload/case.h"
 #include "workload/invoke.h"
 

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <vector>
 
-#include "core/errors.h"
-#include "core/names.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/names.h"
+#include "base/text.h"
 #include "sweep/report.h"
 #include "workload/pattern.h"
 

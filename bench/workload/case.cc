@@ -3,7 +3,7 @@
 #include <cstring>
 #include <new>
 
-#include "core/names.h"
+#include "base/names.h"
 
 namespace collectives::bench {
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "core/names.h"
+#include "base/names.h"
 
 namespace collectives::bench {
 namespace {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <collectives/buffer.h>
+#include <collectives/channel.h>
 #include <collectives/communicator.h>
 #include <collectives/error.h>
 #include <collectives/group.h>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <collectives/channel.h>
 #include <collectives/communicator.h>
 #include <collectives/tensor.h>
 #include <collectives/types.h>
@@ -17,7 +18,7 @@ namespace collectives {
 /// A group on one backend.
 class ProcessGroup : public Communicator {
  public:
-  /// "shm", "gloo", "shm+gloo" or "nccl".
+  /// "shm", "tcp", "shm+tcp", "fabric", "gloo", "nccl", or the name of GroupOptions::channels.
   std::string_view backend_name() const noexcept;
   /// Whether its calls can be captured in a CUDA graph.
   bool supports_capture() const noexcept;
@@ -37,6 +38,9 @@ struct GroupOptions {
   std::optional<std::chrono::milliseconds> timeout{};
   /// The default is the local rank's GPU, or the only visible one. Device::cpu() never loads CUDA.
   std::optional<Device> device{};
+  /// A network of your own. It serves the CPU group, and a device group without NCCL, whose backend is left
+  /// unset.
+  std::shared_ptr<ChannelProvider> channels{};
 };
 
 /// What the survivors learnt in shrink(). It is the same on all of them.

@@ -16,7 +16,7 @@ enum class DataType { int8, uint8, int32, uint32, int64, uint64, float16, bfloat
 /// The bitwise reductions take integers only.
 enum class ReduceOp { sum, product, min, max, avg, bit_and, bit_or, bit_xor };
 
-enum class BackendKind { automatic, shm, gloo, nccl };
+enum class BackendKind { automatic, shm, gloo, nccl, tcp, fabric };
 
 /// The bytes in one element, or 0 for a value that is not a DataType.
 constexpr std::size_t size_of(DataType type) noexcept {

@@ -8,10 +8,10 @@
 #include "backends/gpu_report.h"
 #include "backends/nccl/nccl_backend.h"
 #include "backends/staging/staging_backend.h"
-#include "core/hash.h"
-#include "core/wire.h"
+#include "base/hash.h"
+#include "base/wire.h"
+#include "bootstrap/host.h"
 #include "cuda/runtime.h"
-#include "rendezvous/host.h"
 
 namespace collectives::detail {
 namespace {

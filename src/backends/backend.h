@@ -7,9 +7,9 @@
 #include <string_view>
 #include <vector>
 
-#include "core/completion.h"
-#include "core/op.h"
-#include "rendezvous/control/watch.h"
+#include "call/completion.h"
+#include "call/op.h"
+#include "control/watch.h"
 
 namespace collectives::detail {
 

@@ -1,8 +1,8 @@
 #include <collectives/checkpoint.h>
 
+#include "base/errors.h"
 #include "checkpoint/image.h"
 #include "checkpoint/vault.h"
-#include "core/errors.h"
 
 namespace collectives::checkpoint {
 

@@ -7,7 +7,7 @@
 #include <array>
 #include <numeric>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives::detail {
 namespace {

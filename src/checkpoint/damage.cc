@@ -1,7 +1,7 @@
 #include "checkpoint/damage.h"
 
-#include "core/text.h"
-#include "core/wire.h"
+#include "base/text.h"
+#include "base/wire.h"
 
 namespace collectives::detail {
 

@@ -4,9 +4,9 @@
 #include <map>
 #include <mutex>
 
+#include "base/errors.h"
 #include "checkpoint/combination.h"
 #include "checkpoint/cuda/combiner.h"
-#include "core/errors.h"
 
 namespace collectives::checkpoint {
 namespace {

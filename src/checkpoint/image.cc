@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "core/errors.h"
-#include "core/text.h"
-#include "core/wire.h"
+#include "base/errors.h"
+#include "base/text.h"
+#include "base/wire.h"
 #include "cuda/runtime.h"
 
 namespace collectives::detail {

@@ -1,9 +1,9 @@
 #include "checkpoint/restore.h"
 
+#include "base/text.h"
+#include "base/wire.h"
 #include "checkpoint/damage.h"
 #include "checkpoint/image.h"
-#include "core/text.h"
-#include "core/wire.h"
 #include "groups/parcel.h"
 
 namespace collectives::detail {

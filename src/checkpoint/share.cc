@@ -4,8 +4,8 @@
 
 #include <numeric>
 
+#include "base/hash.h"
 #include "checkpoint/image.h"
-#include "core/hash.h"
 
 namespace collectives::detail {
 

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "core/memory.h"
+#include "base/memory.h"
 
 namespace collectives::detail {
 

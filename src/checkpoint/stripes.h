@@ -6,7 +6,7 @@
 #include <functional>
 #include <vector>
 
-#include "core/memory.h"
+#include "base/memory.h"
 
 namespace collectives::detail {
 

@@ -2,11 +2,11 @@
 
 #include <numeric>
 
-#include "backends/hierarchical/hosts.h"
+#include "backends/network/hosts.h"
+#include "base/errors.h"
+#include "base/hash.h"
 #include "checkpoint/restore.h"
 #include "checkpoint/save.h"
-#include "core/errors.h"
-#include "core/hash.h"
 #include "groups/parcel.h"
 
 namespace collectives::detail {

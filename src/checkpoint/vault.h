@@ -5,8 +5,8 @@
 
 #include <future>
 
+#include "base/fork.h"
 #include "checkpoint/shelf.h"
-#include "core/fork.h"
 
 namespace collectives::detail {
 

@@ -1,7 +1,7 @@
 #include "compute/checks.h"
 
+#include "base/errors.h"
 #include "compute/engine.h"
-#include "core/errors.h"
 
 namespace collectives::detail {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <cmath>
 
+#include "base/errors.h"
+#include "base/text.h"
 #include "compute/checks.h"
 #include "compute/engine.h"
-#include "core/errors.h"
-#include "core/text.h"
 
 namespace collectives::compute {
 namespace {

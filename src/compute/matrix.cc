@@ -1,7 +1,7 @@
 #include <collectives/matrix.h>
 
+#include "base/errors.h"
 #include "compute/checks.h"
-#include "core/errors.h"
 
 namespace collectives::compute {
 namespace {

@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/errors.h"
-#include "core/log.h"
-#include "core/thread.h"
+#include "base/errors.h"
+#include "base/log.h"
+#include "base/thread.h"
 
 namespace collectives::compute {
 

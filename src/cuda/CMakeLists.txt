@@ -24,7 +24,7 @@ else()
   message(STATUS "Building without CUDA")
   collectives_add_layer(collectives_cuda absent.cc device_task.cc)
 endif()
-target_link_libraries(collectives_cuda PUBLIC collectives_core)
+target_link_libraries(collectives_cuda PUBLIC collectives_base)
 
 if(has_cuda AND COLLECTIVES_NCCL_INCLUDE_DIR)
   add_library(collectives_nccl_headers INTERFACE IMPORTED GLOBAL)

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "core/thread.h"
+#include "base/thread.h"
 
 namespace collectives::detail {
 

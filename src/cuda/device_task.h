@@ -4,7 +4,7 @@
 #include <future>
 #include <thread>
 
-#include "core/clock.h"
+#include "base/clock.h"
 #include "cuda/runtime.h"
 
 namespace collectives::detail {

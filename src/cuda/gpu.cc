@@ -1,6 +1,6 @@
 #include "cuda/gpu.h"
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives::detail {
 

@@ -8,7 +8,7 @@
 #include <sstream>
 #include <vector>
 
-#include "core/config.h"
+#include "base/config.h"
 
 namespace collectives::detail {
 namespace {

@@ -7,7 +7,7 @@
 #include <memory>
 #include <string>
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "cuda/loader.h"
 
 namespace collectives::detail {

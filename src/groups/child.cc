@@ -3,10 +3,10 @@
 #include <array>
 #include <numeric>
 
-#include "core/errors.h"
-#include "core/hash.h"
-#include "core/text.h"
-#include "core/validate.h"
+#include "base/errors.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "call/validate.h"
 
 namespace collectives::detail {
 namespace {

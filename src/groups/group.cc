@@ -1,10 +1,10 @@
 #include "groups/group.h"
 
-#include "core/errors.h"
-#include "core/hash.h"
-#include "core/text.h"
-#include "core/thread.h"
-#include "core/validate.h"
+#include "base/errors.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "base/thread.h"
+#include "call/validate.h"
 #include "cuda/runtime.h"
 #include "groups/child.h"
 #include "groups/work.h"
@@ -29,8 +29,7 @@ std::shared_ptr<Group> Group::make(std::shared_ptr<ControlPlane> plane, std::uin
     std::unique_ptr<Group> group(dropped);
     if (group->in_forked_child()) return abandon(std::move(group));
     // A callback or a queued task may hold the last handle, and a thread cannot wait for its own end.
-    if (on_library_thread())
-      start_thread("coll-cleanup", [doomed = group.release()] { delete doomed; }).detach();
+    if (on_library_thread()) start_thread("coll-cleanup", [last = group.release()] { delete last; }).detach();
   };
   return {new Group(std::move(plane), id, std::move(world_ranks), std::move(settings), is_device_group),
           destroy};

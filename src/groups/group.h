@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "backends/backend.h"
-#include "core/recorder.h"
+#include "call/recorder.h"
 #include "groups/placement.h"
 #include "groups/settings.h"
 #include "groups/untaken_errors.h"

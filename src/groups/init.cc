@@ -2,9 +2,9 @@
 
 #include <numeric>
 
-#include "core/errors.h"
-#include "core/hash.h"
-#include "core/wire.h"
+#include "base/errors.h"
+#include "base/hash.h"
+#include "base/wire.h"
 #include "cuda/runtime.h"
 #include "groups/group.h"
 

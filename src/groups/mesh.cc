@@ -3,8 +3,8 @@
 
 #include <map>
 
-#include "core/errors.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 #include "groups/child.h"
 
 namespace collectives {

@@ -3,9 +3,9 @@
 #include <map>
 #include <numeric>
 
-#include "core/hash.h"
-#include "core/text.h"
-#include "core/wire.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "base/wire.h"
 #include "groups/child.h"
 
 namespace collectives {

@@ -3,8 +3,8 @@
 #include <array>
 #include <numeric>
 
-#include "core/errors.h"
-#include "core/hash.h"
+#include "base/errors.h"
+#include "base/hash.h"
 
 namespace collectives {
 namespace detail {

@@ -4,8 +4,8 @@
 
 #include <numeric>
 
-#include "core/hash.h"
-#include "core/wire.h"
+#include "base/hash.h"
+#include "base/wire.h"
 
 namespace collectives::detail {
 namespace {

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <optional>
 
-#include "rendezvous/control/team.h"
+#include "control/team.h"
 
 namespace collectives::detail {
 

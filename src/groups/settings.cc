@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
-#include "core/errors.h"
-#include "core/names.h"
-#include "core/text.h"
-#include "core/validate.h"
+#include "base/errors.h"
+#include "base/names.h"
+#include "base/text.h"
+#include "call/validate.h"
 
 namespace collectives::detail {
 

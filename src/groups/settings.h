@@ -6,7 +6,7 @@
 #include <string>
 
 #include "backends/backend.h"
-#include "core/tracer.h"
+#include "call/tracer.h"
 
 namespace collectives::detail {
 

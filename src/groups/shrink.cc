@@ -6,11 +6,11 @@
 #include <map>
 #include <numeric>
 
-#include "core/errors.h"
-#include "core/hash.h"
-#include "core/wire.h"
+#include "base/errors.h"
+#include "base/hash.h"
+#include "base/wire.h"
+#include "bootstrap/store/client.h"
 #include "groups/child.h"
-#include "rendezvous/store/client.h"
 
 namespace collectives {
 namespace detail {
@@ -65,16 +65,16 @@ class Shrink {
     if (cause) note_suspects(*cause);
     // The failure may have been in a subgroup.
     for (const int world_rank : team_.world_ranks()) {
-      const auto setback = team_.plane()->setback_of(world_rank);
-      if (setback && note_suspects(*setback) && !cause) cause = setback;
+      const auto last_error = team_.plane()->last_error_of(world_rank);
+      if (last_error && note_suspects(*last_error) && !cause) cause = last_error;
     }
     // A call that nobody has made finds all who have gone.
-    if (!cause) cause = team_.doom({.sequence = UINT64_MAX, .kind = OpKind::barrier}, {}, {});
+    if (!cause) cause = team_.find_fatal_departure({.sequence = UINT64_MAX, .kind = OpKind::barrier}, {}, {});
     cause_ = cause.value_or(team_.own_failure(ErrorCode::aborted, "called shrink()"));
     team_.fail(cause_);
     parent_.device->team().fail(cause_);
     team_.failure_reported = parent_.device->team().failure_reported = true;
-    team_.plane()->set_setback(cause_);
+    team_.plane()->set_last_error(cause_);
   }
 
   /// Returns whether the failure is that members went missing.

@@ -1,6 +1,6 @@
 #include <fmt/core.h>
 
-#include "core/hash.h"
+#include "base/hash.h"
 #include "groups/child.h"
 
 namespace collectives {

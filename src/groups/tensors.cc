@@ -4,9 +4,9 @@
 
 #include <new>
 
-#include "core/text.h"
-#include "core/validate.h"
-#include "core/wire.h"
+#include "base/text.h"
+#include "base/wire.h"
+#include "call/validate.h"
 #include "cuda/runtime.h"
 #include "groups/parcel.h"
 

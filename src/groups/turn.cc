@@ -1,5 +1,5 @@
 #include "backends/staging/stream_wait.h"
-#include "core/errors.h"
+#include "base/errors.h"
 #include "groups/group.h"
 
 namespace collectives::detail {

@@ -1,6 +1,6 @@
 #include "groups/untaken_errors.h"
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "groups/worker.h"
 
 namespace collectives::detail {

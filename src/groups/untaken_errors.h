@@ -5,8 +5,8 @@
 #include <mutex>
 #include <optional>
 
-#include "core/exit_hook.h"
-#include "rendezvous/control/team.h"
+#include "base/exit_hook.h"
+#include "control/team.h"
 
 namespace collectives::detail {
 

@@ -2,7 +2,7 @@
 
 #include <collectives/work.h>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives {
 namespace detail {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/thread.h"
-#include "rendezvous/control/control_plane.h"
+#include "base/thread.h"
+#include "control/control_plane.h"
 
 namespace collectives::detail {
 namespace {

@@ -9,8 +9,8 @@
 #include <thread>
 #include <utility>
 
-#include "core/activity.h"
-#include "core/completion.h"
+#include "call/activity.h"
+#include "call/completion.h"
 
 namespace collectives::detail {
 

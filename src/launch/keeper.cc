@@ -15,8 +15,8 @@
 #include <cstddef>
 #include <cstring>
 
-#include "core/errors.h"
-#include "core/thread.h"
+#include "base/errors.h"
+#include "base/thread.h"
 
 namespace collectives::detail {
 namespace {

@@ -6,10 +6,10 @@
 #include <cstring>
 #include <filesystem>
 
-#include "core/config.h"
-#include "core/errors.h"
-#include "core/limits.h"
-#include "core/text.h"
+#include "base/config.h"
+#include "base/errors.h"
+#include "base/limits.h"
+#include "base/text.h"
 #include "launch/cores.h"
 #include "launch/output.h"
 #include "launch/supervisor.h"

@@ -7,13 +7,13 @@
 #include <array>
 #include <numeric>
 
-#include "core/errors.h"
-#include "core/text.h"
-#include "core/wire.h"
-#include "rendezvous/address.h"
-#include "rendezvous/socket.h"
-#include "rendezvous/store/client.h"
-#include "rendezvous/store/server.h"
+#include "base/errors.h"
+#include "base/text.h"
+#include "base/wire.h"
+#include "bootstrap/store/client.h"
+#include "bootstrap/store/server.h"
+#include "net/address.h"
+#include "net/socket.h"
 
 namespace collectives::detail {
 namespace {

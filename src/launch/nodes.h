@@ -12,8 +12,8 @@
 #include <string>
 #include <vector>
 
-#include "core/config.h"
-#include "core/fd.h"
+#include "base/config.h"
+#include "base/fd.h"
 #include "launch/launch.h"
 
 namespace collectives::detail {

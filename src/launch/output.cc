@@ -7,8 +7,8 @@
 
 #include <array>
 
-#include "core/errors.h"
-#include "core/thread.h"
+#include "base/errors.h"
+#include "base/thread.h"
 
 namespace collectives::detail {
 namespace {

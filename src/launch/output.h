@@ -4,7 +4,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/fd.h"
+#include "base/fd.h"
 #include "launch/keeper.h"
 #include "launch/launch.h"
 

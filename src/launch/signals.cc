@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives::detail {
 

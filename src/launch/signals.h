@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "core/fd.h"
+#include "base/fd.h"
 
 namespace collectives::detail {
 

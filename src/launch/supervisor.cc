@@ -7,9 +7,9 @@
 #include <fstream>
 #include <system_error>
 
-#include "core/errors.h"
-#include "core/text.h"
-#include "rendezvous/address.h"
+#include "base/errors.h"
+#include "base/text.h"
+#include "net/address.h"
 
 namespace collectives::detail {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <bit>
 
-#include "core/clock.h"
-#include "core/errors.h"
-#include "core/wire.h"
+#include "base/clock.h"
+#include "base/errors.h"
+#include "base/wire.h"
 #include "models/llama_stage.h"
 #include "models/memory_use.h"
 #include "models/together.h"

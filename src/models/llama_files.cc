@@ -4,9 +4,9 @@
 #include <bit>
 #include <set>
 
-#include "core/errors.h"
-#include "core/hash.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/hash.h"
+#include "base/text.h"
 
 namespace collectives::detail {
 namespace {

@@ -1,6 +1,6 @@
 #include "models/memory_use.h"
 
-#include "core/limits.h"
+#include "base/limits.h"
 
 namespace collectives::detail {
 

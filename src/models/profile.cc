@@ -6,10 +6,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/limits.h"
-#include "core/wire.h"
+#include "base/limits.h"
+#include "base/wire.h"
 #include "cuda/runtime.h"
-#include "rendezvous/address.h"
+#include "net/address.h"
 
 namespace collectives::detail {
 namespace {

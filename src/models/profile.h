@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "core/clock.h"
+#include "base/clock.h"
 #include "models/llama_stage.h"
 
 namespace collectives::detail {

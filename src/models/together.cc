@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <future>
 
-#include "core/errors.h"
-#include "core/thread.h"
-#include "core/wire.h"
+#include "base/errors.h"
+#include "base/thread.h"
+#include "base/wire.h"
 #include "groups/group.h"
 
 namespace collectives::detail {

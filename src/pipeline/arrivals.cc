@@ -2,8 +2,8 @@
 
 #include <atomic>
 
-#include "core/hash.h"
-#include "core/wait.h"
+#include "base/hash.h"
+#include "base/wait.h"
 #include "groups/group.h"
 
 namespace collectives::detail {

@@ -5,8 +5,8 @@
 #include <array>
 #include <cstdint>
 
-#include "core/memory.h"
-#include "rendezvous/control/team.h"
+#include "base/memory.h"
+#include "control/team.h"
 
 namespace collectives::detail {
 

@@ -2,9 +2,9 @@
 
 #include <ranges>
 
-#include "core/errors.h"
-#include "core/names.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/names.h"
+#include "base/text.h"
 
 namespace collectives::detail {
 namespace {

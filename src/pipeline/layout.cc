@@ -4,9 +4,9 @@
 
 #include <numeric>
 
-#include "core/names.h"
-#include "core/text.h"
-#include "core/wire.h"
+#include "base/names.h"
+#include "base/text.h"
+#include "base/wire.h"
 #include "groups/group.h"
 
 namespace collectives::detail {

@@ -4,8 +4,8 @@
 
 #include <numeric>
 
-#include "backends/cpu/tuning.h"
-#include "core/names.h"
+#include "base/names.h"
+#include "channels/tuning.h"
 #include "groups/group.h"
 
 namespace collectives::detail {

@@ -5,7 +5,7 @@
 #include <deque>
 #include <string>
 
-#include "core/tracer.h"
+#include "call/tracer.h"
 #include "pipeline/streams.h"
 
 namespace collectives::detail {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/hash.h"
+#include "base/hash.h"
 #include "cuda/runtime.h"
 
 namespace collectives::detail {

@@ -4,9 +4,9 @@
 #include <new>
 #include <stdexcept>
 
-#include "backends/cpu/tuning.h"
-#include "core/errors.h"
-#include "core/memory.h"
+#include "base/errors.h"
+#include "base/memory.h"
+#include "base/sizes.h"
 
 namespace collectives::detail {
 namespace {

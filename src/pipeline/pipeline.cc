@@ -1,6 +1,6 @@
 #include <collectives/pipeline.h>
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "pipeline/runner.h"
 
 namespace collectives::pipeline {

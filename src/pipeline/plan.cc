@@ -1,7 +1,7 @@
 #include <collectives/plan.h>
 
-#include "core/errors.h"
-#include "core/names.h"
+#include "base/errors.h"
+#include "base/names.h"
 #include "pipeline/counts.h"
 #include "pipeline/layout.h"
 

@@ -5,9 +5,9 @@
 #include <array>
 #include <numeric>
 
-#include "core/errors.h"
-#include "core/json.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/json.h"
+#include "base/text.h"
 #include "pipeline/counts.h"
 #include "pipeline/layout.h"
 

@@ -1,7 +1,7 @@
 #include "pipeline/runner.h"
 
-#include "core/errors.h"
-#include "core/validate.h"
+#include "base/errors.h"
+#include "call/validate.h"
 #include "groups/group.h"
 
 namespace collectives::detail {

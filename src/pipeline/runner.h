@@ -5,9 +5,9 @@
 #include <deque>
 #include <vector>
 
+#include "control/failure.h"
 #include "pipeline/chunk.h"
 #include "pipeline/links.h"
-#include "rendezvous/control/failure.h"
 
 namespace collectives::detail {
 

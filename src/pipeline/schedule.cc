@@ -8,9 +8,9 @@
 #include <stdexcept>
 #include <tuple>
 
-#include "core/errors.h"
-#include "core/names.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/names.h"
+#include "base/text.h"
 #include "pipeline/counts.h"
 
 namespace collectives::detail {

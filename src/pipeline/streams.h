@@ -3,7 +3,7 @@
 #include <array>
 #include <optional>
 
-#include "core/clock.h"
+#include "base/clock.h"
 #include "cuda/runtime.h"
 
 namespace collectives::detail {

@@ -3,10 +3,10 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "core/errors.h"
-#include "core/json.h"
-#include "core/names.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/json.h"
+#include "base/names.h"
+#include "base/text.h"
 #include "pipeline/counts.h"
 #include "planner/cost_fields.h"
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <span>
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "planner/layer_table.h"
 
 namespace collectives::pipeline {

@@ -1,7 +1,7 @@
 #include <collectives/layer_costs.h>
 
-#include "core/errors.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 #include "pipeline/counts.h"
 #include "planner/cost_fields.h"
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "backends/cpu/tuning.h"
-#include "core/errors.h"
+#include "base/errors.h"
+#include "base/sizes.h"
 #include "pipeline/counts.h"
 #include "planner/cost_fields.h"
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "planner/cost_fields.h"
 #include "planner/exact_search.h"
 #include "planner/local_search.h"

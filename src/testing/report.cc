@@ -6,8 +6,8 @@
 
 #include <array>
 
-#include "core/errors.h"
-#include "core/wire.h"
+#include "base/errors.h"
+#include "base/wire.h"
 
 namespace collectives::detail {
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "core/clock.h"
-#include "core/fd.h"
+#include "base/clock.h"
+#include "base/fd.h"
 
 namespace collectives::detail {
 

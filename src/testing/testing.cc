@@ -11,8 +11,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "core/config.h"
-#include "core/errors.h"
+#include "base/config.h"
+#include "base/errors.h"
 #include "launch/launch.h"
 #include "testing/report.h"
 #include "testing/verdict.h"

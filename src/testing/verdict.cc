@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace collectives::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cfenv>
 
-#include "backends/reduce/targets.h"
+#include "algorithms/reduce/targets.h"
 #include "compute/cpu/kernels.h"
 #include "compute/cpu/pages.h"
 #include "compute/operands.h"

@@ -10,7 +10,7 @@
 #include <fstream>
 #include <thread>
 
-#include "core/fd.h"
+#include "base/fd.h"
 
 namespace collectives::test {
 namespace {

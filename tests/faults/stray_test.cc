@@ -8,7 +8,7 @@
 #include <atomic>
 #include <cstring>
 
-#include "core/fd.h"
+#include "base/fd.h"
 #include "faults/stage.h"
 
 namespace {

@@ -13,7 +13,7 @@
 #include <thread>
 
 #include "faults/stage.h"
-#include "rendezvous/socket.h"
+#include "net/socket.h"
 #include "support/network_namespaces.h"
 
 namespace {

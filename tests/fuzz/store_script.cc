@@ -4,7 +4,7 @@
 #include <set>
 #include <stdexcept>
 
-#include "rendezvous/store/state.h"
+#include "bootstrap/store/state.h"
 
 namespace collectives::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "rendezvous/store/server.h"
+#include "bootstrap/store/server.h"
 
 namespace collectives::detail {
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/fd.h"
+#include "base/fd.h"
 #include "fuzz/trace_script.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer chooses the name.

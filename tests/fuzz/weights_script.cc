@@ -4,7 +4,7 @@
 #include <fstream>
 #include <stdexcept>
 
-#include "core/wire.h"
+#include "base/wire.h"
 #include "models/files/safetensors.h"
 
 namespace collectives::detail {

@@ -5,8 +5,8 @@
 #include <deque>
 #include <random>
 
-#include "core/errors.h"
-#include "core/hash.h"
+#include "base/errors.h"
+#include "base/hash.h"
 #include "generate/slow_model.h"
 #include "models/batcher.h"
 #include "models/sampler.h"

@@ -13,7 +13,7 @@ add_library(gpu_stand_in SHARED stand_in/cuda.cc stand_in/kernels.cc stand_in/nc
 collectives_configure(gpu_stand_in)
 set_target_properties(gpu_stand_in PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${stand_in_folder}")
 target_include_directories(gpu_stand_in PRIVATE "${PROJECT_SOURCE_DIR}/tests")
-target_link_libraries(gpu_stand_in PUBLIC collectives_nccl_headers PRIVATE collectives_core)
+target_link_libraries(gpu_stand_in PUBLIC collectives_nccl_headers PRIVATE collectives_base)
 target_link_options(gpu_stand_in PRIVATE LINKER:--exclude-libs,ALL)
 foreach(name libcuda.so.1 libcudart.so.${cudart_major} libnccl.so.2)
   add_custom_command(TARGET gpu_stand_in POST_BUILD

@@ -6,9 +6,9 @@
 
 #include <thread>
 
+#include "bootstrap/store/server.h"
 #include "groups/group.h"
 #include "groups/support.h"
-#include "rendezvous/store/server.h"
 #include "support/scratch.h"
 
 namespace collectives::test {

@@ -10,7 +10,7 @@
 #include "groups/support.h"
 #include "launch/process.h"
 #include "support/network_namespaces.h"
-#include "unit/rendezvous/support.h"
+#include "unit/bootstrap/support.h"
 
 namespace collectives::test {
 namespace {

@@ -5,7 +5,7 @@ target_link_libraries(faulty_tests PRIVATE collectives::testing)
 
 collectives_add_test(launch_tests
   SOURCES container_test.cc harness_failure_test.cc harness_test.cc nodes_test.cc process.cc run_test.cc
-  LIBRARIES collectives::compute collectives::testing collectives_launch collectives_rendezvous
+  LIBRARIES collectives::compute collectives::testing collectives_launch collectives_bootstrap
   LABELS launch)
 target_compile_definitions(launch_tests PRIVATE
   FAULTY_TESTS_PROGRAM="$<TARGET_FILE:faulty_tests>"

@@ -5,10 +5,10 @@
 #include <sched.h>
 #include <sys/mount.h>
 
-#include "core/config.h"
+#include "base/config.h"
+#include "bootstrap/join.h"
 #include "launch/cores.h"
 #include "launch/process.h"
-#include "rendezvous/join.h"
 
 namespace collectives::detail {
 namespace {

@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "core/config.h"
-#include "rendezvous/join.h"
+#include "base/config.h"
+#include "bootstrap/join.h"
 #include "support/scratch.h"
 
 namespace collectives::detail {

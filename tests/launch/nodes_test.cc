@@ -6,7 +6,7 @@
 #include <csignal>
 
 #include "launch/run_fixture.h"
-#include "rendezvous/socket.h"
+#include "net/socket.h"
 
 namespace collectives::detail {
 namespace {

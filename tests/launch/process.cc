@@ -9,7 +9,7 @@
 #include <csignal>
 #include <thread>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives::detail {
 

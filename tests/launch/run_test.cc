@@ -8,7 +8,7 @@
 
 #include "launch/cores.h"
 #include "launch/run_fixture.h"
-#include "rendezvous/socket.h"
+#include "net/socket.h"
 
 namespace collectives::detail {
 namespace {

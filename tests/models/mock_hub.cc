@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "models/files/checksum.h"
 #include "models/tiny_model.h"
 

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/fd.h"
+#include "base/fd.h"
 
 namespace collectives::detail {
 

@@ -3,8 +3,8 @@
 #include <gtest/gtest.h>
 #include <sys/stat.h>
 
-#include "core/hash.h"
-#include "core/wire.h"
+#include "base/hash.h"
+#include "base/wire.h"
 #include "fuzz/weights_script.h"
 #include "models/refusal.h"
 #include "models/tiny_model.h"

@@ -7,9 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "core/errors.h"
-#include "core/hash.h"
-#include "core/wire.h"
+#include "base/errors.h"
+#include "base/hash.h"
+#include "base/wire.h"
 #include "support/reference.h"
 
 namespace collectives::test {

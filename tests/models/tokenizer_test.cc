@@ -4,7 +4,7 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
-#include "core/hash.h"
+#include "base/hash.h"
 #include "models/files/unicode.h"
 #include "models/refusal.h"
 #include "models/tiny_model.h"

@@ -1,7 +1,7 @@
 // The conformance suite on CPU buffers.
 #include <set>
 
-#include "backends/cpu/tuning.h"
+#include "channels/tuning.h"
 #include "multiproc/conformance/model.h"
 
 namespace collectives::test {

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <thread>
 
-#include "backends/cpu/tuning.h"
+#include "channels/tuning.h"
 #include "groups/group.h"
 
 namespace collectives {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/hash.h"
+#include "base/hash.h"
 
 namespace collectives::soak {
 namespace {

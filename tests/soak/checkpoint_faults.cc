@@ -12,8 +12,8 @@
 #include <random>
 #include <thread>
 
-#include "core/hash.h"
-#include "core/text.h"
+#include "base/hash.h"
+#include "base/text.h"
 #include "soak/scenario.h"
 
 namespace collectives::soak {

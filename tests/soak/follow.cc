@@ -8,8 +8,8 @@
 #include <mutex>
 #include <thread>
 
-#include "core/fork.h"
-#include "core/text.h"
+#include "base/fork.h"
+#include "base/text.h"
 #include "soak/plan.h"
 
 namespace collectives::soak {

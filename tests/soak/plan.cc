@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "core/hash.h"
+#include "base/hash.h"
 
 namespace collectives::soak {
 namespace {

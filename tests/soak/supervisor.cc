@@ -11,7 +11,7 @@
 #include <sstream>
 #include <thread>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace collectives::soak {
 namespace {

@@ -7,7 +7,7 @@
 #include <sstream>
 #include <string>
 
-#include "core/fd.h"
+#include "base/fd.h"
 
 namespace collectives::test {
 

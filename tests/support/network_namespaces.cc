@@ -13,8 +13,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "core/config.h"
-#include "core/errors.h"
+#include "base/config.h"
+#include "base/errors.h"
 
 namespace collectives::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/fd.h"
+#include "base/fd.h"
 
 namespace collectives::test {
 

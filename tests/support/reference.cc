@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <type_traits>
 
-#include "core/names.h"
+#include "base/names.h"
 
 namespace collectives::test {
 namespace {

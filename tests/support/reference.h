@@ -33,7 +33,7 @@ int fraction_bits(DataType type);
 /// The reductions that `type` allows.
 std::vector<ReduceOp> ops_for(DataType type);
 
-/// Combines the inputs from first to last, one element at a time, as backends/reduce/reduce.h promises.
+/// Combines the inputs from first to last, one element at a time, as algorithms/reduce/reduce.h promises.
 Bytes reference_reduce(DataType type, ReduceOp op, std::span<const Bytes> inputs, double divisor);
 
 /// Uniform bits: for floats, every exponent and the odd NaN.

@@ -2,9 +2,9 @@
 #include <fstream>
 #include <latch>
 
-#include "core/text.h"
+#include "base/text.h"
+#include "bootstrap/store/client.h"
 #include "groups/child.h"
-#include "rendezvous/store/client.h"
 #include "threads/ranks.h"
 
 namespace collectives::detail {

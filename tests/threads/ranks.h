@@ -4,7 +4,7 @@
 #include <collectives/collectives.h>
 
 #include "soak/call.h"
-#include "unit/rendezvous/support.h"
+#include "unit/bootstrap/support.h"
 
 namespace collectives::detail {
 

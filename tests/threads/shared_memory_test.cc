@@ -5,9 +5,9 @@
 
 #include "backends/cpu/collectives.h"
 #include "backends/cpu/messenger.h"
-#include "backends/cpu/tuning.h"
-#include "backends/shm/shm_pipe.h"
 #include "backends/shm/shm_transport.h"
+#include "channels/shm/shm_pipe.h"
+#include "channels/tuning.h"
 #include "groups/group.h"
 #include "threads/ranks.h"
 

@@ -9,7 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "core/config.h"
+#include "base/config.h"
 #include "launch/launch.h"
 #include "support/scratch.h"
 

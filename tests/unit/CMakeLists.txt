@@ -1,3 +1,3 @@
 add_subdirectory(reduce)
-add_subdirectory(core)
-add_subdirectory(rendezvous)
+add_subdirectory(base)
+add_subdirectory(bootstrap)

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace collectives::detail {
 namespace {
@@ -19,7 +19,7 @@ std::vector<T> gather_all(Transport& transport, std::span<const T> mine, Watch& 
   for (std::size_t start = 0; start < all.size(); start += mine.size()) {
     into.push_back(std::as_writable_bytes(std::span(all).subspan(start, mine.size())));
   }
-  transport.spread(std::as_bytes(mine), into, watch);
+  transport.all_gather(std::as_bytes(mine), into, watch);
   return all;
 }
 

@@ -90,19 +90,19 @@ void Collectives::run_bulk(const Op& op, Watch& watch) {
     case OpKind::gather:
       only_for(op.root, in, inputs_);
       cut(op.out, {}, outputs_);
-      return transport_.deal(inputs_, outputs_, watch);
+      return transport_.all_to_all(inputs_, outputs_, watch);
     case OpKind::scatter:
       cut(op.in, {}, inputs_);
       only_for(op.root, out, outputs_);
-      return transport_.deal(inputs_, outputs_, watch);
+      return transport_.all_to_all(inputs_, outputs_, watch);
     case OpKind::all_to_all:
     case OpKind::all_to_all_v:
       cut(op.in, op.in_counts, inputs_);
       cut(op.out, op.out_counts, outputs_);
-      return transport_.deal(inputs_, outputs_, watch);
+      return transport_.all_to_all(inputs_, outputs_, watch);
     default:  // all_gather, all_gather_v and split_group
       cut(op.out, op.out_counts, outputs_);
-      return transport_.spread(in, outputs_, watch);
+      return transport_.all_gather(in, outputs_, watch);
   }
 }
 

@@ -3,12 +3,12 @@
 #include <numeric>
 
 #include "backends/cpu/messenger.h"
-#include "backends/gloo/gloo_courier.h"
-#include "backends/gloo/network_transport.h"
-#include "backends/gloo/socket_pipe.h"
-#include "backends/hierarchical/two_level_transport.h"
-#include "backends/shm/shm_pipe.h"
+#include "backends/network/network_transport.h"
+#include "backends/network/two_level_transport.h"
 #include "backends/shm/shm_transport.h"
+#include "channels/gloo/gloo_courier.h"
+#include "channels/gloo/socket_pipe.h"
+#include "channels/shm/shm_pipe.h"
 
 namespace collectives::detail {
 

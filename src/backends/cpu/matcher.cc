@@ -1,8 +1,8 @@
 #include "backends/cpu/matcher.h"
 
 #include "backends/cpu/agreement.h"
-#include "backends/cpu/tuning.h"
-#include "core/wait.h"
+#include "base/wait.h"
+#include "channels/tuning.h"
 
 namespace collectives::detail {
 namespace {

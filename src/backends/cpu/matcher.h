@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "backends/cpu/keyed_queue.h"
-#include "backends/cpu/pipe.h"
-#include "core/completion.h"
-#include "core/op.h"
-#include "rendezvous/control/team.h"
+#include "call/completion.h"
+#include "call/op.h"
+#include "channels/pipe.h"
+#include "control/team.h"
 
 namespace collectives::detail {
 

@@ -4,9 +4,9 @@
 
 #include <map>
 
-#include "core/activity.h"
-#include "core/errors.h"
-#include "core/thread.h"
+#include "base/errors.h"
+#include "base/thread.h"
+#include "call/activity.h"
 
 namespace collectives::detail {
 namespace {
@@ -251,8 +251,9 @@ void Messenger::run_background() {
       idle_since = {};
       // Traffic with other peers must not hide a death from the transfers that are left waiting.
       if (team_.plane()->anyone_gone() && Clock::now() >= next_check) {
-        const auto death =
-            next_check == TimePoint{} ? std::nullopt : team_.doom({.kind = OpKind::exchange}, {}, {});
+        const auto death = next_check == TimePoint{}
+                               ? std::nullopt
+                               : team_.find_fatal_departure({.kind = OpKind::exchange}, {}, {});
         if (death) team_.fail(*death);
         next_check = deadline_after(ControlPlane::patience);
       }
@@ -282,7 +283,8 @@ void Messenger::sleep_in_background(TimePoint idle_since) {
     }
   }
   // A transfer that nobody waits for has no deadline, but it must still end when its peer is lost.
-  if (const auto failure = team_.doom(call, awaited_in_background_, idle_since)) return team_.fail(*failure);
+  if (const auto failure = team_.find_fatal_departure(call, awaited_in_background_, idle_since))
+    return team_.fail(*failure);
   if (!wake_event_) return doorbell_.sleep(ticket, ControlPlane::tick_period);
   ::poll(interests_.data(), interests_.size(), static_cast<int>(ControlPlane::tick_period.count()));
   eventfd_t count = 0;

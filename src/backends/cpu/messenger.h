@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "backends/cpu/matcher.h"
-#include "core/wait.h"
-#include "rendezvous/control/watch.h"
+#include "base/wait.h"
+#include "control/watch.h"
 
 namespace collectives::detail {
 

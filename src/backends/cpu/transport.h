@@ -3,24 +3,13 @@
 #include <span>
 #include <vector>
 
-#include "backends/reduce/reduce.h"
-#include "core/memory.h"
-#include "core/op.h"
-#include "rendezvous/control/watch.h"
+#include "algorithms/reduce/reduce.h"
+#include "base/memory.h"
+#include "call/op.h"
+#include "control/roster.h"
+#include "control/watch.h"
 
 namespace collectives::detail {
-
-/// Some of a team's ranks, numbered from 0.
-struct Roster {
-  Roster(std::vector<int> members, int own_team_rank)
-      : team_ranks(std::move(members)),
-        rank(static_cast<int>(std::ranges::find(team_ranks, own_team_rank) - team_ranks.begin())),
-        size(static_cast<int>(team_ranks.size())) {}
-
-  std::vector<int> team_ranks;
-  int rank;
-  int size;
-};
 
 /// Carries collectives on CPU memory among a roster's ranks. A collective is begin() and then, unless
 /// that finished it, one of the bulk patterns, which trust that the ranks agree on all sizes.
@@ -47,9 +36,9 @@ class Transport {
   /// Copies the root's `in` to the `out` of the others. The unused one is empty.
   virtual void broadcast(Bytes in, MutableBytes out, int root, Watch& watch) = 0;
   /// Copies rank r's `mine` to every rank's into[r]. A rank may leave its own entry empty.
-  virtual void spread(Bytes mine, std::span<const MutableBytes> into, Watch& watch) = 0;
+  virtual void all_gather(Bytes mine, std::span<const MutableBytes> into, Watch& watch) = 0;
   /// Copies rank r's to[s] to rank s's from[r].
-  virtual void deal(std::span<const Bytes> to, std::span<const MutableBytes> from, Watch& watch) = 0;
+  virtual void all_to_all(std::span<const Bytes> to, std::span<const MutableBytes> from, Watch& watch) = 0;
 
  private:
   Roster roster_;

@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "backends/cpu/agreement.h"
-#include "core/hash.h"
-#include "core/wire.h"
+#include "base/hash.h"
+#include "base/wire.h"
 
 namespace collectives::detail {
 namespace {

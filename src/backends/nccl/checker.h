@@ -8,7 +8,7 @@
 #include <deque>
 #include <vector>
 
-#include "rendezvous/control/watch.h"
+#include "control/watch.h"
 
 namespace collectives::detail {
 

@@ -2,8 +2,8 @@
 
 #include "backends/nccl/library.h"
 #include "backends/staging/stream_wait.h"
-#include "core/hash.h"
-#include "core/wire.h"
+#include "base/hash.h"
+#include "base/wire.h"
 
 namespace collectives::detail {
 namespace {
@@ -80,7 +80,7 @@ struct NcclCommunicator::Handle {
 
 void poll_members(Watch& watch) {
   Team& team = watch.team();
-  if (const auto death = team.doom({.kind = OpKind::exchange}, {}, {})) watch.fail(*death);
+  if (const auto death = team.find_fatal_departure({.kind = OpKind::exchange}, {}, {})) watch.fail(*death);
   std::vector<int> present;
   for (int rank = 0; rank < team.size(); ++rank) {
     if (rank != team.rank() && !team.has_departed(rank)) present.push_back(rank);

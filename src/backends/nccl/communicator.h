@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "control/watch.h"
 #include "cuda/device_task.h"
-#include "rendezvous/control/watch.h"
 
 namespace collectives::detail {
 

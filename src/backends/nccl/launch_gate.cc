@@ -3,7 +3,7 @@
 #include <map>
 
 #include "backends/staging/stream_wait.h"
-#include "core/hash.h"
+#include "base/hash.h"
 
 namespace collectives::detail {
 namespace {

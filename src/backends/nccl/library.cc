@@ -61,7 +61,7 @@ class GroupCall {
 };
 
 /// gather, scatter and the all-to-alls, as sends and receives.
-ncclResult_t deal(const NcclApi& api, ncclComm_t comm, int size, const Op& op, cudaStream_t stream) {
+ncclResult_t all_to_all(const NcclApi& api, ncclComm_t comm, int size, const Op& op, cudaStream_t stream) {
   const int in_blocks = input_has_blocks(op.kind) ? size : 1;
   const int out_blocks = output_has_blocks(op.kind) ? size : 1;
   // In place, the root's own block is already where it belongs.
@@ -138,7 +138,7 @@ ncclResult_t issue_collective(const NcclApi& api, ncclComm_t comm, int rank, int
       return group.end();
     }
     default:
-      return deal(api, comm, size, op, on);
+      return all_to_all(api, comm, size, op, on);
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <nccl.h>
 
-#include "core/op.h"
+#include "call/op.h"
 #include "cuda/loader.h"
 
 namespace collectives::detail {

@@ -5,8 +5,8 @@
 #include "backends/nccl/watchdog.h"
 #include "backends/staging/blocks.h"
 #include "backends/staging/stream_wait.h"
-#include "core/errors.h"
-#include "core/names.h"
+#include "base/errors.h"
+#include "base/names.h"
 
 namespace collectives::detail {
 namespace {
@@ -125,10 +125,10 @@ class NcclBackend final : public Backend {
     if (std::ranges::all_of(transfers, is_on_cpu, &Transfer::buffer)) stream = lane_.get();
     if (cuda_.is_capturing(stream))
       throw_invalid("the stream is being captured, but a buffer is in CPU memory");
-    const Lodging lodging = lodge(transfers);
-    launch(flight, lodging.transfers, stream, watch);
+    const DeviceCopies staged = copy_transfers_to_device(transfers);
+    launch(flight, staged.transfers, stream, watch);
     await_all(watch.timeout());
-    bring_back(transfers, lodging);
+    bring_back(transfers, staged);
   }
 
   std::shared_ptr<Completion> post(const Transfer& transfer, Stream stream, Watch& watch) override {
@@ -139,10 +139,10 @@ class NcclBackend final : public Backend {
     auto posted =
         std::make_shared<Posted>(*watchdog_, flight.number, flight.timeout, cuda_, device_.index(), on_cpu);
     if (on_cpu) {
-      const Lodging lodging = lodge({&transfer, 1});
-      flight.on_landing = [this, transfer, lodging] { bring_back({&transfer, 1}, lodging); };
+      const DeviceCopies staged = copy_transfers_to_device({&transfer, 1});
+      flight.on_landing = [this, transfer, staged] { bring_back({&transfer, 1}, staged); };
       flight.completion = posted;
-      launch(flight, lodging.transfers, lane_.get(), watch);
+      launch(flight, staged.transfers, lane_.get(), watch);
     } else if (cuda_.is_capturing(stream)) {
       launch(flight, {&transfer, 1}, stream, watch);
       posted->captured_end = cuda_.make_event(false);
@@ -206,7 +206,7 @@ class NcclBackend final : public Backend {
 
  private:
   /// Transfers whose CPU buffers have copies on the device.
-  struct Lodging {
+  struct DeviceCopies {
     std::vector<Transfer> transfers;
     std::vector<DeviceMemory> copies;
   };
@@ -340,22 +340,22 @@ class NcclBackend final : public Backend {
     download(op.out.data(), out, op.out.size_bytes());
   }
 
-  Lodging lodge(std::span<const Transfer> transfers) {
-    Lodging lodging;
+  DeviceCopies copy_transfers_to_device(std::span<const Transfer> transfers) {
+    DeviceCopies staged;
     for (const Transfer& transfer : transfers) {
       const bool on_cpu = is_on_cpu(transfer.buffer());
-      lodging.copies.push_back(on_cpu ? upload(transfer.buffer(), transfer.is_send()) : nullptr);
-      lodging.transfers.push_back(on_cpu ? relocated(transfer, lodging.copies.back().get(), device_)
-                                         : transfer);
+      staged.copies.push_back(on_cpu ? upload(transfer.buffer(), transfer.is_send()) : nullptr);
+      staged.transfers.push_back(on_cpu ? relocated(transfer, staged.copies.back().get(), device_)
+                                        : transfer);
     }
-    return lodging;
+    return staged;
   }
 
-  void bring_back(std::span<const Transfer> transfers, const Lodging& lodging) {
+  void bring_back(std::span<const Transfer> transfers, const DeviceCopies& staged) {
     const DeviceScope scope(cuda_, device_.index());
     for (std::size_t index = 0; index < transfers.size(); ++index) {
-      if (transfers[index].is_send() || !lodging.copies[index]) continue;
-      download(target_of(transfers[index]), lodging.copies[index], transfers[index].buffer().size_bytes());
+      if (transfers[index].is_send() || !staged.copies[index]) continue;
+      download(target_of(transfers[index]), staged.copies[index], transfers[index].buffer().size_bytes());
     }
   }
 

@@ -1,14 +1,14 @@
 #include "backends/nccl/watchdog.h"
 
 #include "backends/staging/stream_wait.h"
-#include "core/thread.h"
+#include "base/thread.h"
 
 namespace collectives::detail {
 
 /// A Watch on the oldest flight, which begins anew when that starts on the GPU or gives way to the next.
-class Watchdog::Vigil {
+class Watchdog::HeadWatch {
  public:
-  explicit Vigil(Team& team) : team_(team) {}
+  explicit HeadWatch(Team& team) : team_(team) {}
 
   void poll(const Head& head, Milliseconds timeout) {
     if (!watch_ || head.number != number_ || head.started != started_) {
@@ -285,7 +285,7 @@ void Watchdog::await_launch(const std::function<bool()>& done, Milliseconds time
 
 bool Watchdog::wait(const std::function<bool()>& done, Milliseconds timeout, TimePoint until,
                     bool in_launch) {
-  Vigil vigil(team_);
+  HeadWatch head_watch(team_);
   for (Pacer pacer(team_);;) {
     const bool had_failed = team_.failed();
     step(in_launch);
@@ -298,10 +298,10 @@ bool Watchdog::wait(const std::function<bool()>& done, Milliseconds timeout, Tim
       const std::optional<Head> oldest = head();
       if (oldest &&
           (!oldest->started || timeout < oldest->timeout || std::this_thread::get_id() == thread_.get_id())) {
-        vigil.poll(*oldest, timeout);
-        vigil.check_stream(timeout);
+        head_watch.poll(*oldest, timeout);
+        head_watch.check_stream(timeout);
       } else {
-        vigil.rest();
+        head_watch.rest();
       }
     } catch (const std::exception& error) {
       fail(error);
@@ -309,17 +309,17 @@ bool Watchdog::wait(const std::function<bool()>& done, Milliseconds timeout, Tim
   }
 }
 
-void Watchdog::guard(Vigil& vigil) {
+void Watchdog::guard(HeadWatch& head_watch) {
   std::unique_lock lock(step_mutex_);
   const std::optional<TimePoint> broken_since = broken_since_;
   lock.unlock();
   if (const std::optional<Head> oldest = head()) {
-    vigil.poll(*oldest, oldest->timeout);
+    head_watch.poll(*oldest, oldest->timeout);
   } else {
-    vigil.rest();
+    head_watch.rest();
   }
   if (!captured_ && !broken_since) return;
-  if (const auto death = team_.doom({.kind = OpKind::exchange}, {}, {})) team_.fail(*death);
+  if (const auto death = team_.find_fatal_departure({.kind = OpKind::exchange}, {}, {})) team_.fail(*death);
   // An error is often the effect of a death, which is given a moment to show.
   if (broken_since && Clock::now() >= *broken_since + ControlPlane::patience) {
     team_.fail(communicator_.failure(team_, ErrorCode::system));
@@ -337,7 +337,7 @@ void Watchdog::run() {
   const Milliseconds period =
       std::clamp(Milliseconds(team_.size() / 8), Milliseconds(1), ControlPlane::tick_period);
   constexpr Milliseconds idle_before_dozing(200);
-  Vigil vigil(team_);
+  HeadWatch head_watch(team_);
   try {
     cuda_.set_device(device_);
   } catch (const std::exception& error) {
@@ -350,7 +350,7 @@ void Watchdog::run() {
     // A flight that is submitted after this finds the failure by itself.
     if (had_failed) return;
     try {
-      guard(vigil);
+      guard(head_watch);
     } catch (const std::exception& error) {
       fail(error);
     }

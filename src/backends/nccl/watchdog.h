@@ -8,8 +8,8 @@
 
 #include "backends/nccl/checker.h"
 #include "backends/nccl/communicator.h"
-#include "core/completion.h"
-#include "core/exit_hook.h"
+#include "base/exit_hook.h"
+#include "call/completion.h"
 
 namespace collectives::detail {
 
@@ -70,7 +70,7 @@ class Watchdog {
   bool step(bool in_launch = false);
 
  private:
-  class Vigil;
+  class HeadWatch;
 
   /// The oldest flight, which is the only one whose deadline can be running.
   struct Head {
@@ -83,7 +83,7 @@ class Watchdog {
 
   bool wait(const std::function<bool()>& done, Milliseconds timeout, TimePoint until, bool in_launch);
   void run();
-  void guard(Vigil& vigil);
+  void guard(HeadWatch& head_watch);
   std::optional<Head> head();
   bool streams_have_drained();
   // These need step_mutex_.

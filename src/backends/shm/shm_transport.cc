@@ -1,6 +1,6 @@
 #include "backends/shm/shm_transport.h"
 
-#include "backends/shm/shared_copy.h"
+#include "channels/shm/shared_copy.h"
 
 namespace collectives::detail {
 
@@ -328,7 +328,7 @@ void ShmTransport::broadcast(Bytes in, MutableBytes out, int root, Watch& watch)
   }
 }
 
-void ShmTransport::spread(Bytes mine, std::span<const MutableBytes> into, Watch& watch) {
+void ShmTransport::all_gather(Bytes mine, std::span<const MutableBytes> into, Watch& watch) {
   past_cache_ = total_size(into) >= past_cache_bytes;
   if (open_views([&](int) { return mine; }, watch)) return copy_from_views(mine, into, watch);
   for (std::size_t offset = 0, end = std::max(mine.size(), longest(into)); offset < end;
@@ -347,7 +347,7 @@ void ShmTransport::spread(Bytes mine, std::span<const MutableBytes> into, Watch&
 }
 
 // A rank knows only its own sizes, so each says in its header how far its blocks reach.
-void ShmTransport::deal(std::span<const Bytes> to, std::span<const MutableBytes> from, Watch& watch) {
+void ShmTransport::all_to_all(std::span<const Bytes> to, std::span<const MutableBytes> from, Watch& watch) {
   past_cache_ = total_size(from) >= past_cache_bytes;
   if (open_views([&](int other) { return to[other]; }, watch))
     return copy_from_views(to[rank()], from, watch);

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "backends/cpu/transport.h"
-#include "backends/shm/segment.h"
+#include "channels/shm/segment.h"
 
 namespace collectives::detail {
 
@@ -22,8 +22,8 @@ class ShmTransport final : public FlatTransport {
   void reduce_scatter(const Reduction& reduction, std::span<const Bytes> blocks, MutableBytes out,
                       Watch& watch) override;
   void broadcast(Bytes in, MutableBytes out, int root, Watch& watch) override;
-  void spread(Bytes mine, std::span<const MutableBytes> into, Watch& watch) override;
-  void deal(std::span<const Bytes> to, std::span<const MutableBytes> from, Watch& watch) override;
+  void all_gather(Bytes mine, std::span<const MutableBytes> into, Watch& watch) override;
+  void all_to_all(std::span<const Bytes> to, std::span<const MutableBytes> from, Watch& watch) override;
 
  private:
   struct Header;

@@ -1,8 +1,8 @@
 // How a collective's buffers divide among the ranks.
 #pragma once
 
-#include "core/memory.h"
-#include "core/op.h"
+#include "base/memory.h"
+#include "call/op.h"
 
 namespace collectives::detail {
 

@@ -7,7 +7,7 @@
 
 #include "backends/staging/blocks.h"
 #include "backends/staging/stream_wait.h"
-#include "core/errors.h"
+#include "base/errors.h"
 #include "cuda/device_task.h"
 
 namespace collectives::detail {

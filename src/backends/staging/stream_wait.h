@@ -5,9 +5,9 @@
 
 #include <thread>
 
-#include "core/text.h"
-#include "core/wait.h"
-#include "rendezvous/control/watch.h"
+#include "base/text.h"
+#include "base/wait.h"
+#include "control/watch.h"
 
 namespace collectives::detail {
 

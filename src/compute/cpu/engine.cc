@@ -6,10 +6,10 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/errors.h"
 #include "compute/cpu/kernels.h"
 #include "compute/cpu/pages.h"
 #include "compute/cpu/thread_pool.h"
-#include "core/errors.h"
 
 namespace collectives::detail {
 namespace {

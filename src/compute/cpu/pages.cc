@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives::detail {
 namespace {

@@ -13,7 +13,7 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/reduce/formats-inl.h"
+#include "algorithms/reduce/formats-inl.h"
 #include "compute/cpu/kernels.h"
 #include "compute/cpu/rows-inl.h"
 

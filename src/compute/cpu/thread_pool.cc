@@ -4,9 +4,9 @@
 #include <optional>
 #include <utility>
 
-#include "backends/reduce/float_mode.h"
-#include "core/limits.h"
-#include "core/thread.h"
+#include "algorithms/reduce/float_mode.h"
+#include "base/limits.h"
+#include "base/thread.h"
 
 namespace collectives::detail {
 

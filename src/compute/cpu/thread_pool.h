@@ -8,8 +8,8 @@
 #include <thread>
 #include <vector>
 
-#include "core/fork.h"
-#include "core/wait.h"
+#include "base/fork.h"
+#include "base/wait.h"
 
 namespace collectives::detail {
 

@@ -1,6 +1,6 @@
 // Takes the place of this folder in a build without CUDA's headers or its compiler.
+#include "base/errors.h"
 #include "compute/engine.h"
-#include "core/errors.h"
 
 namespace collectives::detail {
 

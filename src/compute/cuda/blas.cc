@@ -2,7 +2,7 @@
 
 #include <cublas_v2.h>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives::detail {
 namespace {

@@ -1,8 +1,8 @@
 #include <vector>
 
+#include "base/errors.h"
 #include "compute/cuda/operations.h"
 #include "compute/cuda/uploader.h"
-#include "core/errors.h"
 
 namespace collectives::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 extern "C" const unsigned char collectives_compute_kernels[];
 

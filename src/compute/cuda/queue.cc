@@ -1,6 +1,6 @@
 #include "compute/cuda/queue.h"
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives::detail {
 

@@ -2,8 +2,8 @@
 
 #include <array>
 
+#include "base/memory.h"
 #include "compute/cuda/queue.h"
-#include "core/memory.h"
 
 namespace collectives::detail {
 

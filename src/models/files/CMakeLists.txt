@@ -11,5 +11,5 @@ collectives_add_layer(collectives_model_files
 set_target_properties(collectives_model_files PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(collectives_model_files SYSTEM PRIVATE ${COLLECTIVES_DOWNLOAD_INCLUDE_DIRS})
 target_link_libraries(collectives_model_files
-  PUBLIC collectives_core
+  PUBLIC collectives_base
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::COLLECTIVES_UNICODE ${CMAKE_DL_LIBS})

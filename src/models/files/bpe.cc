@@ -4,7 +4,7 @@
 #include <functional>
 #include <queue>
 
-#include "core/hash.h"
+#include "base/hash.h"
 #include "models/files/unicode.h"
 
 namespace collectives::detail {

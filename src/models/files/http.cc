@@ -6,8 +6,8 @@
 #include <exception>
 #include <new>
 
-#include "core/text.h"
-#include "core/thread.h"
+#include "base/text.h"
+#include "base/thread.h"
 #include "models/files/system_library.h"
 #include "models/files/unicode.h"
 

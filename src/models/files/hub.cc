@@ -7,8 +7,8 @@
 #include <set>
 #include <thread>
 
-#include "core/errors.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 #include "models/files/checksum.h"
 #include "models/files/hub_cache.h"
 #include "models/files/model_config.h"

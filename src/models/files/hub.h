@@ -7,8 +7,8 @@
 #include <string>
 #include <string_view>
 
-#include "core/clock.h"
-#include "core/log.h"
+#include "base/clock.h"
+#include "base/log.h"
 
 namespace collectives::detail {
 

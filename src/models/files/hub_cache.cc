@@ -6,8 +6,8 @@
 
 #include <cstdio>
 
-#include "core/errors.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 #include "models/files/input_file.h"
 #include "models/files/unicode.h"
 

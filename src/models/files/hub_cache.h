@@ -11,7 +11,7 @@
 #include <optional>
 #include <string>
 
-#include "core/fd.h"
+#include "base/fd.h"
 #include "models/files/hub_client.h"
 
 namespace collectives::detail {

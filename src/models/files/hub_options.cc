@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <array>
 
-#include "core/config.h"
-#include "core/errors.h"
-#include "core/text.h"
+#include "base/config.h"
+#include "base/errors.h"
+#include "base/text.h"
 #include "models/files/http.h"
 #include "models/files/hub.h"
 #include "models/files/input_file.h"

@@ -6,7 +6,7 @@
 
 #include <system_error>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives::detail {
 

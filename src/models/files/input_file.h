@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <string>
 
-#include "core/fd.h"
-#include "core/memory.h"
+#include "base/fd.h"
+#include "base/memory.h"
 
 namespace collectives::detail {
 

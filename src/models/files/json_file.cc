@@ -7,8 +7,8 @@
 #include <set>
 #include <streambuf>
 
-#include "core/errors.h"
-#include "core/json.h"
+#include "base/errors.h"
+#include "base/json.h"
 
 namespace collectives::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include <array>
 #include <new>
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "models/files/unicode.h"
 
 namespace collectives::detail {

@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
-#include "core/thread.h"
+#include "base/thread.h"
 #include "models/files/hub.h"
 
 namespace collectives::detail {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "models/files/json_file.h"
 
 namespace collectives::detail {

@@ -4,7 +4,7 @@
 
 #include <dlfcn.h>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives::detail {
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "models/files/added_tokens.h"
 #include "models/files/bpe.h"
 #include "models/files/tokenizer_config.h"

@@ -4,7 +4,7 @@
 #include <array>
 #include <map>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace collectives::detail {
 namespace {

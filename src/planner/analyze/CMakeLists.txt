@@ -9,7 +9,7 @@ add_library(collectives_analyze OBJECT
 collectives_configure(collectives_analyze)
 set_target_properties(collectives_analyze PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(collectives_analyze PRIVATE
-  collectives_core nlohmann_json::nlohmann_json simdjson::simdjson ZLIB::ZLIB)
+  collectives_base nlohmann_json::nlohmann_json simdjson::simdjson ZLIB::ZLIB)
 
 target_sources(collectives_pipeline PRIVATE $<TARGET_OBJECTS:collectives_analyze>)
 target_link_libraries(collectives_pipeline PRIVATE simdjson::simdjson ZLIB::ZLIB)

@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "core/errors.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 #include "planner/analyze/files.h"
 #include "planner/analyze/join.h"
 #include "planner/analyze/measure.h"

@@ -1,6 +1,6 @@
 #include "planner/analyze/event.h"
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace collectives::detail {
 namespace {

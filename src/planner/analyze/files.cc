@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <set>
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "planner/analyze/labels.h"
 
 namespace collectives::detail {

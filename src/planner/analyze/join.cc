@@ -10,8 +10,8 @@
 #include <set>
 #include <tuple>
 
-#include "core/errors.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 #include "planner/analyze/repeats.h"
 
 namespace collectives::detail {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <initializer_list>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace collectives::detail {
 namespace {

@@ -7,8 +7,8 @@
 #include <tuple>
 #include <utility>
 
-#include "core/errors.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 #include "planner/analyze/other_work.h"
 
 namespace collectives::detail {

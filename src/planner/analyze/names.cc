@@ -5,9 +5,9 @@
 #include <numeric>
 #include <tuple>
 
-#include "core/errors.h"
-#include "core/json.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/json.h"
+#include "base/text.h"
 
 namespace collectives::detail {
 namespace {

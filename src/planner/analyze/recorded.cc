@@ -4,8 +4,8 @@
 #include <limits>
 #include <utility>
 
-#include "core/errors.h"
-#include "core/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace collectives::detail {
 namespace {

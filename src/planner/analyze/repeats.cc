@@ -6,7 +6,7 @@
 #include <map>
 #include <utility>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace collectives::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace collectives::detail {
 namespace {

@@ -7,7 +7,7 @@
 #include <system_error>
 #include <utility>
 
-#include "core/errors.h"
+#include "base/errors.h"
 #include "planner/analyze/event_parser.h"
 
 namespace collectives::detail {

@@ -8,7 +8,7 @@
 #include <bitset>
 #include <utility>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "planner/analyze/event_parser.h"
 
 namespace collectives::detail {

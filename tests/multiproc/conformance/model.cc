@@ -9,7 +9,7 @@
 #include <optional>
 #include <set>
 
-#include "core/names.h"
+#include "base/names.h"
 
 namespace collectives::test {
 namespace {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <string_view>
 
-#include "backends/cpu/tuning.h"
-#include "backends/reduce/targets.h"
+#include "algorithms/reduce/targets.h"
+#include "channels/tuning.h"
 #include "multiproc/conformance/model.h"
 
 namespace collectives::test {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <thread>
 
-#include "backends/cpu/tuning.h"
+#include "channels/tuning.h"
 #include "multiproc/conformance/model.h"
 
 namespace collectives::test {

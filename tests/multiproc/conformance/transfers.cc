@@ -5,7 +5,7 @@
 #include <future>
 #include <limits>
 
-#include "backends/cpu/tuning.h"
+#include "channels/tuning.h"
 #include "multiproc/conformance/model.h"
 
 namespace collectives::test {

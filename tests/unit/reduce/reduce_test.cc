@@ -1,4 +1,4 @@
-#include "backends/reduce/reduce.h"
+#include "algorithms/reduce/reduce.h"
 
 #include <fmt/core.h>
 #include <gtest/gtest.h>
@@ -14,7 +14,7 @@
 #include <memory>
 #include <numeric>
 
-#include "backends/reduce/targets.h"
+#include "algorithms/reduce/targets.h"
 #include "support/reference.h"
 
 #if defined(__x86_64__)

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "algorithms/reduce/reduce.h"
+#include "base/names.h"
+
+namespace collectives::detail {
+
+using Inputs = std::span<const std::byte* const>;
+using Kernel = void (*)(double divisor, Inputs inputs, std::size_t count, std::byte* out);
+using KernelsByOp = std::array<Kernel, reduce_op_names.size()>;
+
+/// One SIMD target's kernels, in the order of DataType's and ReduceOp's values.
+struct KernelTable {
+  std::int64_t target;
+  std::array<KernelsByOp, data_type_names.size()> by_type;
+
+  Kernel find(const Reduction& reduction) const noexcept {
+    return by_type[static_cast<std::size_t>(reduction.type)][static_cast<std::size_t>(reduction.op)];
+  }
+};
+
+}  // namespace collectives::detail

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/clock.h"
+
+namespace collectives::detail {
+
+struct StoreAddress {
+  /// A name or a numeric address.
+  std::string host{};
+  std::uint16_t port = 0;
+  /// If set, the abstract Unix socket to use instead of the host and port.
+  std::string local_socket{};
+  /// See StoreServerOptions::ticket.
+  std::string ticket{};
+};
+
+/// "host:port", "[ipv6]:port" or "@socket".
+std::string to_string(const StoreAddress& address);
+
+struct Meeting {
+  /// Random, the same for all who met, and new for every meeting.
+  std::string secret;
+  /// By rank.
+  std::vector<std::string> payloads;
+};
+
+/// Talks to a StoreServer. Threads may call at once, and do not wait for each other.
+///
+/// Failures throw Error: `timeout` when the store is still silent 2 s after the deadline, `unavailable`
+/// when it has gone away (after either, every later call is `unavailable`), and `invalid_argument` for a
+/// wrong token or a request past the store's limits.
+class StoreClient {
+ public:
+  /// Retries until the server is up, and throws `timeout` at the deadline.
+  StoreClient(const StoreAddress& address, std::string_view token, TimePoint deadline);
+  StoreClient(const StoreClient&) = delete;
+  StoreClient& operator=(const StoreClient&) = delete;
+  ~StoreClient();
+
+  /// One attempt. Throws `unavailable` when no store answers there by the deadline, or it is used up.
+  static std::unique_ptr<StoreClient> connect_once(const StoreAddress& address, std::string_view token,
+                                                   TimePoint deadline);
+
+  void set(std::string_view key, std::string_view value, TimePoint deadline);
+  /// Waits for the key, and returns nullopt at the deadline. A deadline in the past only looks.
+  std::optional<std::string> get(std::string_view key, TimePoint deadline);
+  /// Returns the value that the key has afterwards.
+  std::string set_if_absent(std::string_view key, std::string_view value, TimePoint deadline);
+  /// Whether the key existed.
+  bool erase(std::string_view key, TimePoint deadline);
+
+  /// An all-gather among `size` clients that name the same key. The store forgets a meeting once it has
+  /// ended, so the key can be used again. A client that disconnects leaves the meeting.
+  ///
+  /// Everyone who came gets the same Error, with culprits: `contract_violation` when two claim one rank
+  /// or sizes or library versions differ, and `timeout` when the first deadline passes.
+  Meeting meet(std::string_view key, int rank, int size, std::string_view payload, TimePoint deadline);
+
+  /// The numeric addresses of the two ends of the connection. Empty on a Unix socket.
+  const std::string& own_address() const noexcept;
+  const std::string& server_address() const noexcept;
+
+ private:
+  class Impl;
+  explicit StoreClient(std::unique_ptr<Impl> impl) noexcept;
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace collectives::detail

@@ -1,0 +1,20 @@
+// The checks that one rank can make alone. Each throws invalid_argument naming the value and what is
+// allowed.
+#pragma once
+
+#include "base/clock.h"
+#include "call/op.h"
+
+namespace collectives::detail {
+
+/// Empties the buffers that this rank has no use for, and returns the signature, not yet numbered.
+Signature validate(Op& op, int rank, int size);
+
+void validate(const Transfer& transfer, int size);
+/// Also refuses a receive that overlaps another transfer.
+void validate_together(std::span<const Transfer> transfers, int size);
+
+void validate_rank(std::string_view what, int rank, int size);
+void validate_timeout(Milliseconds timeout);
+
+}  // namespace collectives::detail

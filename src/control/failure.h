@@ -1,0 +1,51 @@
+#pragma once
+
+#include <collectives/error.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "bootstrap/join.h"
+
+namespace collectives::detail {
+
+/// Why a group failed. It is the same on every member; each adds its own call when it throws.
+struct Failure {
+  ErrorCode code = ErrorCode::system;
+  std::vector<int> culprits{};
+  std::string cause{};
+
+  /// Whether it is that ranks died or did not come, rather than that they did something.
+  bool is_absence() const noexcept { return code == ErrorCode::peer_lost || code == ErrorCode::timeout; }
+  friend bool operator==(const Failure&, const Failure&) = default;
+};
+
+/// "world rank 6 (pid 9113 on node-b)".
+std::string describe_process(std::span<const Member> members, int world_rank);
+
+/// Ranks of a group that should all have said the same, sorted by what they said.
+class Opinions {
+ public:
+  Opinions(std::span<const Member> members, std::span<const int> world_ranks) noexcept
+      : members_(members), world_ranks_(world_ranks) {}
+
+  /// `rank` is a rank of the group.
+  void add(int rank, const std::string& opinion);
+  bool unanimous() const noexcept { return camps_.size() <= 1; }
+  /// A contract violation with a line for each opinion. It blames all outside the largest camp, and
+  /// nobody if there is a tie.
+  Failure violation(std::string_view headline, std::string_view advice) const;
+
+ private:
+  struct Camp {
+    std::string opinion;
+    std::vector<int> ranks;
+  };
+
+  std::span<const Member> members_;
+  std::span<const int> world_ranks_;
+  std::vector<Camp> camps_;
+};
+
+}  // namespace collectives::detail

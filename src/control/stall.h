@@ -1,0 +1,43 @@
+// Finds the ranks at fault when a wait passes its deadline.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "control/failure.h"
+#include "control/status.h"
+
+namespace collectives::detail {
+
+/// What a survey learnt of one rank.
+struct Sighting {
+  enum class State { answered, silent, gone };
+
+  State state = State::silent;
+  /// A silent rank's comes from its host's page or from its last heartbeat.
+  RankStatus status{};
+  /// See ControlPlane::last_error_of().
+  std::optional<Failure> last_error{};
+};
+
+struct Stall {
+  int world_rank = 0;
+  std::uint64_t team = 0;
+  std::span<const int> team_ranks{};
+  Signature call{};
+  Wait wait = Wait::in_collective;
+  Milliseconds timeout{};
+  /// The world ranks that the backend was waiting for. In a collective they may just be relays.
+  std::vector<int> awaited{};
+};
+
+/// Whether every rank of a collective has made the call, and is running or has finished it.
+bool all_have_come(const Stall& stall, std::span<const Sighting> sightings);
+
+/// Follows who waits for whom, across groups, to the ranks that wait for nobody or to a cycle.
+/// `sightings` and `members` are indexed by world rank.
+Failure explain_stall(const Stall& stall, std::span<const Sighting> sightings,
+                      std::span<const Member> members);
+
+}  // namespace collectives::detail

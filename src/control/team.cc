@@ -1,0 +1,272 @@
+#include "control/team.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/text.h"
+#include "control/watch.h"
+
+namespace collectives::detail {
+
+Team::Team(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::string label,
+           std::vector<int> world_ranks)
+    : plane_(std::move(plane)),
+      id_(id),
+      label_(std::move(label)),
+      world_ranks_(std::move(world_ranks)),
+      rank_(rank_of(plane_->rank())),
+      crowded_(plane_->world().crowded) {
+  plane_->attach(*this);
+}
+
+Team::~Team() {
+  plane_->detach(*this);
+  for (const int other : world_ranks_) plane_->send(other, {MessageKind::left, id_, slot_.completed()});
+  slot_.release();
+}
+
+int Team::rank_of(int world_rank) const noexcept {
+  const auto found = std::ranges::find(world_ranks_, world_rank);
+  return found == world_ranks_.end() ? -1 : static_cast<int>(found - world_ranks_.begin());
+}
+
+void Team::fail(const Failure& failure) noexcept {
+  {
+    const std::lock_guard lock(mutex_);
+    if (failure_) return;
+    failure_ = failure;
+    // Every member passes the news on before it can act on it. So whoever sees this rank exit has
+    // already heard why, and does not blame it.
+    plane_->announce(id_, failure);
+    failed_.store(true, std::memory_order_release);
+  }
+  alert();
+}
+
+std::optional<Failure> Team::failure() {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+Failure Team::own_failure(ErrorCode code, std::string_view what) const {
+  return {code,
+          {plane_->rank()},
+          fmt::format("{} {}", describe_process(plane_->world().members, plane_->rank()), what)};
+}
+
+Error Team::error(const Signature& call) {
+  std::unique_lock lock(mutex_);
+  Failure last_error = failure_.value_or(Failure());
+  if (!error_) {
+    error_ = word(last_error, call);
+    plane_->logger().write(LogLevel::info, error_->what());
+  }
+  Error error = *error_;
+  lock.unlock();
+  last_error.cause =
+      fmt::format("world rank {} gave up after an error in {}: {}", plane_->rank(), label_, last_error.cause);
+  plane_->set_last_error(last_error);
+  return error;
+}
+
+bool Team::has_worded(std::string_view message) {
+  const std::lock_guard lock(mutex_);
+  return error_ && error_->what() == message;
+}
+
+Error Team::word(const Failure& failure, const Signature& call) const {
+  std::string kind(to_string(failure.code));
+  std::ranges::replace(kind, '_', ' ');
+  if (failure.code == ErrorCode::system) kind += " error";
+  return {failure.code,
+          fmt::format("{} in {} (world {}), {}: {}", kind, label_, format_ranks(world_ranks_),
+                      describe_numbered(call), failure.cause),
+          failure.culprits};
+}
+
+std::optional<Team::Departure> Team::departure_of(int rank) {
+  // Asked first, because a rank's notice of leaving comes before the end of its link.
+  const auto gone = plane_->anyone_gone() ? plane_->gone_since(world_ranks_[rank]) : std::nullopt;
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = left_.find(rank); found != left_.end()) return found->second;
+  }
+  if (!gone) return std::nullopt;
+  Departure death{.when = *gone, .orderly = false, .completed = std::nullopt};
+  const RankStatus status = plane_->read_page(world_ranks_[rank]);
+  if (const GroupStatus* group = find_group(status, id_)) death.completed = group->completed;
+  return death;
+}
+
+void Team::note_broken_link(int rank) {
+  const std::lock_guard lock(mutex_);
+  broken_links_.insert(rank);
+}
+
+bool Team::has_broken_link(int rank) {
+  const std::lock_guard lock(mutex_);
+  return broken_links_.contains(rank);
+}
+
+std::optional<Failure> Team::find_fatal_departure(const Signature& call, std::span<const int> awaited,
+                                                  TimePoint idle_since, bool on_stream) {
+  std::vector<std::pair<int, Departure>> departed;
+  bool is_fatal = false;
+  bool in_doubt = false;
+  for (int other = 0; other < size(); ++other) {
+    const auto departure = departure_of(other);
+    if (!departure) continue;
+    const bool has_count = is_collective(call.kind) && departure->completed;
+    // A rank that finished the call has sent all that the others need.
+    if (has_count && *departure->completed >= call.sequence) continue;
+    if (has_count && (departure->orderly || !on_stream)) {
+      is_fatal = true;
+    } else {
+      const bool hurts_all = !departure->orderly && (is_collective(call.kind) || is_transfer(call.kind));
+      const bool is_awaited = std::ranges::count(awaited, other) != 0;
+      if (!hurts_all && !is_awaited) continue;
+      is_fatal = is_fatal ||
+                 (has_broken_link(other) && (departure->orderly || plane_->has_hung_up(world_ranks_[other])));
+      // Otherwise what it sent before it went may still be on its way, after a lost packet even.
+      const Milliseconds grace(plane_->is_local(world_ranks_[other]) && !on_stream ? 100 : 400);
+      if (Clock::now() >= std::max(departure->when, idle_since) + grace) {
+        (is_collective(call.kind) && !awaited.empty() && !is_awaited ? in_doubt : is_fatal) = true;
+      }
+    }
+    departed.emplace_back(other, *departure);
+  }
+  // A rank of another host may have finished the call before it exited, but only if all have made it. If
+  // they have and it did not, a rank that waits for it directly says so.
+  if (in_doubt && !is_fatal) {
+    is_fatal = !all_have_come({.team = id_, .team_ranks = world_ranks_, .call = call}, plane_->survey());
+  }
+  return is_fatal ? std::optional(blame(departed)) : std::nullopt;
+}
+
+Failure Team::blame(std::span<const std::pair<int, Departure>> departed) {
+  // A rank that went because its last call failed, in whichever group, is a bystander.
+  for (const auto& [other, departure] : departed) {
+    auto earlier = plane_->last_error_of(world_ranks_[other]);
+    if (!earlier) continue;
+    if (!earlier->is_absence()) earlier->code = ErrorCode::peer_lost;
+    if (earlier->culprits.empty()) earlier->culprits = {world_ranks_[other]};
+    return std::move(*earlier);
+  }
+  const bool any_died = std::ranges::any_of(departed, [](const auto& one) { return !one.second.orderly; });
+  Failure failure{.code = ErrorCode::peer_lost};
+  for (const auto& [other, departure] : departed) {
+    if (any_died && departure.orderly) continue;
+    failure.cause += fmt::format("{}{} {}", failure.culprits.empty() ? "" : "; ",
+                                 describe_process(plane_->world().members, world_ranks_[other]),
+                                 departure.orderly ? "left the group" : "died, exited or was cut off");
+    if (departure.completed) {
+      failure.cause += *departure.completed == 0 ? " before finishing any of its collectives"
+                                                 : fmt::format(" after call #{}", *departure.completed);
+    }
+    failure.culprits.push_back(world_ranks_[other]);
+  }
+  return failure;
+}
+
+void Team::send(int to, std::uint64_t topic, std::string_view body, int fd) {
+  plane_->send(world_ranks_[to], {MessageKind::mail, id_, topic}, body, fd);
+}
+
+Fd Team::dial(int to, std::uint64_t topic, Watch& watch) {
+  try {
+    return plane_->dial(world_ranks_[to], {id_, topic}, deadline_after(watch.timeout()));
+  } catch (const Error& error) {
+    watch.link_broke(to, error.what());
+  }
+}
+
+Message Team::receive(int from, std::uint64_t topic, Watch& watch) {
+  for (Milliseconds nap(0);; nap = watch.poll(from)) {
+    const bool no_more_mail = plane_->has_hung_up(world_ranks_[from]);
+    if (auto mail = try_receive({&from, 1}, topic, deadline_after(nap))) {
+      watch.progressed();
+      return std::move(mail->second);
+    }
+    if (no_more_mail) note_broken_link(from);
+  }
+}
+
+std::optional<std::pair<int, Message>> Team::try_receive(std::span<const int> senders, std::uint64_t topic,
+                                                         TimePoint until) {
+  std::unique_lock lock(mutex_);
+  auto found = mail_.end();
+  const auto has_come = [&] {
+    found = std::ranges::find_if(mail_, [&](const auto& mail) {
+      return mail.second.envelope.topic == topic && std::ranges::count(senders, mail.first) != 0;
+    });
+    return found != mail_.end();
+  };
+  if (!changed_.wait_until(lock, until, has_come)) return std::nullopt;
+  auto mail = std::move(*found);
+  mail_.erase(found);
+  return mail;
+}
+
+void Team::deliver(int world_rank, Message message) {
+  const int from = rank_of(world_rank);
+  if (from < 0) return;
+  if (message.envelope.kind == MessageKind::mail) {
+    const std::lock_guard lock(mutex_);
+    mail_.emplace_back(from, std::move(message));
+    answer_mail();
+    return changed_.notify_all();
+  }
+  if (message.envelope.kind == MessageKind::left) {
+    const std::lock_guard lock(mutex_);
+    left_[from] = {.when = Clock::now(), .orderly = true, .completed = message.envelope.topic};
+  }
+  alert();
+}
+
+Team::Subscription Team::answer_outsiders(std::uint64_t topic, std::vector<int> insiders, std::string body) {
+  auto answer = std::make_shared<Answer>(Answer{std::move(insiders), std::move(body)});
+  const std::lock_guard lock(mutex_);
+  std::erase_if(answers_, [](const auto& entry) { return entry.second.expired(); });
+  answers_[topic] = answer;
+  answer_mail();
+  return answer;
+}
+
+bool Team::is_answering(std::uint64_t topic) {
+  const std::lock_guard lock(mutex_);
+  return answers_.contains(topic) && !answers_[topic].expired();
+}
+
+void Team::answer_mail() {
+  std::erase_if(mail_, [this](const auto& mail) {
+    const auto& [from, message] = mail;
+    const auto found = answers_.find(message.envelope.topic);
+    const auto answer = found == answers_.end() ? nullptr : found->second.lock();
+    if (!answer || std::ranges::count(answer->insiders, from) != 0) return false;
+    send(from, message.envelope.topic, answer->body);
+    return true;
+  });
+}
+
+Team::Subscription Team::subscribe(std::function<void()> wake, bool periodic) {
+  const std::lock_guard lock(mutex_);
+  const auto hook = hooks_.insert(hooks_.end(), {std::move(wake), periodic});
+  return {nullptr, [this, hook](void*) {
+            const std::lock_guard unsubscribe_lock(mutex_);
+            hooks_.erase(hook);
+          }};
+}
+
+void Team::alert() {
+  const std::lock_guard lock(mutex_);
+  for (const Hook& hook : hooks_) hook.wake();
+}
+
+void Team::tick() {
+  const std::lock_guard lock(mutex_);
+  for (const Hook& hook : hooks_) {
+    if (hook.periodic) hook.wake();
+  }
+}
+
+}  // namespace collectives::detail

@@ -1,0 +1,157 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "control/control_plane.h"
+
+namespace collectives::detail {
+
+class Watch;
+
+/// What this rank's collectives have moved, for showing how the algorithms scale.
+struct Traffic {
+  std::uint64_t network_bytes = 0;  ///< Sent.
+  std::uint64_t network_rounds = 0;
+  /// Of messages too large to go with their signatures.
+  std::uint64_t shared_bytes_written = 0;
+  std::uint64_t shared_bytes_read = 0;
+};
+
+/// One process group as the control plane sees it: its members, who of them has left, whether it has
+/// failed, and a mailbox for setting it up. Ranks here are ranks of the group, unless named otherwise.
+///
+/// Messages for a team that does not exist yet are dropped, so every member must have made its Team
+/// before any member uses one.
+class Team {
+ public:
+  /// Keeps a hook or an answer registered. Once it is destroyed the hook is not running.
+  using Subscription = std::shared_ptr<void>;
+
+  /// `id` is the same on all members, and is no other team's. `label` is, say, `group "tp"`.
+  Team(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::string label,
+       std::vector<int> world_ranks);
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+  /// Tells the other members that this rank left, and after which call.
+  ~Team();
+
+  int rank() const noexcept { return rank_; }
+  int size() const noexcept { return static_cast<int>(world_ranks_.size()); }
+  const std::vector<int>& world_ranks() const noexcept { return world_ranks_; }
+  /// Negative if that world rank is no member.
+  int rank_of(int world_rank) const noexcept;
+  const Member& member(int rank) const noexcept { return plane_->world().members[world_ranks_[rank]]; }
+  std::uint64_t id() const noexcept { return id_; }
+  const std::string& label() const noexcept { return label_; }
+  const std::shared_ptr<ControlPlane>& plane() const noexcept { return plane_; }
+  bool crowded() const noexcept { return crowded_; }
+  StatusSlot& status() noexcept { return slot_; }
+  /// For the thread that runs the collectives.
+  Traffic& traffic() noexcept { return traffic_; }
+  Opinions opinions() const noexcept { return {plane_->world().members, world_ranks_}; }
+
+  bool failed() const noexcept { return failed_.load(std::memory_order_acquire); }
+  /// Fails the team on every member, from any thread. Only the first failure counts.
+  void fail(const Failure& failure) noexcept;
+  std::optional<Failure> failure();
+  /// Whether the application has been thrown the team's error.
+  std::atomic<bool> failure_reported{false};
+  /// Whether the failure released a stream, which looks to the application as if its calls had finished.
+  std::atomic<bool> failure_hidden{false};
+  /// A failure that is this rank's own doing.
+  Failure own_failure(ErrorCode code, std::string_view what) const;
+  /// A failed team's error, for throwing: it becomes this rank's last_error. The first call words it, and
+  /// later ones get the same.
+  Error error(const Signature& call);
+  /// Whether error() has given this message.
+  bool has_worded(std::string_view message);
+  /// Words a failure as this rank's error in `call`.
+  Error word(const Failure& failure, const Signature& call) const;
+  /// The failure, if a member that has left or died means that `call` cannot finish. An empty `awaited`
+  /// stands for all members in a collective, and for none elsewhere. A call that is `on_stream` may have
+  /// finished on a dead member's GPU before that member could say so.
+  std::optional<Failure> find_fatal_departure(const Signature& call, std::span<const int> awaited,
+                                              TimePoint idle_since, bool on_stream = false);
+
+  /// Notes that a connection ended while more was needed from it, so that find_fatal_departure() need not
+  /// allow for what that rank may have sent.
+  void note_broken_link(int rank);
+
+  /// Mail between two members on one topic arrives in order. Only members of one host can pass `fd`.
+  void send(int to, std::uint64_t topic, std::string_view body = {}, int fd = -1);
+  /// Opens a TCP connection, whose other end arrives as mail.
+  Fd dial(int to, std::uint64_t topic, Watch& watch);
+  Message receive(int from, std::uint64_t topic, Watch& watch);
+  /// Waits until `until` for mail from one of `senders`, whatever has happened to the team.
+  std::optional<std::pair<int, Message>> try_receive(std::span<const int> senders, std::uint64_t topic,
+                                                     TimePoint until);
+
+  /// Answers all mail on `topic` with `body`, for as long as the subscription lasts, unless it comes from
+  /// one of `insiders`.
+  Subscription answer_outsiders(std::uint64_t topic, std::vector<int> insiders, std::string body);
+  bool is_answering(std::uint64_t topic);
+  /// Whether a member has left or died.
+  bool has_departed(int rank) { return departure_of(rank).has_value(); }
+
+  /// Has `wake` called when the team fails, a member goes or nudges this one, and, if `periodic`, at
+  /// every tick. It runs with locks held, so it must only wake someone.
+  Subscription subscribe(std::function<void()> wake, bool periodic = false);
+  void nudge(int to) { plane_->send(world_ranks_[to], {MessageKind::nudge, id_}); }
+
+ private:
+  friend class ControlPlane;
+
+  struct Hook {
+    std::function<void()> wake;
+    bool periodic;
+  };
+  struct Answer {
+    std::vector<int> insiders;
+    std::string body;
+  };
+  struct Departure {
+    TimePoint when;
+    bool orderly;
+    std::optional<std::uint64_t> completed;
+  };
+
+  void deliver(int world_rank, Message message);
+  /// Needs the lock.
+  void answer_mail();
+  void alert();
+  void tick();
+  std::optional<Departure> departure_of(int rank);
+  bool has_broken_link(int rank);
+  Failure blame(std::span<const std::pair<int, Departure>> departed);
+
+  std::shared_ptr<ControlPlane> plane_;
+  std::uint64_t id_;
+  std::string label_;
+  std::vector<int> world_ranks_;
+  int rank_;
+  bool crowded_;
+  StatusSlot slot_{nullptr, nullptr, 0};
+  Traffic traffic_;
+  std::atomic<bool> failed_{false};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::optional<Failure> failure_;
+  std::optional<Error> error_;
+  std::unordered_map<int, Departure> left_;
+  std::unordered_set<int> broken_links_;
+  std::list<std::pair<int, Message>> mail_;
+  std::unordered_map<std::uint64_t, std::weak_ptr<Answer>> answers_;
+  std::list<Hook> hooks_;
+};
+
+}  // namespace collectives::detail

@@ -1,0 +1,67 @@
+#include "control/watch.h"
+
+#include <fmt/core.h>
+
+#include <thread>
+
+namespace collectives::detail {
+
+void Watch::check(std::span<const int> awaited) {
+  if (team_.failed()) throw team_.error(call_);
+  if (idle_since_ == TimePoint{}) idle_since_ = Clock::now();
+  team_.status().stall(call_, idle_since_,
+                       {awaited.empty() ? -1 : team_.world_ranks()[awaited.front()], wait()});
+  if (const auto failure = team_.find_fatal_departure(call_, awaited, idle_since_, on_stream_))
+    fail(*failure);
+}
+
+Milliseconds Watch::poll(std::span<const int> awaited) {
+  check(awaited);
+  ControlPlane& plane = *team_.plane();
+  const Milliseconds left = time_left(std::max(deadline_after(timeout_, idle_since_), reprieve_));
+  // Asking early tells stopped ranks from live ones by the deadline. With a short timeout, ordinary
+  // waits must not set that off.
+  if (!probed_ && left <= std::min(ControlPlane::patience, timeout_ / 2)) {
+    probed_ = true;
+    plane.probe();
+  }
+  if (left.count() > 0) return std::min(left, ControlPlane::tick_period);
+
+  Stall stall{.world_rank = plane.rank(),
+              .team = team_.id(),
+              .team_ranks = team_.world_ranks(),
+              .call = call_,
+              .wait = wait(),
+              .timeout = timeout_};
+  for (const int rank : awaited) stall.awaited.push_back(team_.world_ranks()[rank]);
+  // A rank that timed out elsewhere just before this wait did is on its way here, and not at fault.
+  const std::vector<Sighting> sightings =
+      plane.survey(std::max(idle_since_, Clock::now() - std::chrono::seconds(1)));
+  check(awaited);
+  // A rank that came just as the deadline passed leaves nobody to blame, and the call is about to move.
+  if (reprieve_ == TimePoint{} && all_have_come(stall, sightings)) {
+    reprieve_ = deadline_after(ControlPlane::patience);
+    return Milliseconds(1);
+  }
+  fail(explain_stall(stall, sightings, plane.world().members));
+}
+
+void Watch::fail(const Failure& failure) {
+  team_.fail(failure);
+  throw team_.error(call_);
+}
+
+void Watch::link_broke(int peer, std::string_view what) {
+  team_.note_broken_link(peer);
+  for (const TimePoint give_up = deadline_after(std::chrono::seconds(5)); Clock::now() < give_up;) {
+    std::this_thread::sleep_for(std::min(poll(peer), Milliseconds(5)));
+  }
+  const ControlPlane& plane = *team_.plane();
+  const int world_rank = team_.world_ranks()[peer];
+  fail({ErrorCode::peer_lost,
+        {world_rank},
+        fmt::format("world rank {} lost its connection to {}: {}", plane.rank(),
+                    describe_process(plane.world().members, world_rank), what)});
+}
+
+}  // namespace collectives::detail

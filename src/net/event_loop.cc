@@ -1,0 +1,96 @@
+#include "net/event_loop.h"
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/posix/stream_descriptor.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/steady_timer.hpp>
+
+#include "base/errors.h"
+#include "base/log.h"
+#include "base/thread.h"
+
+namespace collectives::detail {
+
+namespace asio = boost::asio;
+using Descriptor = asio::posix::stream_descriptor;
+
+struct EventLoop::State {
+  asio::io_context context{1};
+  asio::steady_timer timer{context};
+  Milliseconds period{};
+  Callback tick;
+  std::thread thread;
+
+  void schedule_tick() {
+    timer.expires_after(period);
+    timer.async_wait([this](const boost::system::error_code&) {
+      schedule_tick();
+      tick();
+    });
+  }
+
+  void run() {
+    while (!context.stopped()) {
+      try {
+        context.run();
+      } catch (const std::exception& error) {
+        Logger().write(LogLevel::error, fmt::format("in the control thread: {}", error.what()));
+      }
+    }
+  }
+};
+
+struct EventLoop::Watcher::State : std::enable_shared_from_this<State> {
+  explicit State(asio::io_context& context) : descriptor(context) {}
+
+  void once(Descriptor::wait_type event, Callback callback) {
+    // A wait that has already succeeded cannot be cancelled, so the handler checks that we still exist.
+    descriptor.async_wait(
+        event, [alive = weak_from_this(), callback = std::move(callback)](const boost::system::error_code&) {
+          if (!alive.expired()) callback();
+        });
+  }
+
+  Descriptor descriptor;
+};
+
+EventLoop::Watcher::Watcher(EventLoop& loop, int fd) : state_(std::make_shared<State>(loop.state_->context)) {
+  boost::system::error_code error;
+  if (state_->descriptor.assign(fd, error)) throw_errno("watch a descriptor", error.value());
+}
+
+EventLoop::Watcher::~Watcher() { state_->descriptor.release(); }
+
+void EventLoop::Watcher::once_readable(Callback callback) {
+  state_->once(Descriptor::wait_read, std::move(callback));
+}
+
+void EventLoop::Watcher::once_writable(Callback callback) {
+  state_->once(Descriptor::wait_write, std::move(callback));
+}
+
+EventLoop::EventLoop() {
+  try {
+    state_ = std::make_unique<State>();
+  } catch (const boost::system::system_error& error) {
+    throw_errno("make an event loop", error.code().value());
+  }
+}
+
+EventLoop::~EventLoop() { stop(); }
+
+void EventLoop::start(Milliseconds period, Callback tick) {
+  state_->period = period;
+  state_->tick = std::move(tick);
+  state_->schedule_tick();
+  state_->thread = start_thread("coll-control", [state = state_.get()] { state->run(); });
+}
+
+void EventLoop::stop() noexcept {
+  state_->context.stop();
+  finish_thread(state_->thread);
+}
+
+void EventLoop::post(Callback callback) { asio::post(state_->context, std::move(callback)); }
+
+}  // namespace collectives::detail

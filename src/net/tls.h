@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+struct ssl_ctx_st;
+
+namespace collectives::detail {
+
+/// TLS 1.3 with a pre-shared key, derived from a secret that never travels. Both ends prove that they have
+/// it, and an ephemeral key exchange keeps recorded traffic safe if it leaks later. There are no
+/// certificates.
+class TlsKey {
+ public:
+  explicit TlsKey(std::string_view secret);
+
+  ssl_ctx_st* context() const noexcept { return context_.get(); }
+
+ private:
+  std::shared_ptr<ssl_ctx_st> context_;
+};
+
+}  // namespace collectives::detail

@@ -1,6 +1,0 @@
-collectives_add_test(rendezvous_test
-  SOURCES join_test.cc placement_test.cc store_state_test.cc store_test.cc
-          "${PROJECT_SOURCE_DIR}/tests/fuzz/store_script.cc"
-  LIBRARIES collectives_rendezvous)
-
-add_subdirectory("${PROJECT_SOURCE_DIR}/tests/fuzz" "${PROJECT_BINARY_DIR}/tests/fuzz")
