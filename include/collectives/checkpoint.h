@@ -16,7 +16,7 @@
 #include <vector>
 
 namespace collectives::detail {
-class Vault;
+class CheckpointManager;
 class Image;
 }  // namespace collectives::detail
 
@@ -111,7 +111,7 @@ class Checkpointer {
   bool survives(const std::vector<int>& lost_world_ranks) const;
 
  private:
-  std::unique_ptr<detail::Vault> vault_;
+  std::unique_ptr<detail::CheckpointManager> manager_;
 };
 
 }  // namespace collectives::checkpoint

@@ -1,15 +1,18 @@
 #pragma once
 
 #include <collectives/buffer.h>
+#include <collectives/error.h>
 #include <collectives/recorder.h>
 #include <collectives/shared_memory.h>
 #include <collectives/types.h>
 #include <collectives/work.h>
 
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -21,6 +24,17 @@ namespace detail {
 class Group;
 struct Access;
 }  // namespace detail
+
+/// Where a rank runs. It is the same in every group of a world.
+struct RankInfo {
+  int world_rank = 0;
+  /// Ranks with the same `host` can share memory. The world's hosts are numbered from 0.
+  int host = 0;
+  /// Numbered likewise. Containers on one machine may be several hosts, which fail together.
+  int machine = 0;
+  int pid = 0;
+  std::string host_name{};
+};
 
 /// The operations of a group. Every root and peer is a rank of this group.
 ///
@@ -40,6 +54,10 @@ class Communicator {
   const std::vector<int>& ranks() const noexcept;
   /// The name that errors use.
   const std::string& name() const noexcept;
+  /// Involves no other rank. Throws invalid_argument unless `rank` is a rank of this group.
+  RankInfo rank_info(int rank) const;
+  /// How long a wait may go without progress, unless its call sets a timeout.
+  std::chrono::milliseconds timeout() const noexcept;
 
   /// Every rank gets the same bits. `out` may be `in`.
   void all_reduce(Buffer data, ReduceOp op = ReduceOp::sum, const CallOptions& options = {});
@@ -76,6 +94,11 @@ class Communicator {
   /// must have the same type and count. Tags are not negative.
   void send(ConstBuffer data, int peer, int tag = 0, const CallOptions& options = {});
   void recv(Buffer data, int peer, int tag = 0, const CallOptions& options = {});
+  /// On a CPU group, send() does not wait for the receive while the messages that the peer has yet to receive
+  /// are at most 16, and have at most this many bytes in all.
+  std::size_t eager_bytes() const noexcept;
+  /// eager_bytes() in a group of up to 16 ranks. A larger message always waits for its receive.
+  static constexpr std::size_t max_eager_bytes = std::size_t{64} << 10;
   /// On a CPU group these progress whatever else the rank does. Their deadline runs while Work waits.
   Work isend(ConstBuffer data, int peer, int tag = 0, const CallOptions& options = {});
   Work irecv(Buffer data, int peer, int tag = 0, const CallOptions& options = {});
@@ -91,6 +114,9 @@ class Communicator {
   /// read. Large collectives of this group then read inputs where they lie, and need not copy them first.
   /// Sizes may differ by rank. Where the group shares no memory, this is ordinary memory.
   SharedMemory allocate_shared(std::size_t bytes, const CallOptions& options = {});
+  /// Gives this rank `bytes` that those of `peers` which are on its host read through
+  /// SharedMemory::of_peer(), whatever the backend. Each peer makes this call too, and names this rank.
+  SharedMemory share_with(std::span<const int> peers, std::size_t bytes, const CallOptions& options = {});
 
   /// Runs `calls` on the group's worker thread, in submission order. A direct call first waits for
   /// what is queued, so the group sees one order. The Work ends when the calls have, on the GPU too.
@@ -99,8 +125,24 @@ class Communicator {
   void synchronize(const CallOptions& options = {});
   /// Also waits for everything on `stream`, which gives the replays of a CUDA graph a deadline.
   void synchronize(Stream stream, const CallOptions& options = {});
-  /// Fails the group on every rank with ErrorCode::aborted. Any thread may call it.
-  void abort() noexcept;
+
+  /// Fails the group on every rank with ErrorCode::aborted. The errors name this rank and show `reason`. Any
+  /// thread may call it, and only a group's first failure counts.
+  void abort(std::string_view reason = {}) noexcept;
+  /// Like abort(), with the code, the culprits and the message of `cause`. It passes on another group's
+  /// failure(). The code invalid_argument, which promises a usable group, becomes aborted.
+  void fail(const Error& cause) noexcept;
+  /// Why the group has failed, if this rank has heard that it has. The message names no call. Any thread may
+  /// ask, and while the group works that takes no lock.
+  std::optional<Error> failure() const;
+  /// Throws what a call would throw if the group has failed. Ranks that then wait for this one in other
+  /// groups blame that error's culprits.
+  void throw_if_failed() const;
+  /// Compares one value for each rank, such as all_gather_bytes() returns, and involves no other rank. If
+  /// they differ, the result is a contract_violation that lists them between `headline` and `advice`, and
+  /// blames the ranks outside the largest camp, or none if there is a tie.
+  std::optional<Error> find_disagreement(std::span<const std::string> values, std::string_view headline,
+                                         std::string_view advice) const;
 
   /// This rank's last 64 calls, oldest first; for a coordinator, those of both its groups. Any thread may
   /// ask, also during a call and after a failure.
@@ -109,6 +151,9 @@ class Communicator {
   /// and allocates nothing.
   TraceSpan trace_span(std::string_view name, std::initializer_list<TraceArgument> arguments = {},
                        std::string_view category = "user_annotation") const;
+  /// Adds work that the caller has timed, on a GPU for example. Without a trace it does nothing.
+  void trace_event(const TraceEvent& event) const;
+  bool is_tracing() const noexcept;
 
  protected:
   /// Calls on CUDA buffers go to `cuda`, and all others to `cpu`. They may be one group.

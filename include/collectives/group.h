@@ -67,6 +67,9 @@ class GroupCoordinator : public Communicator {
   bool is_last_rank() const noexcept { return rank() == size() - 1; }
   /// This process's place among the job's processes on its host. It is the same in every group.
   int local_rank() const noexcept;
+  /// Whether this machine has more of the job's ranks than cores or CPU quota, so that a rank which spins
+  /// delays another.
+  bool is_oversubscribed() const noexcept;
   Device device() const noexcept;
 
   /// Byte strings whose length the receiver does not know, over the CPU group. Each pairs only with its own
@@ -107,6 +110,8 @@ class GroupCoordinator : public Communicator {
   GroupCoordinator shrink();
   /// Empty unless this coordinator came from shrink().
   const ShrinkReport& shrink_report() const noexcept;
+  /// Whether this rank has called shrink() on this coordinator.
+  bool is_superseded() const noexcept;
 
  private:
   friend struct detail::Access;

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -33,6 +34,19 @@ struct CallRecord {
 struct TraceArgument {
   std::string_view name;
   std::int64_t value = 0;
+  /// Takes the place of `value`, unless it is empty.
+  std::string_view text{};
+};
+
+/// A span that has ended. See Communicator::trace_event().
+struct TraceEvent {
+  std::string_view name;
+  std::string_view category = "user_annotation";
+  std::span<const TraceArgument> arguments{};
+  std::chrono::steady_clock::time_point start{};
+  std::chrono::steady_clock::time_point end{};
+  /// The row in the viewer. 0 is the calling thread's.
+  int track = 0;
 };
 
 /// Puts a span from its making to its destruction into the trace. See Communicator::trace_span().

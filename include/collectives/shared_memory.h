@@ -5,11 +5,13 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <utility>
+#include <vector>
 
 namespace collectives {
 
-/// Zeroed, page-aligned CPU memory from Communicator::allocate_shared(). It is a shared handle, and may
-/// outlive its group.
+/// Zeroed, page-aligned CPU memory from Communicator::allocate_shared() or share_with(). It is a shared
+/// handle, and may outlive its group.
 class SharedMemory {
  public:
   SharedMemory() noexcept = default;
@@ -21,6 +23,9 @@ class SharedMemory {
   std::span<T> as() const noexcept {
     return {static_cast<T*>(data()), size_bytes() / sizeof(T)};
   }
+  /// The memory that a peer got from the same share_with(). It is empty for a peer on another host, for any
+  /// other rank, and for memory from allocate_shared().
+  std::span<const std::byte> of_peer(int rank) const noexcept;
 
  private:
   friend class Communicator;
@@ -29,6 +34,7 @@ class SharedMemory {
 
   std::shared_ptr<std::byte> data_;
   std::size_t size_bytes_ = 0;
+  std::vector<std::pair<int, std::span<const std::byte>>> peers_;  // data_ keeps them mapped
 };
 
 }  // namespace collectives

@@ -12,7 +12,7 @@ std::string_view to_string(OpKind kind) noexcept {
       "all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v", "broadcast", "all_gather", "all_gather_v",
       "gather", "scatter", "all_to_all", "all_to_all_v", "barrier", "allocate_shared", "launch",
       "split_group", "send", "recv", "exchange", "async", "synchronize", "new_group", "shrink",
-      "forming the group", "saving a checkpoint", "restoring a checkpoint"});
+      "share_with", "forming the group", "between calls"});
   // clang-format on
   return name_in(names, kind);
 }

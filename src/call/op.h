@@ -37,10 +37,10 @@ enum class OpKind : std::uint8_t {
   synchronize,
   new_group,
   shrink,
+  share_with,
   // Tasks of several calls.
   form_group,
-  save_checkpoint,
-  restore_checkpoint,
+  between_calls,
 };
 
 std::string_view to_string(OpKind kind) noexcept;

@@ -78,8 +78,9 @@ void Tracer::add_call(std::string_view group, const Signature& call, TimePoint s
 
 std::string Tracer::format_arguments(std::span<const TraceArgument> arguments) {
   std::string members;
-  for (const auto& [name, value] : arguments) {
-    members += fmt::format("{}{}:{}", members.empty() ? "" : ",", json_string(name), value);
+  for (const auto& [name, value, text] : arguments) {
+    members += fmt::format("{}{}:{}", members.empty() ? "" : ",", json_string(name),
+                           text.empty() ? std::to_string(value) : json_string(text));
   }
   return members;
 }

@@ -2,35 +2,35 @@
 
 #include "base/errors.h"
 #include "checkpoint/image.h"
-#include "checkpoint/vault.h"
+#include "checkpoint/manager.h"
 
 namespace collectives::checkpoint {
 
 Checkpointer::Checkpointer(const GroupCoordinator& group, Losses to_bear)
-    : vault_(std::make_unique<detail::Vault>(group, to_bear)) {}
+    : manager_(std::make_unique<detail::CheckpointManager>(group, to_bear)) {}
 
 Checkpointer::~Checkpointer() {
-  if (vault_->in_forked_child()) detail::abandon(std::move(vault_));
+  if (manager_->in_forked_child()) detail::abandon(std::move(manager_));
 }
 
 void Checkpointer::save(std::uint64_t version, const std::vector<NamedBuffer>& state, Stream stream) {
-  vault_->save(version, state, stream, detail::Vault::Return::when_saved);
+  manager_->save(version, state, stream, detail::CheckpointManager::Return::when_saved);
 }
 
 void Checkpointer::save_in_background(std::uint64_t version, const std::vector<NamedBuffer>& state,
                                       Stream stream) {
-  vault_->save(version, state, stream, detail::Vault::Return::when_copied);
+  manager_->save(version, state, stream, detail::CheckpointManager::Return::when_copied);
 }
 
-void Checkpointer::wait() { vault_->wait(); }
+void Checkpointer::wait() { manager_->wait(); }
 
 std::optional<Restored> Checkpointer::restore(const GroupCoordinator& survivors,
                                               const ChooseHeir& choose_heir) {
-  return vault_->restore(survivors, choose_heir);
+  return manager_->restore(survivors, choose_heir);
 }
 
 std::optional<SavedState> Checkpointer::own_state() const {
-  const std::optional<detail::Share> share = vault_->shelf().stored();
+  const std::optional<detail::Share> share = manager_->store().stored();
   if (!share) return std::nullopt;
   if (digest_of(share->circle(), share->image.bytes()) != share->digests[share->rank]) {
     throw Error(ErrorCode::unavailable,
@@ -40,12 +40,12 @@ std::optional<SavedState> Checkpointer::own_state() const {
   return detail::Image::read(share->version, share->image);
 }
 
-Losses Checkpointer::bearable() const { return vault_->layout()->bearable_with(vault_->present()); }
+Losses Checkpointer::bearable() const { return manager_->layout()->bearable_with(manager_->present()); }
 
 bool Checkpointer::survives(const std::vector<int>& lost_world_ranks) const {
-  std::vector<int> present = vault_->present();
+  std::vector<int> present = manager_->present();
   for (const int lost : lost_world_ranks) std::erase(present, lost);
-  return vault_->layout()->is_whole_with(present);
+  return manager_->layout()->is_whole_with(present);
 }
 
 }  // namespace collectives::checkpoint

@@ -1,55 +1,54 @@
 #include "checkpoint/restore.h"
 
+#include "base/errors.h"
 #include "base/text.h"
 #include "base/wire.h"
+#include "checkpoint/collective_step.h"
 #include "checkpoint/damage.h"
 #include "checkpoint/image.h"
-#include "groups/parcel.h"
 
 namespace collectives::detail {
 namespace {
 
-/// For steps that may fail on one rank alone. A verdict that all ranks reach is thrown outside them, and
-/// leaves the group working.
-template <class Steps>
-auto in_step(GroupCoordinator& group, const Steps& steps) {
-  return finish_or_fail(group, OpKind::restore_checkpoint, steps);
+template <class Step>
+auto in_step(GroupCoordinator& group, const Step& step) {
+  return collective_step(group, "restoring a checkpoint", step);
 }
 
 /// This rank's shares of the versions that all survivors have, newest first.
-std::vector<Share> common_shares(const Shelf& shelf, GroupCoordinator& group) {
-  const std::optional<Share> stored = shelf.stored();
+std::vector<Share> common_shares(const ShareStore& store, GroupCoordinator& group) {
+  const std::optional<Share> stored = store.stored();
   std::vector<Share> shares;
   std::vector<std::uint64_t> ids;
-  for (const std::optional<Share>& share : {shelf.offered(), stored}) {
+  for (const std::optional<Share>& share : {store.offered(), stored}) {
     if (!share) continue;
     shares.push_back(*share);
     ids.push_back(share->id);
   }
   const std::string newest =
       stored ? fmt::format("version {} (checkpoint {:x})", stored->version, stored->id) : "";
-  Team& team = Access::cpu_group_of(group).team();
-  Opinions opinions = team.opinions();
+  std::vector<std::string> newest_by_rank;
   bool any_stored = false;
-  int rank = 0;
   for (const std::string& report : group.all_gather_bytes(encode(ids, newest))) {
     WireReader reader(report);
     const auto theirs = reader.get<std::vector<std::uint64_t>>();
     std::erase_if(shares, [&](const Share& share) { return std::ranges::count(theirs, share.id) == 0; });
     const auto text = reader.get<std::string>();
     any_stored = any_stored || !text.empty();
-    opinions.add(rank++, text.empty() ? "no checkpoint" : text);
+    newest_by_rank.push_back(text.empty() ? "no checkpoint" : text);
   }
   if (!shares.empty() || !any_stored) return shares;
-  team.fail(opinions.violation("the ranks have no checkpoint in common",
-                               "Only ranks that saved together can restore together."));
-  throw team.error({.kind = OpKind::restore_checkpoint});
+  // Each rank holds the share that it calls its newest, so with no share in common the ranks differ.
+  fail_and_throw(group, group
+                            .find_disagreement(newest_by_rank, "the ranks have no checkpoint in common",
+                                               "Only ranks that saved together can restore together.")
+                            .value());
 }
 
 /// The newest version that can be rebuilt, or else the oldest.
-std::optional<Damage> choose_version(const Shelf& shelf, GroupCoordinator& group) {
+std::optional<Damage> choose_version(const ShareStore& store, GroupCoordinator& group) {
   std::optional<Damage> damage;
-  for (Share& share : common_shares(shelf, group)) {
+  for (Share& share : common_shares(store, group)) {
     if (!damage.emplace(group, std::move(share)).objection()) break;
   }
   return damage;
@@ -70,13 +69,12 @@ std::map<int, int> agree_on_heirs(GroupCoordinator& group, const Damage& damage,
     }
     return group.all_gather_bytes(mine);
   });
-  if (std::ranges::count(all, mine) != group.size()) {
-    const Team& team = Access::cpu_group_of(group).team();
-    Opinions opinions = team.opinions();
-    for (int rank = 0; rank < group.size(); ++rank) opinions.add(rank, all[rank]);
-    throw team.word(
-        opinions.violation("the ranks disagree on the heirs", "choose_heir must say the same on every rank."),
-        {.kind = OpKind::restore_checkpoint});
+  const std::string headline =
+      fmt::format("contract violation in group {}, restoring a checkpoint: the ranks disagree on the heirs",
+                  quote(group.name()));
+  if (const auto violation =
+          group.find_disagreement(all, headline, "choose_heir must say the same on every rank.")) {
+    throw Error(*violation);
   }
   for (const auto& [member, heir] : heirs) {
     if (heir >= 0 && heir < group.size()) continue;
@@ -120,10 +118,10 @@ std::vector<int> find_wrongly_rebuilt(GroupCoordinator& group, const Damage& dam
 
 }  // namespace
 
-std::optional<checkpoint::Restored> restore_from(Shelf& shelf, GroupCoordinator& group,
+std::optional<checkpoint::Restored> restore_from(ShareStore& store, GroupCoordinator& group,
                                                  const checkpoint::ChooseHeir& choose_heir) {
-  const std::optional<Damage> damage = in_step(group, [&] { return choose_version(shelf, group); });
-  shelf.adopt(damage ? std::optional(damage->share().id) : std::nullopt);
+  const std::optional<Damage> damage = in_step(group, [&] { return choose_version(store, group); });
+  store.adopt(damage ? std::optional(damage->share().id) : std::nullopt);
   if (!damage) return std::nullopt;
   if (const std::optional<Error> objection = damage->objection()) throw Error(*objection);
 

@@ -2,13 +2,13 @@
 
 #include <collectives/checkpoint.h>
 
-#include "checkpoint/shelf.h"
+#include "checkpoint/share_store.h"
 
 namespace collectives::detail {
 
 /// The collective part of a restore, while no save is under way. Unless it fails `group`, it leaves all ranks
 /// with the same stored version and no offer.
-std::optional<checkpoint::Restored> restore_from(Shelf& shelf, GroupCoordinator& group,
+std::optional<checkpoint::Restored> restore_from(ShareStore& store, GroupCoordinator& group,
                                                  const checkpoint::ChooseHeir& choose_heir);
 
 }  // namespace collectives::detail

@@ -2,37 +2,41 @@
 
 #include <fmt/core.h>
 
+#include <random>
+
+#include "checkpoint/collective_step.h"
 #include "checkpoint/stripes.h"
-#include "groups/group.h"
 
 namespace collectives::detail {
 namespace {
 
-/// Returns the size of every rank's data shards.
-std::vector<std::uint64_t> announce_save(GroupCoordinator& group, checkpoint::Losses wanted,
-                                         const Share& share) {
+/// Checks that all ranks save the same version, and fills in the share's id and every rank's shard size.
+void announce_save(GroupCoordinator& group, checkpoint::Losses wanted, Share& share) {
   struct Announcement {
     std::uint64_t version;
     checkpoint::Losses wanted;
     std::uint64_t shard_bytes;
+    std::uint64_t id;  // the first rank's counts
   };
-  const Announcement mine{share.version, wanted, share.shard(0).size()};
+  std::random_device entropy;
+  const Announcement mine{share.version, wanted, share.shard(0).size(),
+                          std::uniform_int_distribution<std::uint64_t>()(entropy)};
   std::vector<Announcement> all(static_cast<std::size_t>(group.size()));
   group.all_gather({&mine, sizeof mine, DataType::uint8},
                    {all.data(), all.size() * sizeof mine, DataType::uint8});
 
-  Team& team = Access::cpu_group_of(group).team();
-  Opinions opinions = team.opinions();
+  std::vector<std::string> intents;
   std::vector<std::uint64_t> sizes;
   for (const Announcement& one : all) {
-    opinions.add(static_cast<int>(sizes.size()),
-                 fmt::format("save version {}, to bear {}", one.version, describe_losses(one.wanted)));
+    intents.push_back(fmt::format("save version {}, to bear {}", one.version, describe_losses(one.wanted)));
     sizes.push_back(one.shard_bytes);
   }
-  if (opinions.unanimous()) return sizes;
-  team.fail(
-      opinions.violation("the ranks disagree on the checkpoint", "Every rank must save the same versions."));
-  throw team.error({.kind = OpKind::save_checkpoint});
+  if (const auto violation = group.find_disagreement(intents, "the ranks disagree on the checkpoint",
+                                                     "Every rank must save the same versions.")) {
+    fail_and_throw(group, *violation);
+  }
+  share.id = all.front().id;
+  share.shard_bytes = std::move(sizes);
 }
 
 std::vector<RemoteStripe> stripes_to_encode(Share& share, const Image* unwritten) {
@@ -64,10 +68,10 @@ std::vector<RemoteStripe> stripes_to_encode(Share& share, const Image* unwritten
 
 }  // namespace
 
-void spread_share(GroupCoordinator& group, checkpoint::Losses wanted, Share share, const Image* unwritten,
-                  Shelf& shelf) {
+void encode_share(GroupCoordinator& group, checkpoint::Losses wanted, Share share, const Image* unwritten,
+                  ShareStore& store) {
   const Circle& circle = share.circle();
-  share.shard_bytes = announce_save(group, wanted, share);
+  announce_save(group, wanted, share);
   share.parity.prepare(share.parity_shard_bytes(circle) * circle.parity_shards);
   share.checksums.assign(circle.ranks.size(), 0);
   compute_targets(group, stripes_to_encode(share, unwritten));
@@ -78,9 +82,9 @@ void spread_share(GroupCoordinator& group, checkpoint::Losses wanted, Share shar
   group.all_gather(std::span(&digest, 1), share.digests);
 
   const std::uint64_t id = share.id;
-  shelf.offer(std::move(share));
+  store.offer(std::move(share));
   group.barrier();
-  shelf.adopt(id);
+  store.adopt(id);
 }
 
 }  // namespace collectives::detail

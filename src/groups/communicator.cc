@@ -1,6 +1,8 @@
 // The public operations: each builds a value and hands it to one of the handle's groups.
 #include <collectives/communicator.h>
 
+#include "base/errors.h"
+#include "channels/tuning.h"
 #include "groups/group.h"
 
 namespace collectives {
@@ -35,6 +37,16 @@ int Communicator::rank() const noexcept { return cpu_->team().rank(); }
 int Communicator::size() const noexcept { return cpu_->team().size(); }
 const std::vector<int>& Communicator::ranks() const noexcept { return cpu_->team().world_ranks(); }
 const std::string& Communicator::name() const noexcept { return cpu_->settings().name; }
+std::chrono::milliseconds Communicator::timeout() const noexcept { return cpu_->settings().timeout; }
+
+RankInfo Communicator::rank_info(int rank) const {
+  if (rank < 0 || rank >= size()) {
+    detail::throw_invalid("invalid argument in {}, rank_info: the rank is {}, but must be from 0 to {}",
+                          cpu_->team().label(), rank, size() - 1);
+  }
+  const detail::Member& member = cpu_->team().member(rank);
+  return {ranks()[rank], member.host, member.machine, member.pid, member.host_name};
+}
 
 void Communicator::all_reduce(Buffer data, ReduceOp op, const CallOptions& options) {
   run_on(*this, *group_for(data), OpKind::all_reduce, data, data, options, op);
@@ -109,6 +121,12 @@ void Communicator::recv(Buffer data, int peer, int tag, const CallOptions& optio
   exchange({Transfer::recv(data, peer, tag)}, options);
 }
 
+// The ring in shared memory also holds the messages' headers and padding. A socket's buffers take more.
+std::size_t Communicator::eager_bytes() const noexcept {
+  static_assert(max_eager_bytes == detail::eager_bytes);
+  return std::min(max_eager_bytes, detail::shm_ring_bytes(size()) / 4);
+}
+
 Work Communicator::isend(ConstBuffer data, int peer, int tag, const CallOptions& options) {
   Group& group = *group_for(data);
   return Work(group.post(Transfer::send(data, peer, tag), options, Access::other_group(*this, group)));
@@ -139,11 +157,6 @@ void Communicator::exchange(std::initializer_list<Transfer> transfers, const Cal
   exchange(std::span<const Transfer>(transfers), options);
 }
 
-SharedMemory Communicator::allocate_shared(std::size_t bytes, const CallOptions& options) {
-  const auto turn = Access::take_turn(*this, OpKind::allocate_shared, options);
-  return {cpu_->allocate_shared(bytes, options), bytes};
-}
-
 Work Communicator::async(std::function<void()> calls) {
   return Work(cpu_->submit(std::move(calls), cpu_ != cuda_ ? cuda_ : nullptr));
 }
@@ -158,13 +171,6 @@ void Communicator::synchronize(Stream stream, const CallOptions& options) {
   cuda_->synchronize(stream, options);
 }
 
-void Communicator::abort() noexcept {
-  if (cpu_->in_forked_child()) return;
-  const detail::Failure failure = cpu_->team().own_failure(ErrorCode::aborted, "called abort()");
-  cpu_->team().fail(failure);
-  cuda_->team().fail(failure);
-}
-
 std::vector<CallRecord> Communicator::recent_calls() const {
   return cpu_ == cuda_ ? cpu_->recorder().read() : cuda_->recorder().read_both();
 }
@@ -175,6 +181,15 @@ TraceSpan Communicator::trace_span(std::string_view name, std::initializer_list<
   if (!tracer) return {nullptr, {}, {}, {}};
   return {tracer, std::string(name), std::string(category), detail::Tracer::format_arguments(arguments)};
 }
+
+void Communicator::trace_event(const TraceEvent& event) const {
+  if (!is_tracing() || cpu_->in_forked_child()) return;
+  cpu_->settings().tracer->add_span({event.name, event.category,
+                                     detail::Tracer::format_arguments(event.arguments), event.start,
+                                     event.end, event.track});
+}
+
+bool Communicator::is_tracing() const noexcept { return cpu_->settings().tracer != nullptr; }
 
 ProcessGroup::ProcessGroup(const std::shared_ptr<Group>& group) noexcept : Communicator(group, group) {}
 
@@ -195,6 +210,12 @@ GroupCoordinator::GroupCoordinator(const std::shared_ptr<Group>& cpu,
 int GroupCoordinator::local_rank() const noexcept {
   return Access::cpu_group_of(*this).team().plane()->world().local_rank;
 }
+
+bool GroupCoordinator::is_oversubscribed() const noexcept {
+  return Access::cpu_group_of(*this).team().crowded();
+}
+
+bool GroupCoordinator::is_superseded() const noexcept { return Access::cpu_group_of(*this).was_shrunk; }
 
 Device GroupCoordinator::device() const noexcept { return Access::cpu_group_of(*this).settings().device; }
 

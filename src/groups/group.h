@@ -47,6 +47,9 @@ class Group : public std::enable_shared_from_this<Group> {
   /// A coordinator passes its device group, which the function may use too.
   std::shared_ptr<Operation> submit(std::function<void()> calls, std::shared_ptr<Group> device_group);
   void synchronize(std::optional<Stream> stream, const CallOptions& options);
+  void throw_if_failed() {
+    if (team_.failed()) throw_team_error({.kind = OpKind::between_calls});
+  }
   /// Throws an error that the application has yet to be told of, if there is one.
   void throw_untold_error();
   /// Waits for what async() has queued.
@@ -73,6 +76,8 @@ class Group : public std::enable_shared_from_this<Group> {
     if (settings_.tracer) settings_.tracer->add_call(team_.label(), call, start);
   }
 
+  /// Checks a call's transfers and options, and returns its timeout.
+  Milliseconds admit(const Signature& call, std::span<const Transfer> transfers, const CallOptions& options);
   /// Says which call was refused, and in which group.
   [[noreturn]] void refuse(const Signature& call, const Error& error);
 
@@ -104,9 +109,8 @@ class Group : public std::enable_shared_from_this<Group> {
   void catch_up_with_coordinator(const CallOptions& options);
   void check_placement(const ConstBuffer& buffer) const;
   Milliseconds timeout_of(const CallOptions& options) const;
-  /// These return the timeout.
+  /// Returns the timeout.
   Milliseconds check_transfers(std::span<const Transfer> transfers, const CallOptions& options) const;
-  Milliseconds admit(const Signature& call, std::span<const Transfer> transfers, const CallOptions& options);
   Error refusal(const Signature& call, const std::exception& error) const;
   [[noreturn]] void throw_failure(const std::exception& error, const Signature& call, std::uint64_t entry,
                                   TimePoint start);

@@ -9,7 +9,6 @@
 #include "base/limits.h"
 #include "base/wire.h"
 #include "cuda/runtime.h"
-#include "net/address.h"
 
 namespace collectives::detail {
 namespace {
@@ -51,7 +50,7 @@ std::size_t stage_bytes(const LlamaFiles& model, const BatchLimits& limits, cons
 /// Stages that compute on the same memory get equal parts of it. A collective.
 std::size_t room_on(GroupCoordinator& group, Device device, std::size_t held_bytes) {
   const GpuProperties gpu = device.is_cuda() ? load_cuda().cuda->properties(device.index()) : GpuProperties();
-  const std::string own = host_name() + gpu.uuid;
+  const std::string own = group.rank_info(group.rank()).host_name + gpu.uuid;
   const auto sharers = static_cast<double>(std::ranges::count(group.all_gather_bytes(own), own));
   const std::size_t bytes = device.is_cuda() ? gpu.memory_bytes : available_memory();
   const auto share = static_cast<std::size_t>(usable_share * static_cast<double>(bytes) / sharers);

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <future>
 
+#include "base/clock.h"
 #include "base/errors.h"
 #include "base/thread.h"
 #include "base/wire.h"
-#include "groups/group.h"
 
 namespace collectives::detail {
 namespace {
@@ -30,8 +30,7 @@ class Heartbeat {
 
  private:
   void beat(GroupCoordinator& group, Progress& progress) const {
-    const Milliseconds pause =
-        std::clamp(Access::cpu_group_of(group).settings().timeout / 8, Milliseconds(1), Milliseconds(500));
+    const Milliseconds pause = std::clamp(group.timeout() / 8, Milliseconds(1), Milliseconds(500));
     try {
       while (end_.wait_for(pause) == std::future_status::timeout) {
         Progress::State state = Progress::State::advanced;

@@ -1,10 +1,9 @@
 #include "pipeline/arrivals.h"
 
 #include <atomic>
+#include <utility>
 
-#include "base/hash.h"
 #include "base/wait.h"
-#include "groups/group.h"
 
 namespace collectives::detail {
 namespace {
@@ -16,49 +15,38 @@ constexpr Milliseconds longest_watch(20);
 /// A round of Backoff that takes this long has let another process have the core.
 constexpr Milliseconds contended_round(1);
 
-std::atomic<std::uint64_t>& count_in(const Mapping& page, Arrivals::Channel channel) {
-  return (*reinterpret_cast<ArrivalCounts*>(page.data()))[static_cast<std::size_t>(channel)];
+std::uint64_t count_in(const void* counts, Arrivals::Channel channel) {
+  return (*static_cast<const ArrivalCounts*>(counts))[static_cast<std::size_t>(channel)].load(
+      std::memory_order_relaxed);
 }
 
 }  // namespace
 
-void Arrivals::connect(const GroupCoordinator& group) {
+void Arrivals::connect(GroupCoordinator& group) {
   if (group.size() == 1) return;
-  Group& cpu = Access::cpu_group_of(group);
-  Team& team = cpu.team();
   const std::array peers = {group.prev_rank(), group.next_rank()};
-  const auto is_near = [&](int peer) { return team.plane()->is_local(team.world_ranks()[peer]); };
-  const Fd file = make_memory_file(sizeof(ArrivalCounts));
-  own_ = Mapping(file, sizeof(ArrivalCounts));
-  team_ = &team;
-  cpu.perform(forming, cpu.settings().timeout, [&](Watch& watch) {
-    constexpr std::uint64_t topic = hash_text("pipeline arrivals");
-    for (const int peer : peers) {
-      if (is_near(peer)) team.send(peer, topic, {}, file.get());
-    }
-    for (std::size_t side = 0; side < peers.size(); ++side) {
-      if (!is_near(peers[side])) continue;
-      const Fd theirs = team.receive(peers[side], topic, watch).fd;
-      if (theirs) neighbours_[side] = Mapping(theirs, sizeof(ArrivalCounts), Mapping::Use::read_only);
-    }
-  });
+  own_ = group.share_with(peers, sizeof(ArrivalCounts));
+  group_ = group.cpu_group();
+  if (group.is_oversubscribed()) return;
+  neighbours_ = {own_.of_peer(peers[0]).data(), own_.of_peer(peers[1]).data()};
 }
 
 void Arrivals::arrive(Channel channel) noexcept {
-  count_in(own_, channel).fetch_add(1, std::memory_order_relaxed);
+  auto& counts = *static_cast<ArrivalCounts*>(own_.data());
+  counts[static_cast<std::size_t>(channel)].fetch_add(1, std::memory_order_relaxed);
 }
 
-void Arrivals::await(Channel channel) const noexcept {
-  const Mapping& page = neighbours_[channel == Channel::next ? 1 : 0];
-  if (page.data() == nullptr || team_->crowded()) return;
+void Arrivals::await(Channel channel) const {
+  const std::byte* theirs = neighbours_[channel == Channel::next ? 1 : 0];
+  if (theirs == nullptr) return;
   const Channel mirror = channel == Channel::results ? channel
                          : channel == Channel::next  ? Channel::previous
                                                      : Channel::next;
-  const std::uint64_t wanted = count_in(own_, channel).load(std::memory_order_relaxed);
+  const std::uint64_t wanted = count_in(own_.data(), channel);
   const TimePoint start = Clock::now();
-  for (TimePoint round = start; round - start < longest_watch && !team_->failed();) {
+  for (TimePoint round = start; round - start < longest_watch && !group_->failure();) {
     for (Backoff backoff(false); backoff.pause();) {
-      if (count_in(page, mirror).load(std::memory_order_relaxed) >= wanted) return;
+      if (count_in(theirs, mirror) >= wanted) return;
     }
     const TimePoint now = Clock::now();
     if (now - std::exchange(round, now) > contended_round) return;

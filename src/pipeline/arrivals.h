@@ -3,10 +3,8 @@
 #include <collectives/group.h>
 
 #include <array>
-#include <cstdint>
-
-#include "base/memory.h"
-#include "control/team.h"
+#include <cstddef>
+#include <optional>
 
 namespace collectives::detail {
 
@@ -20,18 +18,19 @@ class Arrivals {
   enum class Channel { previous, next, results };
 
   /// A collective.
-  void connect(const GroupCoordinator& group);
+  void connect(GroupCoordinator& group);
 
   /// Both ends call this once for each exchange.
   void arrive(Channel channel) noexcept;
   /// Returns once the other end has arrived too, or when it is time to sleep instead.
-  void await(Channel channel) const noexcept;
+  void await(Channel channel) const;
 
  private:
-  const Team* team_ = nullptr;
-  Mapping own_;
-  /// The previous rank's and the next one's. Empty for a rank on another host.
-  std::array<Mapping, 2> neighbours_;
+  std::optional<ProcessGroup> group_;
+  SharedMemory own_;
+  /// The previous rank's counts and the next one's. Null for a rank on another host, and where spinning would
+  /// delay other ranks.
+  std::array<const std::byte*, 2> neighbours_{};
 };
 
 }  // namespace collectives::detail

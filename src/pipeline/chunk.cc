@@ -114,10 +114,12 @@ void LayerChunk::call(Member& member, Pass pass, const Context& context, std::op
                       const Tensors& in) {
   const Context own{context.parameters, context.step, context.micro_batch, slot, member.stream};
   const auto describe = [&] {
-    return StageMeter::Span{
-        member.name, name_in(pass_names, pass),
-        fmt::format(R"({},"layer":{},"kind":"{}","recompute":"{}")", arguments(context), member.place.index,
-                    name_in(layer_kind_names, member.kind), to_string(member.place.recompute))};
+    StageMeter::Span span{member.name, name_in(pass_names, pass), arguments(context)};
+    span.arguments.insert(span.arguments.end(),
+                          {{"layer", member.place.index},
+                           {.name = "kind", .text = name_in(layer_kind_names, member.kind)},
+                           {.name = "recompute", .text = to_string(member.place.recompute)}});
+    return span;
   };
   calling_ = &member;
   pass_ = pass;
@@ -129,9 +131,11 @@ void LayerChunk::call(Member& member, Pass pass, const Context& context, std::op
   calling_ = nullptr;
 }
 
-std::string LayerChunk::arguments(const Context& context) const {
-  return fmt::format(R"("stage":{},"step":{},"micro_batch":{},"chunk":{})", position_.stage, context.step,
-                     context.micro_batch, position_.chunk);
+std::vector<TraceArgument> LayerChunk::arguments(const Context& context) const {
+  return {{"stage", position_.stage},
+          {"step", context.step},
+          {"micro_batch", context.micro_batch},
+          {"chunk", position_.chunk}};
 }
 
 std::string LayerChunk::interrupted() const {

@@ -57,7 +57,7 @@ class LayerChunk {
   void recompute(Member& member, const pipeline::Context& context, int slot);
   void call(Member& member, Pass pass, const pipeline::Context& context, std::optional<int> slot,
             const pipeline::Tensors& in);
-  std::string arguments(const pipeline::Context& context) const;
+  std::vector<TraceArgument> arguments(const pipeline::Context& context) const;
 
   StageStreams& streams_;
   StageMeter& meter_;

@@ -4,10 +4,10 @@
 
 #include <numeric>
 
+#include "base/errors.h"
 #include "base/names.h"
 #include "base/text.h"
 #include "base/wire.h"
-#include "groups/group.h"
 
 namespace collectives::detail {
 namespace {
@@ -87,15 +87,15 @@ void check_same_model(GroupCoordinator& group, const std::vector<LayerSpec>& lay
   for (const std::string& bytes : group.all_gather_bytes(encode(describe_model(layers, plan)))) {
     models.push_back(WireReader(bytes).get<std::vector<std::string>>());
   }
-  const Team& team = Access::cpu_group_of(group).team();
+  const std::string headline =
+      fmt::format("the ranks of group {} disagree on the pipeline", quote(group.name()));
+  std::vector<std::string> lines(models.size());
   for (std::size_t line = 0; line < models[0].size(); ++line) {
-    Opinions opinions = team.opinions();
-    for (int rank = 0; rank < group.size(); ++rank) opinions.add(rank, models[rank].at(line));
-    if (opinions.unanimous()) continue;
-    const Failure failure =
-        opinions.violation(fmt::format("the ranks of {} disagree on the pipeline", team.label()),
-                           "Every rank must pass the same layers and the same plan.");
-    throw Error(failure.code, failure.cause, failure.culprits);
+    for (std::size_t rank = 0; rank < models.size(); ++rank) lines[rank] = models[rank].at(line);
+    if (const auto violation = group.find_disagreement(
+            lines, headline, "Every rank must pass the same layers and the same plan.")) {
+      throw Error(*violation);
+    }
   }
 }
 

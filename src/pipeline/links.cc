@@ -5,8 +5,7 @@
 #include <numeric>
 
 #include "base/names.h"
-#include "channels/tuning.h"
-#include "groups/group.h"
+#include "base/sizes.h"
 
 namespace collectives::detail {
 namespace {
@@ -14,12 +13,11 @@ namespace {
 /// In a stream, results are not in step with the other messages between the last rank and the first.
 constexpr int result_tag = 1;
 
-/// This many results of an envelope and a small payload can lie unread without holding up a send: a ring in
-/// shared memory takes 16 messages, and a socket's buffers take more.
+/// This many results, each an envelope and a small payload, are within the 16 messages of
+/// Communicator::eager_bytes().
 constexpr std::int64_t most_small_results = 7;
 constexpr std::size_t small_result_bytes = 1 * kib;
-constexpr std::size_t small_results_room =
-    4 * most_small_results * (Packet::envelope_bytes + small_result_bytes);
+constexpr std::size_t small_results_room = most_small_results * (Packet::envelope_bytes + small_result_bytes);
 
 /// The transfers of one exchange with one peer.
 class TransferList {
@@ -77,7 +75,8 @@ void StageLinks::move(const Route& route, Packet* out, Packet* in, std::optional
   // A large send waits for its receiver anyway. Asking for its word first keeps that out of the transfer
   // time.
   const auto needs_word = [&](const Packet& packet) {
-    return in_lane && packet.payload().count() > eager_bytes && route.payloads.backend_name() != "nccl";
+    return in_lane && packet.payload().count() > group_.eager_bytes() &&
+           route.payloads.backend_name() != "nccl";
   };
   TransferList transfers(route.peer, in_lane ? 0 : result_tag);
   const auto for_both = [&](const auto& visit) {
@@ -129,14 +128,8 @@ void StageLinks::await(const Packet& result) {
 }
 
 void StageLinks::throw_if_failed() const {
-  const auto check = [](const Communicator& handle) {
-    const GroupPair pair = Access::groups_of(handle);
-    for (Group* group : {pair.cpu.get(), pair.device.get()}) {
-      if (group->team().failed()) throw group->team().error({.kind = OpKind::exchange});
-    }
-  };
-  check(group_);
-  if (odd_links_) check(*odd_links_);
+  group_.throw_if_failed();
+  if (odd_links_) odd_links_->throw_if_failed();
 }
 
 void StageLinks::send_result(Packet& result) {
@@ -149,8 +142,7 @@ StageLinks::Posted StageLinks::post_result(Packet& result, std::int64_t unread) 
   const bool is_small =
       result.rest_of_manifest().count() == 0 && result.payload().count() <= small_result_bytes;
   small_results_ = is_small ? small_results_ + 1 : 0;
-  if (unread <= std::min(small_results_, most_small_results) &&
-      shm_ring_bytes(group_.size()) >= small_results_room) {
+  if (unread <= std::min(small_results_, most_small_results) && group_.eager_bytes() >= small_results_room) {
     send_result(result);
     return {};
   }
@@ -179,16 +171,20 @@ void StageLinks::synchronize(Stream stream) {
   if (odd_links_) odd_links_->device_group().synchronize();
 }
 
-std::vector<Communicator> StageLinks::groups() const {
+std::vector<GroupCoordinator> StageLinks::groups() const {
   if (odd_links_) return {group_, *odd_links_};
   return {group_};
 }
 
 StageMeter::Span StageLinks::describe(const Packet& packet, bool is_send, int peer) const {
   const PacketLabel& label = packet.label();
-  return {fmt::format("{} {}", is_send ? "send" : "recv", name_in(packet_kind_names, label.kind)), "transfer",
-          fmt::format(R"("stage":{},"step":{},"micro_batch":{},"peer":{},"bytes":{})", group_.rank(),
-                      label.step, label.micro_batch, peer, packet.payload().count())};
+  return {fmt::format("{} {}", is_send ? "send" : "recv", name_in(packet_kind_names, label.kind)),
+          "transfer",
+          {{"stage", group_.rank()},
+           {"step", label.step},
+           {"micro_batch", label.micro_batch},
+           {"peer", peer},
+           {"bytes", static_cast<std::int64_t>(packet.payload().count())}}};
 }
 
 }  // namespace collectives::detail

@@ -42,7 +42,7 @@ class StageLinks {
   void synchronize(Stream stream);
   void throw_if_failed() const;
   /// Those that fail together.
-  std::vector<Communicator> groups() const;
+  std::vector<GroupCoordinator> groups() const;
 
  private:
   struct Route {

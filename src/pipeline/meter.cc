@@ -28,7 +28,7 @@ StageMeter::Interval* StageMeter::begin(Track track, Total* total) {
   const Cuda* cuda = streams_.cuda();
   if (cuda == nullptr || track == Track::host) return nullptr;
   // CUDA gives times as float milliseconds, which after an hour go in steps of 0.25.
-  if (tracer_ && (!anchor_.event || Clock::now() > anchor_.time + std::chrono::seconds(4))) {
+  if (is_tracing_ && (!anchor_.event || Clock::now() > anchor_.time + std::chrono::seconds(4))) {
     if (!idle_stream_) idle_stream_ = cuda->make_stream();
     anchor_.event = cuda->make_event(true);
     cuda->record(anchor_.event, idle_stream_.get());
@@ -51,7 +51,7 @@ StageMeter::Interval* StageMeter::begin(Track track, Total* total) {
 }
 
 void StageMeter::end(Interval* interval, Total* total, TimePoint start, TimePoint finish, Span span) {
-  if (tracer_) tracer_->add_span({span.name, span.category, span.arguments, start, finish});
+  if (is_tracing_) group_.trace_event({span.name, span.category, span.arguments, start, finish});
   if (interval != nullptr) {
     streams_.cuda()->record(interval->end, stream_of(interval->track));
     interval->span = std::move(span);
@@ -67,12 +67,12 @@ void StageMeter::collect() {
     interval.state = Interval::State::spare;
     const Total length = time_between(*streams_.cuda(), interval.start, interval.end);
     if (interval.total != nullptr) *interval.total += length;
-    if (!tracer_) continue;
+    if (!is_tracing_) continue;
     const TimePoint start =
         interval.anchor.time + time_between(*streams_.cuda(), interval.anchor.event, interval.start);
-    tracer_->add_span({interval.span.name, "gpu_" + std::string(interval.span.category),
-                       interval.span.arguments, start, start + length,
-                       first_gpu_track + static_cast<int>(interval.track)});
+    group_.trace_event({interval.span.name, "gpu_" + std::string(interval.span.category),
+                        interval.span.arguments, start, start + length,
+                        first_gpu_track + static_cast<int>(interval.track)});
   }
 }
 

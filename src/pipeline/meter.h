@@ -4,8 +4,9 @@
 
 #include <deque>
 #include <string>
+#include <vector>
 
-#include "call/tracer.h"
+#include "base/clock.h"
 #include "pipeline/streams.h"
 
 namespace collectives::detail {
@@ -20,26 +21,27 @@ class StageMeter {
   struct Span {
     std::string name{};
     std::string_view category{};
-    std::string arguments{};
+    /// Their names and texts are literals.
+    std::vector<TraceArgument> arguments{};
   };
 
   /// Where the work runs.
   enum class Track { host, computing, previous_lane, next_lane };
 
-  /// `tracer` may be null.
-  StageMeter(const StageStreams& streams, std::shared_ptr<Tracer> tracer)
-      : streams_(streams), tracer_(std::move(tracer)) {}
+  /// Spans go into the trace of `group`, if it has one.
+  StageMeter(const StageStreams& streams, const Communicator& group)
+      : streams_(streams), group_(group), is_tracing_(group.is_tracing()) {}
 
   /// Runs `work` and adds its time to `total`, if there is one. `describe` returns its Span, and is called
   /// after it, only for a trace.
   template <class Describe, class Work>
   void measure(Track track, Total* total, const Describe& describe, const Work& work) {
-    if ((total == nullptr && !tracer_) || is_captured(track)) return work();
+    if ((total == nullptr && !is_tracing_) || is_captured(track)) return work();
     const TimePoint start = Clock::now();
     Interval* const interval = begin(track, total);
     work();
     const TimePoint finish = Clock::now();
-    end(interval, total, start, finish, tracer_ ? describe() : Span());
+    end(interval, total, start, finish, is_tracing_ ? describe() : Span());
   }
 
   /// Counts the GPU's work that has finished.
@@ -72,7 +74,8 @@ class StageMeter {
   void end(Interval* interval, Total* total, TimePoint start, TimePoint finish, Span span);
 
   const StageStreams& streams_;
-  std::shared_ptr<Tracer> tracer_;
+  Communicator group_;
+  bool is_tracing_;
   std::deque<Interval> intervals_;
   OwnedStream idle_stream_;
   Anchor anchor_;

@@ -1,8 +1,9 @@
 #include "pipeline/runner.h"
 
+#include "base/blame.h"
 #include "base/errors.h"
+#include "base/text.h"
 #include "call/validate.h"
-#include "groups/group.h"
 
 namespace collectives::detail {
 namespace {
@@ -30,20 +31,38 @@ void check_parameters(const MicroBatch& work) {
   }
 }
 
+Error blame_for_current_exception(const Communicator& group, std::string_view doing) {
+  const auto own = [&](ErrorCode code, std::string_view what) {
+    return own_fault(group, code, fmt::format("{}: {}", doing, what));
+  };
+  try {
+    throw;
+  } catch (const Error& error) {
+    const Error cause =
+        own(error.code() == ErrorCode::invalid_argument ? ErrorCode::aborted : error.code(), error.what());
+    // A layer's call on another group knows better who is at fault.
+    return {cause.code(), cause.what(), (error.culprits().empty() ? cause : error).culprits()};
+  } catch (const std::exception& error) {
+    return own(ErrorCode::aborted, error.what());
+  } catch (...) {
+    return own(ErrorCode::aborted, "it threw something that is no std::exception");
+  }
+}
+
 }  // namespace
 
 StageRunner::StageRunner(const GroupCoordinator& group, pipeline::PipelineOptions options)
-    : group_(group),
+    : logger_(logger_of(group)),
+      group_(group),
       options_(std::move(options)),
-      meter_(streams_, Access::cpu_group_of(group).settings().tracer),
+      meter_(streams_, group),
       links_(group, streams_, meter_) {}
 
 StageRunner::~StageRunner() {
   if (mark_.in_child()) return;
   try {
     if (streaming_) {
-      fail_groups(Access::cpu_group_of(group_).team().own_failure(
-          ErrorCode::aborted, "destroyed its pipeline without calling stop()"));
+      fail_groups(own_fault(group_, ErrorCode::aborted, "destroyed its pipeline without calling stop()"));
     }
     if (streams_.cuda() == nullptr) return;
     closing_.emplace(*streams_.cuda(), streams_.device().index());
@@ -52,19 +71,21 @@ StageRunner::~StageRunner() {
       links_.synchronize(streams_.home());
     } catch (const Error&) {
       // A failed group throws at once, while queued work still uses the packets' and the layers' memory.
-      const Milliseconds timeout = Access::cpu_group_of(group_).settings().timeout;
-      streams_.drain(deadline_after(std::min(timeout, longest_closing_wait)));
+      streams_.drain(deadline_after(std::min(group_.timeout(), longest_closing_wait)));
       throw;
     }
     meter_.collect();
   } catch (const std::exception& error) {
-    Access::cpu_group_of(group_).team().plane()->logger().write(LogLevel::info, error.what());
+    logger_.write(LogLevel::info, error.what());
   }
 }
 
 template <class Body>
 void StageRunner::guarded(const Body& body) {
-  Access::cpu_group_of(group_).refuse_if_forked();
+  if (mark_.in_child()) {
+    throw_invalid("group {} belongs to the process that made it, and a forked child cannot use it",
+                  quote(group_.name()));
+  }
   try {
     links_.throw_if_failed();
     const auto scope = streams_.enter();
@@ -76,47 +97,32 @@ void StageRunner::guarded(const Body& body) {
 
 void StageRunner::fail_with_current_exception() {
   streaming_ = false;
-  for (const Communicator& own : links_.groups()) {
-    const GroupPair pair = Access::groups_of(own);
-    for (Group* group : {pair.cpu.get(), pair.device.get()}) {
-      if (const auto failure = group->team().failure()) {
+  for (GroupCoordinator& own : links_.groups()) {
+    for (const ProcessGroup& group : {own.cpu_group(), own.device_group()}) {
+      if (const std::optional<Error> failure = group.failure()) {
         fail_groups(*failure);
-        throw group->team().error({.kind = OpKind::exchange});
+        group.throw_if_failed();
       }
     }
   }
 
-  Team& team = Access::cpu_group_of(group_).team();
   std::string doing = "failed";
   for (const LayerChunk& chunk : chunks_) doing += chunk.interrupted();
-  Failure failure = team.own_failure(ErrorCode::aborted, doing + ": ");
+  const Error cause = blame_for_current_exception(group_, doing);
+  fail_groups(cause);
   try {
-    throw;
-  } catch (const Error& error) {
-    failure.cause += error.what();
-    // A layer's call on another group knows better who is at fault.
-    if (!error.culprits().empty()) failure.culprits = error.culprits();
-    if (error.code() != ErrorCode::invalid_argument) failure.code = error.code();
-  } catch (const std::exception& error) {
-    failure.cause += error.what();
-  } catch (...) {
-    failure.cause += "it threw something that is no std::exception";
+    group_.throw_if_failed();
+  } catch (const Error&) {
+    // The error is ignored. Throwing it has told ranks that wait in other groups why this one is missing.
   }
-  fail_groups(failure);
-  (void)team.error(
-      {.kind = OpKind::exchange});  // tells those who wait in other groups why this rank is missing
-  throw Error(failure.code, fmt::format("the pipeline on {} has stopped: {}", team.label(), failure.cause),
-              failure.culprits);
+  throw Error(cause.code(),
+              fmt::format("the pipeline on group {} has stopped: {}", quote(group_.name()), cause.what()),
+              cause.culprits());
 }
 
-void StageRunner::fail_groups(const Failure& failure) noexcept {
-  for (const auto& groups : {links_.groups(), options_.layer_groups}) {
-    for (const Communicator& group : groups) {
-      const GroupPair pair = Access::groups_of(group);
-      pair.cpu->team().fail(failure);
-      pair.device->team().fail(failure);
-    }
-  }
+void StageRunner::fail_groups(const Error& cause) noexcept {
+  for (GroupCoordinator& group : links_.groups()) group.fail(cause);
+  for (Communicator& group : options_.layer_groups) group.fail(cause);
 }
 
 void StageRunner::build(const std::vector<pipeline::LayerSpec>& layers, const pipeline::Plan& plan) {

@@ -5,7 +5,8 @@
 #include <deque>
 #include <vector>
 
-#include "control/failure.h"
+#include "base/fork.h"
+#include "base/log.h"
 #include "pipeline/chunk.h"
 #include "pipeline/links.h"
 
@@ -41,7 +42,7 @@ class StageRunner {
   template <class Body>
   void guarded(const Body& body);
   [[noreturn]] void fail_with_current_exception();
-  void fail_groups(const Failure& failure) noexcept;
+  void fail_groups(const Error& cause) noexcept;
   void check_stream_call(std::string_view call, bool for_first_rank) const;
   void check_stopped(std::string_view call) const;
   void check_kind(const Packet& packet, PacketKind wanted) const;
@@ -60,6 +61,7 @@ class StageRunner {
 
   std::optional<DeviceScope> closing_;  // first, so that the device is current while the rest is destroyed
   ForkMark mark_;
+  Logger logger_;
   GroupCoordinator group_;
   pipeline::PipelineOptions options_;
   StageStreams streams_;

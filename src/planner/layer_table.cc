@@ -1,5 +1,7 @@
 #include "planner/layer_table.h"
 
+#include <collectives/communicator.h>
+
 #include <algorithm>
 
 #include "base/errors.h"
@@ -108,7 +110,7 @@ PartLoad LayerTable::load(int part, int begin, int end, RecomputeTotal total) co
                        : end > 0               ? body_[end - 1].output_bytes
                                                : head_.output_bytes;
   if (stage.link_bandwidth) sum.transfer = bytes / (*stage.link_bandwidth * bytes_per_ms_at_1_gb_per_s);
-  sum.blocks = bytes > static_cast<double>(eager_bytes);
+  sum.blocks = bytes > static_cast<double>(Communicator::max_eager_bytes);
   return sum;
 }
 

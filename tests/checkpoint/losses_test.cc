@@ -4,8 +4,8 @@
 
 #include <csignal>
 
+#include "checkpoint/manager.h"
 #include "checkpoint/states.h"
-#include "checkpoint/vault.h"
 #include "support/scratch.h"
 
 namespace collectives::checkpoint::test {
@@ -146,36 +146,36 @@ COLLECTIVES_TEST(Losses, BeyondBearingLeaveTheSurvivorsAbleToSave, 4) {
 }
 
 /// A Checkpointer's inside, so that a test can reach its shards, and stage what a failure leaves.
-struct OpenVault : detail::Vault {
-  using Vault::Vault;
+struct OpenManager : detail::CheckpointManager {
+  using CheckpointManager::CheckpointManager;
   void save(std::uint64_t version, const std::vector<NamedBuffer>& state) {
-    Vault::save(version, state, {}, Return::when_saved);
+    CheckpointManager::save(version, state, {}, Return::when_saved);
   }
   void flip(int world_rank, int position) {
-    if (my_rank() == world_rank) shelf().stored()->shard(position).back() ^= std::byte{1};
+    if (my_rank() == world_rank) store().stored()->shard(position).back() ^= std::byte{1};
   }
   /// Saves as if the last step had failed on this rank: with the new share offered, or not even that.
   void save_unconfirmed(std::uint64_t version, bool offered) {
-    const detail::Share old = *shelf().stored();
+    const detail::Share old = *store().stored();
     save_sample(*this, version);
-    const detail::Share next = *shelf().stored();
-    shelf().offer(old);
-    shelf().adopt(old.id);
-    if (offered) shelf().offer(next);
+    const detail::Share next = *store().stored();
+    store().offer(old);
+    store().adopt(old.id);
+    if (offered) store().offer(next);
   }
 };
 
 COLLECTIVES_TEST(Corruption, IsMendedAtEveryPositionOfEveryRank, 4) {
   GroupCoordinator world = init();
-  OpenVault vault(world, {.ranks = 2});
-  save_sample(vault, 1);
+  OpenManager manager(world, {.ranks = 2});
+  save_sample(manager, 1);
   const std::optional<GroupCoordinator> group = world.split_group({{0, 1, 3}});
   if (!group) return;
   // With a rank lost too, a shard that stayed corrupt would fail a later round.
   for (const int rank : group->ranks()) {
     for (int position = 0; position < 4; ++position) {
-      vault.flip(rank, position);
-      expect_restored(vault.restore(*group, {}), 1, at_heir(0, {2}));
+      manager.flip(rank, position);
+      expect_restored(manager.restore(*group, {}), 1, at_heir(0, {2}));
     }
   }
 }
@@ -197,43 +197,43 @@ COLLECTIVES_TEST(Corruption, CountsAsALoss, 3) {
 
 COLLECTIVES_TEST(Corruption, ThatNoShardShowsIsFoundInWhatIsRebuilt, 3) {
   GroupCoordinator world = init();
-  OpenVault vault(world, {});
-  save_sample(vault, 1);
-  detail::Share share = *vault.shelf().stored();
+  OpenManager manager(world, {});
+  save_sample(manager, 1);
+  detail::Share share = *manager.store().stored();
   share.shard(2).front() ^= std::byte{1};
   share.checksums[2] = detail::add_to_checksum(0, share.shard(2));
-  vault.shelf().offer(share);
-  vault.shelf().adopt(share.id);
+  manager.store().offer(share);
+  manager.store().adopt(share.id);
   if (const std::optional<GroupCoordinator> group = world.split_group({{0, 1}})) {
-    expect_error(ErrorCode::unavailable, "world rank 2 does not match", [&] { vault.restore(*group, {}); });
+    expect_error(ErrorCode::unavailable, "world rank 2 does not match", [&] { manager.restore(*group, {}); });
   }
 }
 
 COLLECTIVES_TEST(Agreement, TakesTheNewestVersionThatAllHave, 3) {
   GroupCoordinator world = init();
-  OpenVault vault(world, {});
-  EXPECT_FALSE(vault.restore(world, {}).has_value());
-  save_sample(vault, 1);
+  OpenManager manager(world, {});
+  EXPECT_FALSE(manager.restore(world, {}).has_value());
+  save_sample(manager, 1);
 
-  vault.save_unconfirmed(2, my_rank() != 1);
-  expect_restored(vault.restore(world, {}), 1, {});
+  manager.save_unconfirmed(2, my_rank() != 1);
+  expect_restored(manager.restore(world, {}), 1, {});
 
   if (my_rank() == 2) {
-    save_sample(vault, 3);
+    save_sample(manager, 3);
   } else {
-    vault.save_unconfirmed(3, true);
+    manager.save_unconfirmed(3, true);
   }
-  expect_restored(vault.restore(world, {}), 3, {});
+  expect_restored(manager.restore(world, {}), 3, {});
 
-  vault.save_unconfirmed(4, true);
+  manager.save_unconfirmed(4, true);
   for (int position = 0; position < 3; ++position)
-    vault.shelf().offered()->shard(position).back() ^= std::byte{1};
-  expect_restored(vault.restore(world, {}), 3, {});
+    manager.store().offered()->shard(position).back() ^= std::byte{1};
+  expect_restored(manager.restore(world, {}), 3, {});
 
   // Only the rank that is lost knew that the save had succeeded.
-  vault.save_unconfirmed(5, true);
+  manager.save_unconfirmed(5, true);
   if (const std::optional<GroupCoordinator> group = world.split_group({{1, 2}})) {
-    expect_restored(vault.restore(*group, {}), 5, at_heir(1, {0}));
+    expect_restored(manager.restore(*group, {}), 5, at_heir(1, {0}));
   }
 }
 

@@ -1,29 +1,35 @@
-#include "checkpoint/vault.h"
+#include "checkpoint/manager.h"
 
 #include <numeric>
 
-#include "backends/network/hosts.h"
 #include "base/errors.h"
-#include "base/hash.h"
+#include "base/text.h"
+#include "checkpoint/collective_step.h"
 #include "checkpoint/restore.h"
 #include "checkpoint/save.h"
-#include "groups/parcel.h"
 
 namespace collectives::detail {
 namespace {
 
-Team& team_of(const GroupCoordinator& group) { return Access::cpu_group_of(group).team(); }
+/// How often a rank that waits for a save looks whether its own group has failed.
+constexpr Milliseconds parent_check_period(50);
+constexpr std::string_view saving_task = "saving a checkpoint";
+
+/// By rank: its host or its machine.
+std::vector<int> places_of(const GroupCoordinator& group, int RankInfo::* place) {
+  std::vector<int> places(static_cast<std::size_t>(group.size()));
+  for (int rank = 0; rank < group.size(); ++rank) places[rank] = group.rank_info(rank).*place;
+  return places;
+}
 
 std::shared_ptr<const CodeLayout> lay_out(const GroupCoordinator& group, checkpoint::Losses wanted) {
-  const Team& team = team_of(group);
-  std::vector<int> hosts = Hosts(team).of;
+  std::vector<int> hosts = places_of(group, &RankInfo::host);
   if (wanted.ranks == checkpoint::Losses::automatic) wanted.ranks = 1;
   if (wanted.hosts == checkpoint::Losses::automatic) {
     wanted.hosts = std::min(wanted.ranks, 1);
     // Containers that count as hosts of their own still fail with their machine.
-    std::vector<int> machines(hosts.size());
-    for (int rank = 0; rank < team.size(); ++rank) machines[rank] = team.member(rank).machine;
-    if (std::ranges::count(machines, machines.front()) != team.size()) hosts = machines;
+    const std::vector<int> machines = places_of(group, &RankInfo::machine);
+    if (std::ranges::count(machines, machines.front()) != group.size()) hosts = machines;
   }
   return std::make_shared<const CodeLayout>(group.ranks(), hosts, wanted);
 }
@@ -43,7 +49,8 @@ bool is_running(const std::shared_future<void>& task, Milliseconds after) {
 
 }  // namespace
 
-Vault::Vault(const GroupCoordinator& parent, checkpoint::Losses wanted) : wanted_(wanted), parent_(parent) {
+CheckpointManager::CheckpointManager(const GroupCoordinator& parent, checkpoint::Losses wanted)
+    : logger_(logger_of(parent)), wanted_(wanted), parent_(parent) {
   for (const int count : {wanted.ranks, wanted.hosts}) {
     if (count >= 0 || count == checkpoint::Losses::automatic) continue;
     throw_invalid("the losses to bear are {}, but neither number may be negative", describe_losses(wanted));
@@ -51,27 +58,27 @@ Vault::Vault(const GroupCoordinator& parent, checkpoint::Losses wanted) : wanted
   next_layout_ = lay_out(parent, wanted);
   const checkpoint::Losses most = next_layout_->bearable_with(parent.ranks());
   if (most.ranks < wanted.ranks || most.hosts < wanted.hosts) {
-    throw_invalid("the losses to bear are {}, but {} can bear only {}", describe_losses(wanted),
-                  team_of(parent).label(), describe_losses(most));
+    throw_invalid("the losses to bear are {}, but group {} can bear only {}", describe_losses(wanted),
+                  quote(parent.name()), describe_losses(most));
   }
 }
 
-Vault::~Vault() {
+CheckpointManager::~CheckpointManager() {
   const std::shared_future<void> last = saving_;
   stop_saving("dropped its Checkpointer during a save");
   try {
     if (last.valid() && !save_was_waited_for_) last.get();
   } catch (const std::exception& error) {
-    team_of(parent_).plane()->logger().write(
-        LogLevel::error, fmt::format("the last save failed, and nothing waited for it: {}", error.what()));
+    logger_.write(LogLevel::error,
+                  fmt::format("the last save failed, and nothing waited for it: {}", error.what()));
   }
 }
 
-void Vault::save(std::uint64_t version, const std::vector<checkpoint::NamedBuffer>& state, Stream stream,
-                 Return when) {
-  if (Access::cpu_group_of(parent_).was_shrunk) {
-    throw_invalid("{} has been shrunk, so call restore() with the new group before saving",
-                  team_of(parent_).label());
+void CheckpointManager::save(std::uint64_t version, const std::vector<checkpoint::NamedBuffer>& state,
+                             Stream stream, Return when) {
+  if (parent_.is_superseded()) {
+    throw_invalid("group {} has been shrunk, so call restore() with the new group before saving",
+                  quote(parent_.name()));
   }
   // An offer that is left after a failure may be the only share of a version that others have adopted. Since
   // that failure is thrown again here, nothing takes the offer's place.
@@ -79,11 +86,10 @@ void Vault::save(std::uint64_t version, const std::vector<checkpoint::NamedBuffe
   const auto image = std::make_shared<const Image>(state, stream);
   if (!group_) group_ = split_off(parent_);
   share_parents_failure();
-  if (team_of(*group_).failed()) throw team_of(*group_).error({.kind = OpKind::save_checkpoint});
+  group_->throw_if_failed();
 
-  finish_or_fail(*group_, OpKind::save_checkpoint, [&] {
-    Share share = shelf_.take_spare();
-    share.id = mix(team_of(*group_).id(), ++saves_);
+  collective_step(*group_, saving_task, [&] {
+    Share share = store_.take_spare();
     share.version = version;
     share.layout = next_layout_;
     share.rank = group_->rank();
@@ -96,8 +102,8 @@ void Vault::save(std::uint64_t version, const std::vector<checkpoint::NamedBuffe
 
     const auto task = std::make_shared<std::packaged_task<void()>>(
         [this, share = std::move(share), unwritten = when == Return::when_saved ? image : nullptr]() mutable {
-          finish_or_fail(*group_, OpKind::save_checkpoint,
-                         [&] { spread_share(*group_, wanted_, std::move(share), unwritten.get(), shelf_); });
+          collective_step(*group_, saving_task,
+                          [&] { encode_share(*group_, wanted_, std::move(share), unwritten.get(), store_); });
         });
     std::shared_future<void> result = task->get_future();
     saver_.run([task] { (*task)(); });
@@ -107,43 +113,45 @@ void Vault::save(std::uint64_t version, const std::vector<checkpoint::NamedBuffe
   if (when == Return::when_saved) wait();
 }
 
-void Vault::wait() {
-  Access::cpu_group_of(parent_).refuse_if_forked();
-  while (is_running(saving_, ControlPlane::tick_period)) share_parents_failure();
+void CheckpointManager::wait() {
+  refuse_if_forked();
+  while (is_running(saving_, parent_check_period)) share_parents_failure();
   save_was_waited_for_ = true;
   if (saving_.valid()) saving_.get();
 }
 
-std::optional<checkpoint::Restored> Vault::restore(const GroupCoordinator& survivors,
-                                                   const checkpoint::ChooseHeir& choose_heir) {
-  Access::cpu_group_of(parent_).refuse_if_forked();
+std::optional<checkpoint::Restored> CheckpointManager::restore(const GroupCoordinator& survivors,
+                                                               const checkpoint::ChooseHeir& choose_heir) {
+  refuse_if_forked();
   std::shared_ptr<const CodeLayout> layout = lay_out(survivors, wanted_);
   // First, so that no rank is still in a save() that was about to return.
   const GroupCoordinator group = split_off(survivors);
   stop_saving("called restore() during a save");
   parent_ = survivors;
   group_ = group;
-  saves_ = 0;
   next_layout_ = std::move(layout);
-  return restore_from(shelf_, *group_, choose_heir);
+  return restore_from(store_, *group_, choose_heir);
 }
 
-std::shared_ptr<const CodeLayout> Vault::layout() const {
-  const std::optional<Share> stored = shelf_.stored();
+std::shared_ptr<const CodeLayout> CheckpointManager::layout() const {
+  const std::optional<Share> stored = store_.stored();
   return stored ? stored->layout : next_layout_;
 }
 
-void Vault::share_parents_failure() {
-  const GroupPair parent = Access::groups_of(parent_);
-  for (Group* group : {parent.cpu.get(), parent.device.get()}) {
-    if (const std::optional<Failure> failure = group->team().failure()) team_of(*group_).fail(*failure);
-  }
+void CheckpointManager::share_parents_failure() {
+  if (const std::optional<Error> failure = parent_.failure()) group_->fail(*failure);
 }
 
-void Vault::stop_saving(std::string_view why) noexcept {
+void CheckpointManager::refuse_if_forked() const {
+  if (!in_forked_child()) return;
+  throw_invalid("group {} belongs to the process that made it, and a forked child cannot use it",
+                quote(parent_.name()));
+}
+
+void CheckpointManager::stop_saving(std::string_view why) noexcept {
   if (is_running(saving_, Milliseconds(0))) {
     share_parents_failure();
-    team_of(*group_).fail(team_of(*group_).own_failure(ErrorCode::peer_lost, why));
+    group_->fail(own_fault(*group_, ErrorCode::peer_lost, why));
     saving_.wait();
   }
   saving_ = {};

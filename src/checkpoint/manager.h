@@ -6,19 +6,20 @@
 #include <future>
 
 #include "base/fork.h"
-#include "checkpoint/shelf.h"
+#include "base/log.h"
+#include "checkpoint/share_store.h"
 
 namespace collectives::detail {
 
 /// The state behind a Checkpointer: its groups, its shares, and the thread on which every save runs.
-class Vault {
+class CheckpointManager {
  public:
   enum class Return { when_saved, when_copied };
 
-  Vault(const GroupCoordinator& parent, checkpoint::Losses wanted);
-  Vault(const Vault&) = delete;
-  Vault& operator=(const Vault&) = delete;
-  ~Vault();
+  CheckpointManager(const GroupCoordinator& parent, checkpoint::Losses wanted);
+  CheckpointManager(const CheckpointManager&) = delete;
+  CheckpointManager& operator=(const CheckpointManager&) = delete;
+  ~CheckpointManager();
 
   void save(std::uint64_t version, const std::vector<checkpoint::NamedBuffer>& state, Stream stream,
             Return when);
@@ -26,7 +27,7 @@ class Vault {
   std::optional<checkpoint::Restored> restore(const GroupCoordinator& survivors,
                                               const checkpoint::ChooseHeir& choose_heir);
 
-  Shelf& shelf() noexcept { return shelf_; }
+  ShareStore& store() noexcept { return store_; }
   /// The stored checkpoint's, or else the next one's.
   std::shared_ptr<const CodeLayout> layout() const;
   const std::vector<int>& present() const noexcept { return parent_.ranks(); }
@@ -35,17 +36,17 @@ class Vault {
  private:
   /// A rank that waits for a save must not miss the failure that the others are recovering from.
   void share_parents_failure();
+  void refuse_if_forked() const;
   void stop_saving(std::string_view why) noexcept;
 
   ForkMark mark_;
+  Logger logger_;
   checkpoint::Losses wanted_;
   GroupCoordinator parent_;
   /// The constructor does not make it, since that could succeed on some survivors and throw on others.
   std::optional<GroupCoordinator> group_;
   std::shared_ptr<const CodeLayout> next_layout_;
-  /// Begun on `group_`. Ranks name a checkpoint by it, and differ in it only once that group has failed.
-  std::uint64_t saves_ = 0;
-  Shelf shelf_;
+  ShareStore store_;
   std::shared_future<void> saving_;
   bool save_was_waited_for_ = false;
   compute::TaskGroup saver_{1};  // last, so that it stops first

@@ -13,7 +13,7 @@
 namespace collectives::detail {
 
 /// Any thread may call it.
-class Shelf {
+class ShareStore {
  public:
   /// Blank, but for the memory of the share that was last given up.
   Share take_spare() {

@@ -1,0 +1,23 @@
+// For the libraries above the groups, which fail a group and write to the log as one of its ranks.
+#pragma once
+
+#include <collectives/communicator.h>
+#include <fmt/core.h>
+
+#include "base/config.h"
+
+namespace collectives::detail {
+
+/// A cause for Communicator::fail() that blames this rank: "world rank 6 (pid 9113 on node-b) <what>".
+inline Error own_fault(const Communicator& group, ErrorCode code, std::string_view what) {
+  const RankInfo self = group.rank_info(group.rank());
+  return {code,
+          fmt::format("world rank {} (pid {} on {}) {}", self.world_rank, self.pid, self.host_name, what),
+          {self.world_rank}};
+}
+
+inline Logger logger_of(const Communicator& group) {
+  return {Config::from_environment().log_level, group.ranks()[group.rank()]};
+}
+
+}  // namespace collectives::detail
