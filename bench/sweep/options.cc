@@ -48,7 +48,7 @@ void declare(CLI::App& app, Words& words) {
         ->check([](const std::string& text) { return text.empty() ? "the value is empty" : ""; });
   };
   add("--ranks", words.ranks, "N", "Ranks to start; by default one per core, from 2 to 8");
-  add("--backend", words.backend, "B", "auto, shm, gloo or nccl");
+  add("--backend", words.backend, "B", "auto, shm, tcp, fabric, gloo or nccl");
   add("--collective", words.collective, "C",
       "all_reduce, reduce, reduce_scatter, broadcast, all_gather, gather,\n"
       "scatter, all_to_all, sendrecv, barrier or all");

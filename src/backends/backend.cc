@@ -74,7 +74,7 @@ std::vector<DeviceFacts> swap_facts(const DeviceFacts& mine, Watch& watch) {
   Team& team = watch.team();
   const std::string body =
       encode(mine.uuid, mine.card, mine.alias, mine.bad_device, mine.no_nccl, mine.moved);
-  for (int rank = 0; rank < team.size(); ++rank) team.send(rank, topic, body);
+  team.broadcast(topic, body);
   std::vector<DeviceFacts> all;
   for (int rank = 0; rank < team.size(); ++rank) {
     const std::string theirs = rank == team.rank() ? body : team.receive(rank, topic, watch).body;
@@ -142,13 +142,13 @@ std::unique_ptr<Backend> Backend::split(const SplitRanks& /*lists*/, const Backe
 std::string why_unavailable(const BackendRequest& request, std::span<const Member> members,
                             std::span<const int> world_ranks) {
   if (request.kind == BackendKind::nccl) {
-    if (!request.for_device_group) return "nccl cannot serve a CPU group. Use auto, shm or gloo.";
+    if (!request.for_device_group) return "nccl cannot serve a CPU group. Use auto.";
     if (!request.has_gpus) return fmt::format("nccl needs GPUs, but no rank has one: {}", request.why_cpu);
   }
   for (const int other : world_ranks) {
     if (request.kind == BackendKind::shm && members[other].host != members[world_ranks[0]].host) {
       return fmt::format(
-          "the shm backend needs all ranks on one host, but {} and {} share no memory. Use auto or gloo.",
+          "the shm backend needs all ranks on one host, but {} and {} share no memory. Use auto or tcp.",
           describe_process(members, world_ranks[0]), describe_process(members, other));
     }
   }
@@ -180,7 +180,7 @@ std::unique_ptr<Backend> make_chosen_backend(const DeviceChoice& choice, const B
   Team& team = watch.team();
   const std::string reason = why_unavailable(request, team.plane()->world().members, team.world_ranks());
   if (!reason.empty()) watch.fail({.code = ErrorCode::unavailable, .cause = reason});
-  std::unique_ptr<Backend> cpu = std::make_unique<CpuBackend>(request.kind, watch);
+  std::unique_ptr<Backend> cpu = std::make_unique<CpuBackend>(request, watch);
   return request.has_gpus ? with_staging(std::move(cpu), request.device, team) : std::move(cpu);
 }
 

@@ -1,6 +1,8 @@
 // All that a backend has to do: move data. Calls reach it validated, numbered and one at a time.
 #pragma once
 
+#include <collectives/channel.h>
+
 #include <memory>
 #include <optional>
 #include <span>
@@ -23,6 +25,8 @@ struct BackendRequest {
   bool has_gpus = false;
   /// Why this rank's device is the CPU, if it is.
   std::string_view why_cpu{};
+  /// The user's own network. `kind` is then automatic.
+  std::shared_ptr<ChannelProvider> channels{};
 };
 
 using SplitRanks = std::vector<std::vector<int>>;

@@ -1,6 +1,7 @@
 // Threads and signals, as a guest in someone else's process should handle them.
 #pragma once
 
+#include <chrono>
 #include <csignal>
 #include <functional>
 #include <thread>
@@ -31,6 +32,9 @@ class SigpipeGuard {
  private:
   bool was_blocked_ = false;
 };
+
+/// A group's threads end after this long without work, so that a group at rest holds none.
+inline constexpr std::chrono::seconds idle_thread_lifetime{2};
 
 /// Starts a thread that takes no asynchronous signals. `name` is a literal of at most 15 characters.
 std::thread start_thread(const char* name, std::function<void()> body);

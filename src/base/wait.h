@@ -56,13 +56,10 @@ class Doorbell {
 
   /// Makes no system call unless someone is asleep.
   void ring() noexcept {
-    if (disarm()) wake();
-  }
-  /// ring() for a sleeper that is woken some other way. Returns whether there is one.
-  bool disarm() noexcept {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     std::uint32_t word = word_.load(std::memory_order_relaxed);
-    return (word & armed) != 0 && word_.compare_exchange_strong(word, word + 1, std::memory_order_relaxed);
+    if ((word & armed) != 0 && word_.compare_exchange_strong(word, word + 1, std::memory_order_relaxed))
+      wake();
   }
 
  private:

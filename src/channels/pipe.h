@@ -1,9 +1,6 @@
 // What carries point-to-point messages between two ranks.
 #pragma once
 
-#include <poll.h>
-
-#include <atomic>
 #include <cstdint>
 #include <optional>
 
@@ -28,6 +25,19 @@ struct Frame {
   std::uint16_t unused = 0;
 };
 
+/// Carries the data of accepted offers without frames, straight from and to the callers' memory.
+class DataStream {
+ public:
+  /// The bytes that it takes are borrowed until has_delivered().
+  virtual std::size_t write(Bytes bytes) = 0;
+  virtual bool has_delivered() = 0;
+  virtual std::size_t read(MutableBytes into) = 0;
+
+ protected:
+  DataStream() = default;
+  virtual ~DataStream() = default;
+};
+
 /// An ordered stream of frames each way. Nothing here waits. A broken connection throws.
 class Pipe {
  public:
@@ -44,31 +54,13 @@ class Pipe {
   /// The next frame, valid until pop().
   virtual std::optional<Arrival> peek() = 0;
   virtual void pop() = 0;
-  /// What to sleep on. A pipe with no descriptor rings the rank's doorbell instead.
-  virtual pollfd interest() const noexcept { return {.fd = -1, .events = 0, .revents = 0}; }
-};
 
-/// Moves the data of accepted offers to and from one peer in the background, for pipes that do not carry it
-/// themselves.
-class Courier {
- public:
-  struct Job {
-    std::uint32_t id = 0;
-    bool is_send = false;
-    MutableBytes bytes{};
-    /// Reaches bytes.size() when the courier is done with the job.
-    std::atomic<std::size_t>* moved = nullptr;
-  };
-
-  virtual ~Courier() = default;
-
-  virtual void start(const Job& job) = 0;
-  /// The bytes of all jobs so far. They share a connection, so one job may have to wait for another.
-  virtual std::size_t moved() const noexcept = 0;
-  /// Throws if the connection has broken.
-  virtual void check() = 0;
-  /// Drops every job for good, and returns once their memory is let go.
-  virtual void cancel() noexcept = 0;
+  /// Null if the data goes in frames.
+  virtual DataStream* data_stream() noexcept { return nullptr; }
+  /// Has the rank's doorbell rung when the pipe can move again.
+  virtual void prepare_to_sleep() {}
+  /// Gives back the memory of a write that is unfinished.
+  virtual void let_go() {}
 };
 
 }  // namespace collectives::detail

@@ -1,30 +1,88 @@
 #include "control/control_plane.h"
 
+#include <thread>
+
+#include "base/sizes.h"
 #include "base/wire.h"
+#include "control/data_network.h"
+#include "control/overlay.h"
 #include "control/team.h"
 
 namespace collectives::detail {
-namespace {
 
-std::string encode_failure(const Failure& failure) {
-  return encode(failure.code, failure.culprits, failure.cause);
+ControlPlane::ControlPlane(Admission admission, Config config)
+    : world_(std::move(admission)), config_(std::move(config)), peers_(world_.members.size()) {
+  for (int other = 0; other < size(); ++other) {
+    if (is_local(other)) peers_[other].row = local_count_++;
+  }
+  try {
+    start();
+  } catch (...) {
+    loop_.stop();
+    throw;
+  }
 }
 
-Failure read_failure(WireReader& body) {
-  return {body.get<ErrorCode>(), body.get<std::vector<int>>(), body.get<std::string>()};
+void ControlPlane::start() {
+  // A host's first rank makes the status page, and hands it to the others.
+  const bool makes_page = peers_[rank()].row == 0;
+  if (makes_page) page_file_ = make_memory_file(StatusPage::bytes_for(local_count_));
+  overlay_ = std::make_unique<Overlay>(
+      loop_, world_, config_.timeout,
+      Overlay::Handlers{
+          .on_message = [this](int from, Message message) { on_message(from, std::move(message)); },
+          .on_gone =
+              [this](int other, TimePoint since) {
+                const std::lock_guard lock(mutex_);
+                if (open_) return mark_gone(other, since);
+                held_.emplace_back(other, std::nullopt);
+                changed_.notify_all();
+              },
+          .on_data_connection =
+              [this](int peer, Connection connection) {
+                if (DataNetwork* tcp = find_network(tcp_network))
+                  tcp->on_connection(peer, std::move(connection));
+              },
+          .on_no_data_connection =
+              [this](int peer, const std::string& why) {
+                if (DataNetwork* tcp = find_network(tcp_network)) tcp->on_no_connection(peer, why);
+              }});
+  if (size() > 1) loop_.start(tick_period, [this] { tick(); });
+  overlay_->link_up();
+  for (int other = 0; makes_page && other < size(); ++other) {
+    if (is_local(other)) overlay_->send(other, {.kind = MessageKind::status_page}, {}, page_file_->get());
+  }
+
+  const auto maker = static_cast<int>(std::ranges::find(peers_, 0, &Peer::row) - peers_.begin());
+  std::unique_lock lock(mutex_);
+  changed_.wait_until(lock, deadline_after(config_.timeout),
+                      [&] { return page_file_ || overlay_->has_hung_up(maker); });
+  if (!page_file_) {
+    throw Error(overlay_->has_hung_up(maker) ? ErrorCode::peer_lost : ErrorCode::timeout,
+                fmt::format("init() failed on rank {}: {} joined, and then fell silent", rank(),
+                            describe_process(world_.members, maker)),
+                {maker});
+  }
+  if (!*page_file_) throw_errno("receive shared memory", EMFILE);
+  page_ = StatusPage(*page_file_, local_count_);
+  page_file_.reset();
 }
 
-}  // namespace
+ControlPlane::~ControlPlane() {
+  // Last words tell the others that this rank left in good order, but a stopped peer must not keep it.
+  const TimePoint deadline = deadline_after(std::chrono::seconds(1));
+  for (DataNetwork* network : networks()) {
+    while (!network->can_close() && Clock::now() < deadline) std::this_thread::sleep_for(Milliseconds(1));
+  }
+  overlay_->leave(std::max(deadline, deadline_after(patience)));
+  loop_.stop();
+}
 
 void ControlPlane::open() {
   const std::lock_guard lock(mutex_);
   open_ = true;
   for (auto& [from, message] : std::exchange(held_, {})) {
-    if (message) {
-      dispatch(from, std::move(*message));
-    } else {
-      mark_gone(from);
-    }
+    message ? dispatch(from, std::move(*message)) : mark_gone(from, Clock::now());
   }
 }
 
@@ -49,20 +107,31 @@ std::shared_ptr<void> ControlPlane::every_tick(std::function<void()> chore) {
           }};
 }
 
-void ControlPlane::send(int to, const Envelope& envelope, std::string_view body, int fd) {
-  if (to != rank()) peers_[to].link->send(envelope, body, fd);
+DataNetwork& ControlPlane::data_network(std::uint64_t id,
+                                        const std::function<std::unique_ptr<DataNetwork>()>& make) {
+  const std::lock_guard lock(networks_mutex_);
+  if (!networks_.contains(id)) networks_.emplace(id, make());
+  return *networks_[id];
 }
 
-Fd ControlPlane::dial(int to, Purpose purpose, TimePoint deadline) const {
-  return doorman_.value().dial(to, false, purpose, deadline);
+DataNetwork* ControlPlane::find_network(std::uint64_t id) {
+  const std::lock_guard lock(networks_mutex_);
+  return networks_.contains(id) ? networks_[id].get() : nullptr;
 }
 
-void ControlPlane::announce(std::uint64_t team, const Failure& failure) {
-  const std::string body = encode_failure(failure);
-  for (int other = 0; other < size(); ++other) send(other, {MessageKind::failure, team}, body);
+std::vector<DataNetwork*> ControlPlane::networks() {
+  const std::lock_guard lock(networks_mutex_);
+  std::vector<DataNetwork*> all;
+  for (const auto& [id, network] : networks_) all.push_back(network.get());
+  return all;
 }
 
 void ControlPlane::on_message(int from, Message message) {
+  if (message.envelope.kind == MessageKind::query) return answer(from, message);
+  if (message.envelope.kind == MessageKind::channel_address) {
+    if (DataNetwork* network = find_network(message.envelope.topic)) network->on_address(from, message.body);
+    return;
+  }
   const std::lock_guard lock(mutex_);
   if (open_) return dispatch(from, std::move(message));
   if (message.envelope.kind == MessageKind::status_page) {
@@ -74,50 +143,36 @@ void ControlPlane::on_message(int from, Message message) {
 }
 
 void ControlPlane::dispatch(int from, Message message) {
-  const auto found = teams_.find(message.envelope.team);
-  Team* team = found == teams_.end() ? nullptr : found->second;
+  Peer& peer = peers_[from];
   WireReader body(message.body);
   switch (message.envelope.kind) {
-    case MessageKind::failure:
-      if (team != nullptr && team->rank_of(from) >= 0) team->fail(read_failure(body));
-      return;
     case MessageKind::last_error:
-      if (peers_[from].last_error) {
-        peers_[from].former_last_error = *peers_[from].last_error;
-        peers_[from].recovered = Clock::now();
+      if (peer.last_error) {
+        peer.former_error = *peer.last_error;
+        peer.recovered = Clock::now();
       }
-      peers_[from].last_error = body.done() ? std::nullopt : std::optional(read_failure(body));
+      peer.last_error = body.done() ? std::nullopt : std::optional(decode_failure(message.body, size()));
       return;
-    case MessageKind::obituary:
-      return mark_gone(static_cast<int>(message.envelope.topic));
-    case MessageKind::query:
-      return answer(from, message);
     case MessageKind::answer:
       return take_answer(from, message);
     case MessageKind::heartbeat:
-      peers_[from].status = body.get<RankStatus>();
-      return send(from, {.kind = MessageKind::receipt});
+      peer.status = body.get<RankStatus>();
+      return overlay_->send(from, {.kind = MessageKind::receipt});
     case MessageKind::receipt:
-      peers_[from].owes_receipt = false;
+      peer.owes_receipt = false;
       return;
     default:
-      if (team != nullptr) team->deliver(from, std::move(message));
+      if (const auto team = teams_.find(message.envelope.team); team != teams_.end())
+        team->second->deliver(from, std::move(message));
   }
 }
 
-void ControlPlane::mark_gone(int other) {
-  if (peers_[other].gone_since) return;
-  peers_[other].gone_since = Clock::now();
+void ControlPlane::mark_gone(int other, TimePoint since) {
+  peers_[other].gone_since = since;
   anyone_gone_.store(true, std::memory_order_release);
   changed_.notify_all();
   for (const auto& [id, team] : teams_) {
     if (team->rank_of(other) >= 0) team->alert();
-  }
-  // Other hosts cannot watch the process, and a child may be holding its sockets open.
-  if (read_page(other).empty()) return;
-  for (int remote = 0; remote < size(); ++remote) {
-    if (!is_local(remote))
-      send(remote, {.kind = MessageKind::obituary, .topic = static_cast<unsigned>(other)});
   }
 }
 
@@ -131,12 +186,16 @@ std::optional<Failure> ControlPlane::last_error_of(int other) {
   return peers_[other].last_error;
 }
 
-void ControlPlane::set_last_error(const std::optional<Failure>& last_error) {
+void ControlPlane::set_last_error(const std::optional<Failure>& error) {
   const std::lock_guard lock(mutex_);
-  if (std::exchange(peers_[rank()].last_error, last_error) == last_error) return;
-  has_last_error_.store(last_error.has_value(), std::memory_order_relaxed);
-  const std::string body = last_error ? encode_failure(*last_error) : std::string();
-  for (int other = 0; other < size(); ++other) send(other, {.kind = MessageKind::last_error}, body);
+  if (std::exchange(peers_[rank()].last_error, error) == error) return;
+  has_last_error_.store(error.has_value(), std::memory_order_relaxed);
+  if (!error) return overlay_->broadcast({.kind = MessageKind::last_error});
+  // Every member of a failed group tells this to every rank, so a long account loses its later lines.
+  constexpr std::size_t most_bytes = 2 * kib;
+  Failure told = *error;
+  told.cause.resize(std::min(told.cause.size(), told.cause.find('\n', most_bytes)));
+  overlay_->broadcast({.kind = MessageKind::last_error}, encode_failure(told));
 }
 
 RankStatus ControlPlane::read_page(int other) const {
@@ -144,127 +203,12 @@ RankStatus ControlPlane::read_page(int other) const {
 }
 
 void ControlPlane::tick() {
-  if (doorman_) doorman_->tidy();
+  overlay_->tick();
+  for (DataNetwork* network : networks()) network->tick();
   const std::lock_guard lock(mutex_);
   if (!open_) return;
-  for (const auto& [id, team] : teams_) team->tick();
   for (const auto& chore : chores_) chore();
   send_heartbeat();
-}
-
-// A stopped rank cannot answer a query, and a host that is cut off cannot answer for it. So each rank
-// leaves its status, whenever that has changed, with a rank of another host. It passes over one that
-// has not read the last, because the kernel would take a full socket for a host that is cut off.
-void ControlPlane::send_heartbeat() {
-  for (int step = 1; step < size(); ++step) {
-    const int other = (rank() + step) % size();
-    if (is_local(other) || peers_[other].gone_since || peers_[other].owes_receipt) continue;
-    RankStatus status = read_page(rank());
-    for (GroupStatus& group : status) group.stalled = -1;
-    std::string body = encode(status);
-    if (body == last_heartbeat_) return;
-    peers_[other].owes_receipt = true;
-    send(other, {.kind = MessageKind::heartbeat}, body);
-    last_heartbeat_ = std::move(body);
-    return;
-  }
-}
-
-void ControlPlane::ask_everyone() {
-  std::vector<int> silent;
-  for (int other = 0; other < size(); ++other) {
-    if (peers_[other].silent_since && !is_local(other)) silent.push_back(other);
-  }
-  const std::string body = encode(silent);
-  ++queries_;
-  for (int other = 0; other < size(); ++other) {
-    if (other == rank()) continue;
-    if (!peers_[other].silent_since) peers_[other].silent_since = Clock::now();
-    send(other, {.kind = MessageKind::query, .topic = queries_}, body);
-  }
-}
-
-void ControlPlane::answer(int to, const Message& query) {
-  WireWriter body;
-  body.put(rank()).put(read_page(rank()));
-  for (const int other : WireReader(query.body).get<std::vector<int>>()) {
-    const RankStatus status = is_local(other) ? read_page(other) : peers_[other].status;
-    if (other != rank() && !status.empty()) body.put(other).put(status);
-  }
-  send(to, {.kind = MessageKind::answer, .topic = query.envelope.topic}, body.take());
-}
-
-void ControlPlane::take_answer(int from, const Message& answer) {
-  const auto progress = [](const RankStatus& status) {
-    std::uint64_t calls = 0;
-    for (const GroupStatus& group : status) calls += group.entered + group.completed + 1;
-    return calls;
-  };
-  for (WireReader body(answer.body); !body.done();) {
-    const int other = body.get<int>();
-    auto status = body.get<RankStatus>();
-    // Of several second-hand accounts, the one that has got furthest is the latest.
-    if (other == from || (peers_[other].silent_since && progress(status) >= progress(peers_[other].status))) {
-      peers_[other].status = std::move(status);
-    }
-  }
-  Peer& peer = peers_[from];
-  peer.answered = answer.envelope.topic;
-  peer.silent_since = peer.answered == queries_ ? std::nullopt : std::optional(Clock::now());
-  changed_.notify_all();
-}
-
-void ControlPlane::probe() {
-  const std::lock_guard lock(mutex_);
-  ask_everyone();
-}
-
-std::vector<Sighting> ControlPlane::survey(TimePoint excused_since) {
-  std::unique_lock lock(mutex_);
-  std::vector<Sighting> sightings(peers_.size());
-  // The page is read first: a rank that arrives during the survey was still late.
-  for (int other = 0; other < size(); ++other) sightings[other].status = read_page(other);
-  ask_everyone();
-  const std::uint64_t query = queries_;
-  // This process may itself have been stopped since the probe, with the answers still unread.
-  const TimePoint soonest = deadline_after(tick_period);
-  for (int other = 0; other < size(); ++other) {
-    const Peer& peer = peers_[other];
-    const auto has_answered = [&] { return other == rank() || peer.answered >= query; };
-    while (!has_answered() && !peer.gone_since) {
-      const TimePoint give_up = std::max(peer.silent_since.value_or(soonest) + patience, soonest);
-      if (Clock::now() >= give_up) break;
-      changed_.wait_until(lock, give_up);
-    }
-    if (peer.gone_since) sightings[other].state = Sighting::State::gone;
-    if (has_answered()) sightings[other].state = Sighting::State::answered;
-  }
-  for (int other = 0; other < size(); ++other) {
-    if (!is_local(other)) sightings[other].status = peers_[other].status;
-    const Peer& peer = peers_[other];
-    const auto is_silent = [&](int culprit) { return sightings[culprit].state == Sighting::State::silent; };
-    sightings[other].last_error = peer.last_error;
-    if (!peer.last_error && peer.recovered > excused_since &&
-        std::ranges::all_of(peer.former_last_error.culprits, is_silent)) {
-      sightings[other].last_error = peer.former_last_error;
-    }
-  }
-  return sightings;
-}
-
-void ControlPlane::release_waiters(std::span<const Sighting> sightings, const Failure& failure) {
-  const std::lock_guard lock(mutex_);
-  for (const GroupStatus& mine : read_page(rank())) {
-    const auto waits_for_me = [&](const Sighting& sighting) {
-      const GroupStatus* theirs = find_group(sighting.status, mine.id);
-      if (sighting.state != Sighting::State::answered || theirs == nullptr) return false;
-      const auto [awaited, wait] = theirs->awaited;
-      return theirs->stalled >= patience.count() &&
-             (wait == Wait::elsewhere ? awaited == rank() : mine.reached(wait) < theirs->reached(wait));
-    };
-    const auto team = teams_.find(mine.id);
-    if (team != teams_.end() && std::ranges::any_of(sightings, waits_for_me)) team->second->fail(failure);
-  }
 }
 
 }  // namespace collectives::detail

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,24 +13,28 @@
 #include <vector>
 
 #include "base/log.h"
-#include "control/doorman.h"
-#include "control/link.h"
+#include "control/message.h"
 #include "control/stall.h"
+#include "net/event_loop.h"
 
 namespace collectives::detail {
 
+class DataNetwork;
+class Overlay;
 class Team;
 
-/// One world's knowledge of who is alive and what each rank is doing. Every pair of ranks has a link of
-/// its own, so none of it depends on rank 0 or on the store. Ranks here are world ranks.
+/// One world's knowledge of who is alive and what each rank is doing. None of it depends on rank 0 or on the
+/// store. Ranks here are world ranks.
 class ControlPlane {
  public:
   /// How often the control thread looks after things, and how long a sleeping wait goes unchecked.
   static constexpr Milliseconds tick_period{50};
   /// A rank that has not answered a query for this long counts as silent.
   static constexpr Milliseconds patience{500};
+  /// The id of the data network that takes the world's own TCP connections.
+  static constexpr std::uint64_t tcp_network = 0;
 
-  /// Returns once this rank is linked to every other.
+  /// Returns once this rank has its first links.
   ControlPlane(Admission admission, Config config);
   ~ControlPlane();
 
@@ -44,6 +49,8 @@ class ControlPlane {
   bool is_local(int other) const noexcept {
     return world_.members[other].host == world_.members[rank()].host;
   }
+  Overlay& overlay() noexcept { return *overlay_; }
+  EventLoop& loop() noexcept { return loop_; }
 
   /// A team gets its messages between these two calls. Messages for no team are dropped.
   void attach(Team& team);
@@ -51,33 +58,30 @@ class ControlPlane {
   /// Runs `chore` on the control thread for as long as the result lives. It holds the plane's lock, so it may
   /// send and take teams' mail and fail them, but no more.
   std::shared_ptr<void> every_tick(std::function<void()> chore);
-
-  /// Never waits. A message to a rank that is gone is dropped.
-  void send(int to, const Envelope& envelope, std::string_view body = {}, int fd = -1);
-  /// A new TCP connection, which the other end gets as mail.
-  Fd dial(int to, Purpose purpose, TimePoint deadline) const;
-  /// Tells every rank that a team failed.
-  void announce(std::uint64_t team, const Failure& failure);
+  /// The world's network of that id, which `make` gives if there is none yet.
+  DataNetwork& data_network(std::uint64_t id, const std::function<std::unique_ptr<DataNetwork>()>& make);
 
   bool anyone_gone() const noexcept { return anyone_gone_.load(std::memory_order_acquire); }
   /// When this rank learnt that the other's process had ended.
   std::optional<TimePoint> gone_since(int other);
-  /// Whether all that it sent here has arrived. News of its end can come first, from one of its neighbours.
-  bool has_hung_up(int other) const { return other != rank() && peers_[other].link->is_closed(); }
 
-  /// A rank's last_error is the failure that its last call threw, in whichever group. While it has one, the
-  /// ranks behind that failure, and not it, are to blame for its being late or gone.
+  /// The failure that a rank's last call threw, in whichever group. While it has one, the ranks behind that
+  /// failure, and not it, are to blame for its being late or gone.
   std::optional<Failure> last_error_of(int other);
   /// Tells every rank, so that whoever sees this one go has already heard why.
-  void set_last_error(const std::optional<Failure>& last_error);
+  void set_last_error(const std::optional<Failure>& error);
   bool has_last_error() const noexcept { return has_last_error_.load(std::memory_order_relaxed); }
 
   /// Empty for a rank of another host.
   RankStatus read_page(int other) const;
 
+  /// Whether a rank that has wanted a survey since `due` should make it now. In a large world a survey is
+  /// costly and all ranks want one at once, so they take turns, and the first one's verdict usually serves
+  /// all.
+  bool is_turn_to_survey(TimePoint due) const noexcept;
   /// Asks every rank for its status. Calling it `patience` before survey() spares that the wait.
   void probe();
-  /// A rank that got over a last_error after `excused_since` is still catching up, and is shown with it if
+  /// A rank that got over an error after `excused_since` is still catching up, and is shown with it if
   /// the ranks behind it are still silent.
   std::vector<Sighting> survey(TimePoint excused_since = TimePoint::max());
   /// Fails this rank's teams in which another rank is stuck waiting for it.
@@ -85,28 +89,30 @@ class ControlPlane {
 
  private:
   struct Peer {
-    std::unique_ptr<Link> link;  // set once, before the constructor returns
-    int row = -1;                // in the status page
+    int row = -1;  // in the status page
+    bool owes_receipt = false;
     std::optional<TimePoint> gone_since;
     std::optional<TimePoint> silent_since;
     std::uint64_t answered = 0;  // the last query that it answered
     RankStatus status;
+    std::vector<int> unreachable;
     std::optional<Failure> last_error;
-    Failure former_last_error;
+    Failure former_error;
     TimePoint recovered{};
-    bool owes_receipt = false;
   };
 
-  void link_up();
-  void add_link(int other, Fd socket);
-  void await_links(TimePoint deadline);
+  void start();
   void on_message(int from, Message message);
   void tick();
+  DataNetwork* find_network(std::uint64_t id);
+  std::vector<DataNetwork*> networks();
+  /// On the control thread, without the lock.
+  std::vector<int> unreachable_peers();
+  void answer(int to, const Message& query);
   // These need the lock.
   void dispatch(int from, Message message);
-  void mark_gone(int other);
+  void mark_gone(int other, TimePoint since);
   void ask_everyone();
-  void answer(int to, const Message& query);
   void take_answer(int from, const Message& answer);
   void send_heartbeat();
 
@@ -115,20 +121,24 @@ class ControlPlane {
   int local_count_ = 0;
   StatusPage page_;
   EventLoop loop_;
+  std::unique_ptr<Overlay> overlay_;
+
+  std::mutex networks_mutex_;
+  std::map<std::uint64_t, std::unique_ptr<DataNetwork>> networks_;
 
   std::mutex mutex_;  // taken before any team's
   std::condition_variable changed_;
   std::vector<Peer> peers_;
-  Fd page_file_;
+  std::optional<Fd> page_file_;
   bool open_ = false;
-  std::deque<std::pair<int, std::optional<Message>>> held_;  // no message: the link closed
+  std::deque<std::pair<int, std::optional<Message>>> held_;  // no message: the rank is gone
   std::unordered_map<std::uint64_t, Team*> teams_;
   std::list<std::function<void()>> chores_;
   std::uint64_t queries_ = 0;
   std::string last_heartbeat_;
+  std::atomic<TimePoint> others_last_query_{};
   std::atomic<bool> anyone_gone_{false};
   std::atomic<bool> has_last_error_{false};
-  std::optional<Doorman> doorman_;
 };
 
 }  // namespace collectives::detail

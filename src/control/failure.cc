@@ -5,8 +5,39 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "base/wire.h"
 
 namespace collectives::detail {
+
+std::string encode_failure(const Failure& failure) {
+  return encode(failure.code, failure.culprits, failure.cause);
+}
+
+Failure decode_failure(std::string_view bytes, int world_size) {
+  WireReader reader(bytes);
+  Failure failure{reader.get<ErrorCode>(), reader.get<std::vector<int>>(), reader.get<std::string>()};
+  if (failure.code < ErrorCode::invalid_argument || failure.code > ErrorCode::system ||
+      std::ranges::any_of(failure.culprits, [=](int rank) { return rank < 0 || rank >= world_size; })) {
+    throw_error(ErrorCode::system, "a control message is malformed");
+  }
+  return failure;
+}
+
+Failure broken_links_failure(ErrorCode code, std::span<const std::pair<int, int>> links,
+                             std::span<const Member> members) {
+  constexpr std::size_t most_lines = 16;
+  Failure failure{.code = code, .cause = "the network has failed between ranks that are running"};
+  for (std::size_t line = 0; const auto& [one, other] : links) {
+    failure.culprits.insert(failure.culprits.end(), {one, other});
+    if (++line > most_lines) continue;
+    failure.cause += fmt::format("\n  the link between {} and {} does not carry their data",
+                                 describe_process(members, one), describe_process(members, other));
+  }
+  if (links.size() > most_lines) failure.cause += fmt::format("\n  and {} more", links.size() - most_lines);
+  failure.cause +=
+      "\nCheck the routes, firewalls and MTUs between those hosts. shrink() leaves out one end of each link.";
+  return failure;
+}
 
 std::string describe_process(std::span<const Member> members, int world_rank) {
   const Member& member = members[world_rank];

@@ -21,6 +21,14 @@ struct Failure {
   friend bool operator==(const Failure&, const Failure&) = default;
 };
 
+std::string encode_failure(const Failure& failure);
+/// Throws `system` unless the bytes are a failure in a world of that size.
+Failure decode_failure(std::string_view bytes, int world_size);
+
+/// Blames both ends of each link, which are world ranks.
+Failure broken_links_failure(ErrorCode code, std::span<const std::pair<int, int>> links,
+                             std::span<const Member> members);
+
 /// "world rank 6 (pid 9113 on node-b)".
 std::string describe_process(std::span<const Member> members, int world_rank);
 

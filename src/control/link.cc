@@ -7,18 +7,11 @@
 
 #include <array>
 
-#include "base/wire.h"
+#include "base/errors.h"
+#include "net/socket.h"
 
 namespace collectives::detail {
 namespace {
-
-struct Header {
-  std::uint64_t team;
-  std::uint64_t topic;
-  std::uint32_t length;
-  MessageKind kind;
-  std::uint16_t has_fd;
-};
 
 /// One buffer of bytes, with room for one descriptor.
 struct Packet {
@@ -36,8 +29,8 @@ struct Packet {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
 };
 
-ssize_t send_with_fd(int socket, std::string& bytes, int fd) {
-  Packet packet(bytes.data(), bytes.size());
+ssize_t send_with_fd(int socket, std::string_view bytes, int fd) {
+  Packet packet(const_cast<char*>(bytes.data()), bytes.size());
   if (fd >= 0) {
     packet.use_control();
     cmsghdr* item = CMSG_FIRSTHDR(&packet.header);
@@ -60,115 +53,105 @@ Fd open_peer_process(int socket) {
 
 }  // namespace
 
-Link::Link(EventLoop& loop, Fd socket, bool local, Handlers handlers)
-    : loop_(loop),
-      handlers_(std::move(handlers)),
-      socket_(std::move(socket)),
-      process_(local ? open_peer_process(socket_.get()) : Fd()),
-      socket_watcher_(loop, socket_.get()) {
-  socket_watcher_.once_readable([this] { on_readable(); });
-  if (process_) {
-    process_watcher_.emplace(loop, process_.get()).once_readable([this] {
-      receive();
-      close();
-    });
-  }
+void Link::attach(EventLoop& loop, Connection connection, bool is_local,
+                  std::function<void(bool)> on_readable, std::function<void()> on_writable) {
+  loop_ = &loop;
+  is_local_ = is_local;
+  on_readable_ = std::move(on_readable);
+  on_writable_ = std::move(on_writable);
+  connection_ = std::move(connection);
+  socket_watcher_.emplace(loop, socket()).once_readable([this] { on_readable_(false); });
+  if (is_local) process_ = open_peer_process(socket());
+  if (process_) process_watcher_.emplace(loop, process_.get()).once_readable([this] { on_readable_(true); });
 }
 
-void Link::on_readable() {
-  if (receive()) {
-    socket_watcher_.once_readable([this] { on_readable(); });
-  } else {
-    close();
-  }
-}
-
-bool Link::receive() {
-  std::array<char, 16384> buffer;
-  while (!closed_) {
-    Packet packet(buffer.data(), buffer.size());
-    packet.use_control();
-    const ssize_t got = ::recvmsg(socket_.get(), &packet.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-    if (got <= 0) return got < 0 && errno == EAGAIN;
-    int fd = -1;
-    const cmsghdr* item = CMSG_FIRSTHDR(&packet.header);
-    if (item != nullptr) std::memcpy(&fd, CMSG_DATA(item), sizeof fd);
-    // When we are out of descriptors the message still arrives, with an empty one.
-    if (item != nullptr || (packet.header.msg_flags & MSG_CTRUNC) != 0) {
-      inbox_fds_.push_back(Fd::make_private(fd));
+Link::End Link::receive(bool has_exited) {
+  std::array<char, 16384> buffer;  // a whole TLS record, so that none is left where poll() does not see it
+  try {
+    // Other links get their turn before this one is read again.
+    for (int reads = 0; has_exited || reads < 64; ++reads) {
+      const std::size_t got = read(buffer);
+      if (got == 0) break;
+      inbox.append(buffer.data(), got);
     }
-    inbox_.append(buffer.data(), static_cast<std::size_t>(got));
-    deliver();
+  } catch (const Error& error) {
+    // A reset or a timeout may be the network's doing.
+    // A write that failed has taken the error, and leaves the reader an end of stream.
+    return is_local_ || (error.what() == end_of_stream && !is_write_broken_) ? End::process_ended
+                                                                             : End::connection_failed;
   }
-  return false;
+  if (has_exited) return End::process_ended;
+  socket_watcher_->once_readable([this] { on_readable_(false); });
+  return End::none;
 }
 
-void Link::deliver() {
-  while (inbox_.size() >= sizeof(Header)) {
-    const auto header = WireReader(inbox_).get<Header>();
-    if (inbox_.size() < sizeof header + header.length) return;
-    Message message{.envelope = {header.kind, header.team, header.topic},
-                    .body = inbox_.substr(sizeof header, header.length)};
-    inbox_.erase(0, sizeof header + header.length);
-    if (header.has_fd != 0 && !inbox_fds_.empty()) {
-      message.fd = std::move(inbox_fds_.front());
-      inbox_fds_.pop_front();
-    }
-    handlers_.on_message(std::move(message));
-  }
+std::size_t Link::read(std::span<char> into) {
+  if (!is_local_) return connection_.read(std::as_writable_bytes(into));
+  Packet packet(into.data(), into.size());
+  packet.use_control();
+  const ssize_t got = ::recvmsg(socket(), &packet.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  if (got < 0 && errno == EAGAIN) return 0;
+  if (got <= 0) throw Error(ErrorCode::peer_lost, std::string(end_of_stream));
+  int fd = -1;
+  const cmsghdr* item = CMSG_FIRSTHDR(&packet.header);
+  if (item != nullptr) std::memcpy(&fd, CMSG_DATA(item), sizeof fd);
+  // When this process is out of descriptors the message still arrives, with an empty one.
+  if (item != nullptr || (packet.header.msg_flags & MSG_CTRUNC) != 0)
+    inbox_fds.push_back(Fd::make_private(fd));
+  return static_cast<std::size_t>(got);
 }
 
 void Link::close() {
-  {
-    const std::lock_guard lock(mutex_);
-    if (std::exchange(closed_, true)) return;
-    outbox_.clear();
-  }
-  handlers_.on_closed();
+  is_closed_ = true;
+  awaits_room_ = false;
+  outbox_.clear();
+  socket_watcher_.reset();
+  process_watcher_.reset();
+  connection_ = {};
+  process_ = {};
 }
 
-void Link::send(const Envelope& envelope, std::string_view body, int fd) {
-  Outgoing message{.bytes = encode(Header{.team = envelope.team,
-                                          .topic = envelope.topic,
-                                          .length = static_cast<std::uint32_t>(body.size()),
-                                          .kind = envelope.kind,
-                                          .has_fd = fd >= 0}),
-                   .fd = fd >= 0 ? Fd::make_private(::fcntl(fd, F_DUPFD_CLOEXEC, 0)) : Fd()};
-  if (fd >= 0 && !message.fd) throw_errno("pass a descriptor to another rank");
-  message.bytes += body;
-  const std::lock_guard lock(mutex_);
-  if (closed_) return;
-  outbox_.push_back(std::move(message));
-  if (outbox_.size() == 1) flush();
+void Link::queue(std::string_view frame, int fd) {
+  if (is_closed_ || is_write_broken_) return;
+  Fd copy = fd >= 0 ? Fd::make_private(::fcntl(fd, F_DUPFD_CLOEXEC, 0)) : Fd();
+  if (fd >= 0 && !copy) throw_errno("pass a descriptor to another rank");
+  if (copy || outbox_.empty() || outbox_.back().sent != 0) outbox_.push_back({{}, std::move(copy)});
+  outbox_.back().bytes += frame;
+}
+
+std::size_t Link::write(std::string_view bytes, int fd) {
+  if (!is_local_) return connection_.write(bytes);
+  const ssize_t sent = send_with_fd(socket(), bytes, fd);
+  if (sent >= 0) return static_cast<std::size_t>(sent);
+  if (errno == EAGAIN || errno == ETOOMANYREFS || errno == ENOBUFS || errno == ENOMEM) return 0;
+  throw_errno("write to a socket");
 }
 
 void Link::flush() {
-  while (!outbox_.empty()) {
-    Outgoing& next = outbox_.front();
-    const ssize_t sent = send_with_fd(socket_.get(), next.bytes, next.fd.get());
-    if (sent < 0 && (errno == EAGAIN || errno == ETOOMANYREFS || errno == ENOBUFS || errno == ENOMEM)) {
-      return loop_.post([this] {
-        socket_watcher_.once_writable([this] {
-          const std::lock_guard lock(mutex_);
-          flush();
-        });
-      });
+  if (!connection_ || awaits_room_ || is_write_broken_) return;
+  try {
+    while (!outbox_.empty()) {
+      Outgoing& next = outbox_.front();
+      const std::size_t sent = write(std::string_view(next.bytes).substr(next.sent), next.fd.get());
+      if (sent == 0) break;
+      next.fd = {};
+      next.sent += sent;
+      if (next.sent == next.bytes.size()) outbox_.pop_front();
     }
-    if (sent < 0) return outbox_.clear();  // the peer is gone, which the reading side reports
-    next.fd = {};
-    next.bytes.erase(0, static_cast<std::size_t>(sent));
-    if (next.bytes.empty()) outbox_.pop_front();
+    if (outbox_.empty() && connection_.flush()) return;
+  } catch (const Error&) {
+    is_write_broken_ = true;  // the reading side reports it
+    return outbox_.clear();
   }
+  awaits_room_ = true;
+  loop_->post([this] {
+    if (socket_watcher_) socket_watcher_->once_writable(on_writable_);
+  });
 }
 
-bool Link::is_closed() {
-  const std::lock_guard lock(mutex_);
-  return closed_;
-}
-
-bool Link::has_backlog() {
-  const std::lock_guard lock(mutex_);
-  return !outbox_.empty();
+void Link::resume() {
+  awaits_room_ = false;
+  flush();
 }
 
 }  // namespace collectives::detail

@@ -161,6 +161,32 @@ bool all_have_come(const Stall& stall, std::span<const Sighting> sightings) {
          holding_up(sightings, stall.team, stall.call.sequence, stall.wait, stall.team_ranks).empty();
 }
 
+std::vector<std::pair<int, int>> find_broken_links(const Stall& stall, std::span<const Sighting> sightings) {
+  const WaitGraph graph(stall, sightings);
+  const auto answers = [&](int rank) {
+    return rank >= 0 && rank < std::ssize(sightings) && sightings[rank].state == Sighting::State::answered;
+  };
+  // A rank at the end of the chain is at fault, unless it has merely finished the call or sent its message.
+  std::set<int> involved(graph.chain().begin(), graph.chain().end());
+  involved.insert(stall.world_rank);
+  const std::vector<int> ends = graph.dead_ends();
+  const bool all_came = all_have_come(stall, sightings);
+  if (all_came) involved.insert(stall.team_ranks.begin(), stall.team_ranks.end());
+  std::set<std::pair<int, int>> links;
+  for (const int rank : involved) {
+    for (const int other : sightings[rank].unreachable) {
+      if (answers(rank) && answers(other) && involved.contains(other)) links.insert(std::minmax(rank, other));
+    }
+  }
+  const auto is_excused = [&](int end) {
+    return all_came || std::ranges::any_of(links, [end](const auto& link) {
+             return link.first == end || link.second == end;
+           });
+  };
+  if (!std::ranges::all_of(ends, is_excused)) return {};
+  return {links.begin(), links.end()};
+}
+
 Failure explain_stall(const Stall& stall, std::span<const Sighting> sightings,
                       std::span<const Member> members) {
   constexpr std::size_t most_lines = 64;

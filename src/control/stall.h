@@ -19,6 +19,8 @@ struct Sighting {
   RankStatus status{};
   /// See ControlPlane::last_error_of().
   std::optional<Failure> last_error{};
+  /// The ranks that its packets do not seem to reach.
+  std::vector<int> unreachable{};
 };
 
 struct Stall {
@@ -34,6 +36,9 @@ struct Stall {
 
 /// Whether every rank of a collective has made the call, and is running or has finished it.
 bool all_have_come(const Stall& stall, std::span<const Sighting> sightings);
+
+/// The links that explain a stall in which no rank is late or stopped. The lower rank of each comes first.
+std::vector<std::pair<int, int>> find_broken_links(const Stall& stall, std::span<const Sighting> sightings);
 
 /// Follows who waits for whom, across groups, to the ranks that wait for nobody or to a cycle.
 /// `sightings` and `members` are indexed by world rank.

@@ -4,6 +4,7 @@
 
 #include "base/errors.h"
 #include "base/text.h"
+#include "control/overlay.h"
 #include "control/watch.h"
 
 namespace collectives::detail {
@@ -15,13 +16,14 @@ Team::Team(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::string la
       label_(std::move(label)),
       world_ranks_(std::move(world_ranks)),
       rank_(rank_of(plane_->rank())),
-      crowded_(plane_->world().crowded) {
+      crowded_(plane_->world().crowded),
+      mailbox_([this](int to, std::uint64_t topic, std::string_view body) { send(to, topic, body); }) {
   plane_->attach(*this);
 }
 
 Team::~Team() {
   plane_->detach(*this);
-  for (const int other : world_ranks_) plane_->send(other, {MessageKind::left, id_, slot_.completed()});
+  plane_->overlay().announce(world_ranks_, {MessageKind::left, id_, slot_.completed()});
   slot_.release();
 }
 
@@ -30,14 +32,15 @@ int Team::rank_of(int world_rank) const noexcept {
   return found == world_ranks_.end() ? -1 : static_cast<int>(found - world_ranks_.begin());
 }
 
-void Team::fail(const Failure& failure) noexcept {
+void Team::fail(const Failure& failure, bool is_news) noexcept {
   {
     const std::lock_guard lock(mutex_);
     if (failure_) return;
     failure_ = failure;
     // Every member passes the news on before it can act on it. So whoever sees this rank exit has
     // already heard why, and does not blame it.
-    plane_->announce(id_, failure);
+    if (is_news)
+      plane_->overlay().announce(world_ranks_, {MessageKind::failure, id_}, encode_failure(failure));
     failed_.store(true, std::memory_order_release);
   }
   alert();
@@ -110,9 +113,10 @@ bool Team::has_broken_link(int rank) {
 
 std::optional<Failure> Team::find_fatal_departure(const Signature& call, std::span<const int> awaited,
                                                   TimePoint idle_since, bool on_stream) {
+  if (!anyone_left_ && !plane_->anyone_gone()) return std::nullopt;
   std::vector<std::pair<int, Departure>> departed;
   bool is_fatal = false;
-  bool in_doubt = false;
+  std::optional<TimePoint> in_doubt_since;
   for (int other = 0; other < size(); ++other) {
     const auto departure = departure_of(other);
     if (!departure) continue;
@@ -125,19 +129,25 @@ std::optional<Failure> Team::find_fatal_departure(const Signature& call, std::sp
       const bool hurts_all = !departure->orderly && (is_collective(call.kind) || is_transfer(call.kind));
       const bool is_awaited = std::ranges::count(awaited, other) != 0;
       if (!hurts_all && !is_awaited) continue;
-      is_fatal = is_fatal ||
-                 (has_broken_link(other) && (departure->orderly || plane_->has_hung_up(world_ranks_[other])));
+      is_fatal = is_fatal || (has_broken_link(other) &&
+                              (departure->orderly || plane_->overlay().has_hung_up(world_ranks_[other])));
       // Otherwise what it sent before it went may still be on its way, after a lost packet even.
       const Milliseconds grace(plane_->is_local(world_ranks_[other]) && !on_stream ? 100 : 400);
-      if (Clock::now() >= std::max(departure->when, idle_since) + grace) {
-        (is_collective(call.kind) && !awaited.empty() && !is_awaited ? in_doubt : is_fatal) = true;
+      if (const TimePoint due = std::max(departure->when, idle_since) + grace; Clock::now() >= due) {
+        if (is_collective(call.kind) && !awaited.empty() && !is_awaited) {
+          in_doubt_since = std::min(due, in_doubt_since.value_or(due));
+        } else {
+          is_fatal = true;
+        }
       }
     }
     departed.emplace_back(other, *departure);
   }
   // A rank of another host may have finished the call before it exited, but only if all have made it. If
   // they have and it did not, a rank that waits for it directly says so.
-  if (in_doubt && !is_fatal) {
+  if (in_doubt_since && !is_fatal &&
+      plane_->is_turn_to_survey(std::max(*in_doubt_since, last_survey_.load()))) {
+    last_survey_ = Clock::now();
     is_fatal = !all_have_come({.team = id_, .team_ranks = world_ranks_, .call = call}, plane_->survey());
   }
   return is_fatal ? std::optional(blame(departed)) : std::nullopt;
@@ -169,88 +179,61 @@ Failure Team::blame(std::span<const std::pair<int, Departure>> departed) {
 }
 
 void Team::send(int to, std::uint64_t topic, std::string_view body, int fd) {
-  plane_->send(world_ranks_[to], {MessageKind::mail, id_, topic}, body, fd);
+  plane_->overlay().send(world_ranks_[to], {MessageKind::mail, id_, topic}, body, fd);
 }
 
-Fd Team::dial(int to, std::uint64_t topic, Watch& watch) {
-  try {
-    return plane_->dial(world_ranks_[to], {id_, topic}, deadline_after(watch.timeout()));
-  } catch (const Error& error) {
-    watch.link_broke(to, error.what());
-  }
+void Team::multicast(std::span<const int> to, std::uint64_t topic, std::string_view body) {
+  std::vector<int> recipients;
+  for (const int rank : to) recipients.push_back(world_ranks_[rank]);
+  plane_->overlay().multicast(recipients, {MessageKind::mail, id_, topic}, body);
+}
+
+void Team::broadcast(std::uint64_t topic, std::string_view body) {
+  plane_->overlay().announce(world_ranks_, {MessageKind::mail, id_, topic}, body);
+}
+
+void Team::reply(int to, std::uint64_t topic) {
+  plane_->overlay().reply(world_ranks_[to], {MessageKind::mail, id_, topic});
+}
+
+bool Team::is_linked(int rank) { return plane_->overlay().is_linked(world_ranks_[rank]); }
+
+void Team::nudge(int to) {
+  if (is_linked(to)) plane_->overlay().send(world_ranks_[to], {MessageKind::nudge, id_});
 }
 
 Message Team::receive(int from, std::uint64_t topic, Watch& watch) {
+  Overlay& overlay = plane_->overlay();
   for (Milliseconds nap(0);; nap = watch.poll(from)) {
-    const bool no_more_mail = plane_->has_hung_up(world_ranks_[from]);
-    if (auto mail = try_receive({&from, 1}, topic, deadline_after(nap))) {
+    const bool no_more_mail = overlay.has_hung_up(world_ranks_[from]);
+    if (auto mail = mailbox_.try_receive({&from, 1}, topic, deadline_after(nap))) {
       watch.progressed();
       return std::move(mail->second);
     }
     if (no_more_mail) note_broken_link(from);
+    if (!is_linked(from)) overlay.connector().check_descriptors();
   }
-}
-
-std::optional<std::pair<int, Message>> Team::try_receive(std::span<const int> senders, std::uint64_t topic,
-                                                         TimePoint until) {
-  std::unique_lock lock(mutex_);
-  auto found = mail_.end();
-  const auto has_come = [&] {
-    found = std::ranges::find_if(mail_, [&](const auto& mail) {
-      return mail.second.envelope.topic == topic && std::ranges::count(senders, mail.first) != 0;
-    });
-    return found != mail_.end();
-  };
-  if (!changed_.wait_until(lock, until, has_come)) return std::nullopt;
-  auto mail = std::move(*found);
-  mail_.erase(found);
-  return mail;
 }
 
 void Team::deliver(int world_rank, Message message) {
   const int from = rank_of(world_rank);
   if (from < 0) return;
-  if (message.envelope.kind == MessageKind::mail) {
-    const std::lock_guard lock(mutex_);
-    mail_.emplace_back(from, std::move(message));
-    answer_mail();
-    return changed_.notify_all();
-  }
-  if (message.envelope.kind == MessageKind::left) {
+  const MessageKind kind = message.envelope.kind;
+  if (kind == MessageKind::mail) return mailbox_.deliver(from, std::move(message));
+  // Between hosts the news came as a flood, which has been passed on already.
+  if (kind == MessageKind::failure)
+    return fail(decode_failure(message.body, plane_->size()), plane_->overlay().are_local(world_ranks_));
+  if (kind == MessageKind::left) {
     const std::lock_guard lock(mutex_);
     left_[from] = {.when = Clock::now(), .orderly = true, .completed = message.envelope.topic};
+    anyone_left_ = true;
   }
   alert();
 }
 
-Team::Subscription Team::answer_outsiders(std::uint64_t topic, std::vector<int> insiders, std::string body) {
-  auto answer = std::make_shared<Answer>(Answer{std::move(insiders), std::move(body)});
+Team::Subscription Team::subscribe(std::function<void()> wake) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(answers_, [](const auto& entry) { return entry.second.expired(); });
-  answers_[topic] = answer;
-  answer_mail();
-  return answer;
-}
-
-bool Team::is_answering(std::uint64_t topic) {
-  const std::lock_guard lock(mutex_);
-  return answers_.contains(topic) && !answers_[topic].expired();
-}
-
-void Team::answer_mail() {
-  std::erase_if(mail_, [this](const auto& mail) {
-    const auto& [from, message] = mail;
-    const auto found = answers_.find(message.envelope.topic);
-    const auto answer = found == answers_.end() ? nullptr : found->second.lock();
-    if (!answer || std::ranges::count(answer->insiders, from) != 0) return false;
-    send(from, message.envelope.topic, answer->body);
-    return true;
-  });
-}
-
-Team::Subscription Team::subscribe(std::function<void()> wake, bool periodic) {
-  const std::lock_guard lock(mutex_);
-  const auto hook = hooks_.insert(hooks_.end(), {std::move(wake), periodic});
+  const auto hook = hooks_.insert(hooks_.end(), std::move(wake));
   return {nullptr, [this, hook](void*) {
             const std::lock_guard unsubscribe_lock(mutex_);
             hooks_.erase(hook);
@@ -259,14 +242,7 @@ Team::Subscription Team::subscribe(std::function<void()> wake, bool periodic) {
 
 void Team::alert() {
   const std::lock_guard lock(mutex_);
-  for (const Hook& hook : hooks_) hook.wake();
-}
-
-void Team::tick() {
-  const std::lock_guard lock(mutex_);
-  for (const Hook& hook : hooks_) {
-    if (hook.periodic) hook.wake();
-  }
+  for (const auto& wake : hooks_) wake();
 }
 
 }  // namespace collectives::detail

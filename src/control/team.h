@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <functional>
 #include <list>
 #include <memory>
@@ -12,6 +11,7 @@
 #include <vector>
 
 #include "control/control_plane.h"
+#include "control/mailbox.h"
 
 namespace collectives::detail {
 
@@ -33,7 +33,7 @@ struct Traffic {
 /// before any member uses one.
 class Team {
  public:
-  /// Keeps a hook or an answer registered. Once it is destroyed the hook is not running.
+  /// Keeps a hook or a mailbox's answer registered. Once it is destroyed the hook is not running.
   using Subscription = std::shared_ptr<void>;
 
   /// `id` is the same on all members, and is no other team's. `label` is, say, `group "tp"`.
@@ -61,7 +61,7 @@ class Team {
 
   bool failed() const noexcept { return failed_.load(std::memory_order_acquire); }
   /// Fails the team on every member, from any thread. Only the first failure counts.
-  void fail(const Failure& failure) noexcept;
+  void fail(const Failure& failure) noexcept { fail(failure, true); }
   std::optional<Failure> failure();
   /// Whether the application has been thrown the team's error.
   std::atomic<bool> failure_reported{false};
@@ -86,38 +86,32 @@ class Team {
   /// allow for what that rank may have sent.
   void note_broken_link(int rank);
 
-  /// Mail between two members on one topic arrives in order. Only members of one host can pass `fd`.
-  void send(int to, std::uint64_t topic, std::string_view body = {}, int fd = -1);
-  /// Opens a TCP connection, whose other end arrives as mail.
-  Fd dial(int to, std::uint64_t topic, Watch& watch);
-  Message receive(int from, std::uint64_t topic, Watch& watch);
-  /// Waits until `until` for mail from one of `senders`, whatever has happened to the team.
-  std::optional<std::pair<int, Message>> try_receive(std::span<const int> senders, std::uint64_t topic,
-                                                     TimePoint until);
+  // Mail that one of these carries between two members arrives in order.
 
-  /// Answers all mail on `topic` with `body`, for as long as the subscription lasts, unless it comes from
-  /// one of `insiders`.
-  Subscription answer_outsiders(std::uint64_t topic, std::vector<int> insiders, std::string body);
-  bool is_answering(std::uint64_t topic);
+  /// Over a link between the two, which it opens if need be. Only members of one host can pass `fd`.
+  void send(int to, std::uint64_t topic, std::string_view body = {}, int fd = -1);
+  /// These open no link. They leave out this rank.
+  void multicast(std::span<const int> to, std::uint64_t topic, std::string_view body = {});
+  void broadcast(std::uint64_t topic, std::string_view body = {});
+  /// See Overlay::reply().
+  void reply(int to, std::uint64_t topic);
+  /// Whether send() has a link to that member already.
+  bool is_linked(int rank);
+  Message receive(int from, std::uint64_t topic, Watch& watch);
+  Mailbox& mailbox() noexcept { return mailbox_; }
+
   /// Whether a member has left or died.
   bool has_departed(int rank) { return departure_of(rank).has_value(); }
 
-  /// Has `wake` called when the team fails, a member goes or nudges this one, and, if `periodic`, at
-  /// every tick. It runs with locks held, so it must only wake someone.
-  Subscription subscribe(std::function<void()> wake, bool periodic = false);
-  void nudge(int to) { plane_->send(world_ranks_[to], {MessageKind::nudge, id_}); }
+  /// Has `wake` called when the team fails, or a member goes or nudges this one. It runs with locks held, so
+  /// it must only wake someone.
+  Subscription subscribe(std::function<void()> wake);
+  /// It does nothing without a link to that member.
+  void nudge(int to);
 
  private:
   friend class ControlPlane;
 
-  struct Hook {
-    std::function<void()> wake;
-    bool periodic;
-  };
-  struct Answer {
-    std::vector<int> insiders;
-    std::string body;
-  };
   struct Departure {
     TimePoint when;
     bool orderly;
@@ -125,10 +119,8 @@ class Team {
   };
 
   void deliver(int world_rank, Message message);
-  /// Needs the lock.
-  void answer_mail();
+  void fail(const Failure& failure, bool is_news) noexcept;
   void alert();
-  void tick();
   std::optional<Departure> departure_of(int rank);
   bool has_broken_link(int rank);
   Failure blame(std::span<const std::pair<int, Departure>> departed);
@@ -141,17 +133,17 @@ class Team {
   bool crowded_;
   StatusSlot slot_{nullptr, nullptr, 0};
   Traffic traffic_;
+  Mailbox mailbox_;
   std::atomic<bool> failed_{false};
+  std::atomic<bool> anyone_left_{false};
+  std::atomic<TimePoint> last_survey_{};
 
   std::mutex mutex_;
-  std::condition_variable changed_;
   std::optional<Failure> failure_;
   std::optional<Error> error_;
   std::unordered_map<int, Departure> left_;
   std::unordered_set<int> broken_links_;
-  std::list<std::pair<int, Message>> mail_;
-  std::unordered_map<std::uint64_t, std::weak_ptr<Answer>> answers_;
-  std::list<Hook> hooks_;
+  std::list<std::function<void()>> hooks_;
 };
 
 }  // namespace collectives::detail

@@ -4,6 +4,8 @@
 
 #include <thread>
 
+#include "control/overlay.h"
+
 namespace collectives::detail {
 
 void Watch::check(std::span<const int> awaited) {
@@ -13,19 +15,25 @@ void Watch::check(std::span<const int> awaited) {
                        {awaited.empty() ? -1 : team_.world_ranks()[awaited.front()], wait()});
   if (const auto failure = team_.find_fatal_departure(call_, awaited, idle_since_, on_stream_))
     fail(*failure);
+  for (const int rank : awaited) {
+    if (team_.plane()->overlay().is_cut_off_from(team_.world_ranks()[rank])) fail_on_link(rank, {});
+  }
 }
 
 Milliseconds Watch::poll(std::span<const int> awaited) {
   check(awaited);
   ControlPlane& plane = *team_.plane();
-  const Milliseconds left = time_left(std::max(deadline_after(timeout_, idle_since_), reprieve_));
+  const TimePoint deadline = std::max(deadline_after(timeout_, idle_since_), reprieve_);
+  const Milliseconds left = time_left(deadline);
   // Asking early tells stopped ranks from live ones by the deadline. With a short timeout, ordinary
   // waits must not set that off.
-  if (!probed_ && left <= std::min(ControlPlane::patience, timeout_ / 2)) {
+  const Milliseconds lead = std::min(ControlPlane::patience, timeout_ / 2);
+  if (!probed_ && left <= lead && plane.is_turn_to_survey(deadline - lead)) {
     probed_ = true;
     plane.probe();
   }
   if (left.count() > 0) return std::min(left, ControlPlane::tick_period);
+  if (!probed_) return ControlPlane::tick_period;
 
   Stall stall{.world_rank = plane.rank(),
               .team = team_.id(),
@@ -38,12 +46,16 @@ Milliseconds Watch::poll(std::span<const int> awaited) {
   const std::vector<Sighting> sightings =
       plane.survey(std::max(idle_since_, Clock::now() - std::chrono::seconds(1)));
   check(awaited);
+  const auto links = find_broken_links(stall, sightings);
   // A rank that came just as the deadline passed leaves nobody to blame, and the call is about to move.
-  if (reprieve_ == TimePoint{} && all_have_come(stall, sightings)) {
+  // And a link that is merely losing a packet soon recovers.
+  if (reprieve_ == TimePoint{} && (all_have_come(stall, sightings) || !links.empty())) {
     reprieve_ = deadline_after(ControlPlane::patience);
     return Milliseconds(1);
   }
-  fail(explain_stall(stall, sightings, plane.world().members));
+  if (links.empty()) fail(explain_stall(stall, sightings, plane.world().members));
+  for (const auto& link : links) plane.overlay().report_broken_link(link);
+  fail(broken_links_failure(ErrorCode::timeout, links, plane.world().members));
 }
 
 void Watch::fail(const Failure& failure) {
@@ -56,12 +68,16 @@ void Watch::link_broke(int peer, std::string_view what) {
   for (const TimePoint give_up = deadline_after(std::chrono::seconds(5)); Clock::now() < give_up;) {
     std::this_thread::sleep_for(std::min(poll(peer), Milliseconds(5)));
   }
-  const ControlPlane& plane = *team_.plane();
-  const int world_rank = team_.world_ranks()[peer];
-  fail({ErrorCode::peer_lost,
-        {world_rank},
-        fmt::format("world rank {} lost its connection to {}: {}", plane.rank(),
-                    describe_process(plane.world().members, world_rank), what)});
+  fail_on_link(peer, what);
+}
+
+void Watch::fail_on_link(int peer, std::string_view what) {
+  ControlPlane& plane = *team_.plane();
+  const std::pair link(plane.rank(), team_.world_ranks()[peer]);
+  plane.overlay().report_broken_link(link);
+  Failure failure = broken_links_failure(ErrorCode::peer_lost, {&link, 1}, plane.world().members);
+  if (!what.empty()) failure.cause.insert(failure.cause.rfind('\n'), fmt::format(": {}", what));
+  fail(failure);
 }
 
 }  // namespace collectives::detail

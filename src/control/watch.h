@@ -51,6 +51,7 @@ class Watch {
 
  private:
   void check(std::span<const int> awaited);
+  [[noreturn]] void fail_on_link(int peer, std::string_view what);
   Wait wait() const noexcept {
     return !is_collective(call_.kind) ? Wait::elsewhere : on_stream_ ? Wait::on_stream : Wait::in_collective;
   }

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "base/thread.h"
 #include "call/validate.h"
+#include "control/barrier.h"
 #include "cuda/runtime.h"
 #include "groups/child.h"
 #include "groups/work.h"
@@ -306,27 +307,7 @@ void GroupPair::connect() const {
 }
 
 void GroupPair::await_members() const {
-  constexpr std::uint64_t topic = hash_text("formed");
-  constexpr int first = 0;
-  Team& team = cpu->team();
-  cpu->perform(forming, cpu->settings().timeout, [&](Watch& watch) {
-    if (team.rank() == first) {
-      for (int other = 1; other < team.size(); ++other) team.receive(other, topic, watch);
-      for (int other = 1; other < team.size(); ++other) team.send(other, topic);
-      return;
-    }
-    const auto released_within = [&](Milliseconds time) {
-      return team.try_receive({&first, 1}, topic, deadline_after(time)).has_value();
-    };
-    team.send(first, topic);
-    if (released_within(ControlPlane::tick_period)) return;
-    try {
-      team.receive(first, topic, watch);
-    } catch (const Error&) {
-      // News from a member that was released sooner can overtake this rank's release.
-      if (!released_within(ControlPlane::patience / 2)) throw;
-    }
-  });
+  cpu->perform(forming, cpu->settings().timeout, [](Watch& watch) { meet_members(watch); });
 }
 
 }  // namespace collectives::detail

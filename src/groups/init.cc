@@ -5,6 +5,7 @@
 #include "base/errors.h"
 #include "base/hash.h"
 #include "base/wire.h"
+#include "control/topology.h"
 #include "cuda/runtime.h"
 #include "groups/group.h"
 
@@ -28,46 +29,47 @@ void check_same_backends(Team& world) {
   Opinions opinions = world.opinions();
   for (int rank = 0; rank < world.size(); ++rank) opinions.add(rank, note_of(world.member(rank)).backends);
   if (opinions.unanimous()) return;
-  throw world.word(opinions.violation("the ranks disagree on the backends",
-                                      "Give every rank the same COLLECTIVES_CPU_BACKEND and "
-                                      "COLLECTIVES_DEVICE_BACKEND, or the same options."),
-                   forming);
+  throw world.word(
+      opinions.violation("the ranks disagree on the backends",
+                         "Give every rank the same COLLECTIVES_CPU_BACKEND, "
+                         "COLLECTIVES_DEVICE_BACKEND and COLLECTIVES_ENCRYPT, or the same options."),
+      forming);
 }
 
-/// Rank 0's clock at the start is the origin of every trace. A reading that it sends was taken between
-/// the question and the answer, which bounds the offset between the two clocks.
-void align_clocks(Tracer* tracer, Watch& watch) {
+/// Rank 0's clock at the start is the origin of every trace, and each rank learns it from its parent in a
+/// tree. A reading that the parent sends was taken between the question and the answer, which bounds the
+/// offset between the two clocks.
+TimePoint agree_on_origin(Watch& watch) {
   constexpr std::uint64_t topic = hash_text("clock");
   constexpr int samples = 4;
   Team& world = watch.team();
-  const auto ticks = [](TimePoint time) { return time.time_since_epoch().count(); };
-  if (world.rank() == 0) {
-    const TimePoint origin = Clock::now();
-    if (tracer != nullptr) tracer->set_origin(origin);
-    for (int rank = 1; rank < world.size(); ++rank) {
-      for (int left = note_of(world.member(rank)).traces ? samples : 0; left > 0; --left) {
-        world.receive(rank, topic, watch);
-        world.send(rank, topic, encode(ticks(origin), ticks(Clock::now())));
-      }
-    }
-  } else if (tracer != nullptr) {
-    Clock::rep origin = 0;
+  const auto now = [] { return Clock::now().time_since_epoch().count(); };
+  Clock::rep origin = now();
+  if (world.rank() != 0) {
+    const int parent = parent_in_tree(world.rank());
     Clock::rep least = std::numeric_limits<Clock::rep>::min();
     Clock::rep most = std::numeric_limits<Clock::rep>::max();
     for (int left = samples; left > 0; --left) {
-      const Clock::rep asked = ticks(Clock::now());
-      world.send(0, topic);
-      const std::string answer = world.receive(0, topic, watch).body;
+      const Clock::rep asked = now();
+      world.send(parent, topic);
+      const std::string answer = world.receive(parent, topic, watch).body;
       WireReader reader(answer);
       origin = reader.get<Clock::rep>();
       const auto reading = reader.get<Clock::rep>();
       least = std::max(least, asked - reading);
-      most = std::min(most, ticks(Clock::now()) - reading);
+      most = std::min(most, now() - reading);
     }
     // Ranks of one machine share a clock, so an offset that could be zero is.
-    const Clock::rep offset = least <= 0 && most >= 0 ? 0 : std::midpoint(least, most);
-    tracer->set_origin(TimePoint(Clock::duration(origin + offset)));
+    origin += least <= 0 && most >= 0 ? 0 : std::midpoint(least, most);
   }
+  for (const int distance : link_distances(world.size() - world.rank())) {
+    const int child = world.rank() + distance;
+    for (int left = parent_in_tree(child) == world.rank() ? samples : 0; left > 0; --left) {
+      world.receive(child, topic, watch);
+      world.send(child, topic, encode(origin, now()));
+    }
+  }
+  return TimePoint(Clock::duration(origin));
 }
 
 template <class Join>
@@ -82,8 +84,9 @@ GroupCoordinator start_world(const GroupOptions& options, const Join& join) {
   config.timeout = settings.timeout;
   const bool traces = !config.trace_folder.empty();
   const std::string backends =
-      fmt::format("cpu_backend {}, device_backend {}", to_string(settings.cpu_backend),
-                  to_string(settings.device_backend));
+      fmt::format("cpu_backend {}, device_backend {}{}{}", to_string(settings.cpu_backend),
+                  to_string(settings.device_backend), describe({.channels = options.channels}),
+                  config.encrypt ? "" : ", encryption off");
   const int gpus = options.device ? 0 : load_cuda().device_count;
   const bool has_gpu = gpus > 0 || settings.device.is_cuda();
   const auto plane = std::make_shared<ControlPlane>(
@@ -105,9 +108,10 @@ GroupCoordinator start_world(const GroupOptions& options, const Join& join) {
   const GroupPair world = GroupPair::make(plane, id, ranks, settings);
   plane->open();
   check_same_backends(world.cpu->team());
-  {
+  if (std::ranges::any_of(plane->world().members, &Note::traces, note_of)) {
     Watch watch(world.cpu->team(), forming, settings.timeout);
-    align_clocks(settings.tracer.get(), watch);
+    const TimePoint origin = agree_on_origin(watch);
+    if (traces) settings.tracer->set_origin(origin);
   }
   world.connect();
   plane->logger().write(LogLevel::info,

@@ -34,18 +34,19 @@ Hearing swap_proposals(const Proposal& mine, std::uint64_t topic, Watch& watch) 
   std::map<int, Proposal> heard = {{team.rank(), mine}};
   std::vector<int> awaited;
   const auto draw_in = [&](const std::vector<int>& ranks) {
+    const std::size_t known = awaited.size();
     for (const int rank : ranks) {
       if (rank < 0 || rank >= team.size() || heard.contains(rank) || std::ranges::count(awaited, rank) != 0)
         continue;
-      team.send(rank, topic, encode(mine.arguments, mine.ranks, mine.nonce));
       awaited.push_back(rank);
     }
+    team.multicast(std::span(awaited).subspan(known), topic, encode(mine.arguments, mine.ranks, mine.nonce));
   };
   draw_in(mine.ranks);
   // Once the ranks are known to differ, one that was named by mistake may never come.
   std::optional<TimePoint> give_up;
   for (Milliseconds nap(0); !awaited.empty() && !(give_up && Clock::now() >= *give_up);) {
-    const auto mail = team.try_receive(awaited, topic, give_up.value_or(deadline_after(nap)));
+    const auto mail = team.mailbox().try_receive(awaited, topic, give_up.value_or(deadline_after(nap)));
     if (!mail) {
       if (!give_up) nap = watch.poll(awaited);
       continue;
@@ -55,7 +56,7 @@ Hearing swap_proposals(const Proposal& mine, std::uint64_t topic, Watch& watch) 
     const Proposal& theirs =
         heard[mail->first] = {body.get<std::string>(), body.get<std::vector<int>>(), body.get<std::string>()};
     std::erase(awaited, mail->first);
-    draw_in(theirs.ranks);
+    if (theirs.ranks != mine.ranks) draw_in(theirs.ranks);
     if (theirs.arguments != mine.arguments) give_up = deadline_after(std::chrono::seconds(2));
   }
   return {std::move(heard), !awaited.empty()};
@@ -74,7 +75,7 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
   const auto refuse = [&](const std::string& why) {
     parent.refuse(new_group_call, Error(ErrorCode::invalid_argument, why));
   };
-  if (team.is_answering(topic))
+  if (team.mailbox().is_answering(topic))
     refuse(fmt::format("the key {} is taken by a group or by a call that failed, but each needs its own",
                        quote(key)));
   if (std::ranges::count(ranks, rank()) == 0) {
@@ -100,17 +101,17 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
       // The absent rank gets the verdict if it comes late, but would take the same mail for a later call's.
       std::vector<int> everyone(static_cast<std::size_t>(team.size()));
       std::iota(everyone.begin(), everyone.end(), 0);
-      parent.spoilt_keys.push_back(team.answer_outsiders(topic, std::move(everyone), {}));
+      parent.spoilt_keys.push_back(team.mailbox().answer_outsiders(topic, std::move(everyone), {}));
     }
     if (objection) return;
     child = GroupPair::make(team.plane(), hash_text(heard.begin()->second.nonce, team.id()),
                             world_ranks_of(team, ranks), settings);
     // A rank that wrongly counts itself a member learns what the members passed, and need not time out.
     child.cpu->claim_on_key =
-        team.answer_outsiders(topic, ranks, encode(mine.arguments, mine.ranks, mine.nonce));
+        team.mailbox().answer_outsiders(topic, ranks, encode(mine.arguments, mine.ranks, mine.nonce));
     // No member may write to the child before all have registered it.
     const std::uint64_t ready = child.cpu->team().id();
-    for (const int member : ranks) team.send(member, ready);
+    team.multicast(ranks, ready);
     for (const int member : ranks) {
       if (member != rank()) team.receive(member, ready, watch);
     }

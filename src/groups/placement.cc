@@ -80,7 +80,7 @@ void Placement::note_waiting(const Call& transfer) {
 void Placement::tick() {
   if (cpu_.failed() || device_.failed()) return;
   std::unique_lock lock(mutex_);
-  while (const auto mail = device_.try_receive(members_, placement_topic, {})) {
+  while (const auto mail = device_.mailbox().try_receive(members_, placement_topic, {})) {
     const auto call = WireReader(mail->second.body).get<Call>();
     Peer& peer = peers_[mail->first];
     (is_collective(call.signature.kind) ? peer.their_collective : peer.their_receive) = call;
@@ -92,7 +92,7 @@ void Placement::tick() {
                          (collective_->call.on_device != 0 ? device_ : cpu_).status().completed()) {
     collective_.reset();
   }
-  if (grows_old(collective_)) device_.send(judge, placement_topic, encode(collective_->call));
+  if (grows_old(collective_)) device_.multicast({&judge, 1}, placement_topic, encode(collective_->call));
   std::optional<Failure> failure = compare_collectives();
   for (auto& [rank, peer] : peers_) {
     if (grows_old(peer.receive)) {

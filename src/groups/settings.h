@@ -21,11 +21,14 @@ struct Settings {
   bool has_gpus = false;
   std::string_view why_cpu{};
   std::shared_ptr<Tracer> tracer{};
+  std::shared_ptr<ChannelProvider> cpu_channels{};
+  std::shared_ptr<ChannelProvider> device_channels{};
 
   /// These settings with what `options` sets, which must be valid.
   Settings with(const GroupOptions& options, std::string default_name) const;
   BackendRequest request(bool for_device_group) const {
-    return {for_device_group ? device_backend : cpu_backend, for_device_group, device, has_gpus, why_cpu};
+    return {for_device_group ? device_backend : cpu_backend,  for_device_group, device, has_gpus, why_cpu,
+            for_device_group ? device_channels : cpu_channels};
   }
 };
 

@@ -5,11 +5,13 @@
 
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "base/errors.h"
 #include "base/hash.h"
 #include "base/wire.h"
 #include "bootstrap/store/client.h"
+#include "control/overlay.h"
 #include "groups/child.h"
 
 namespace collectives {
@@ -17,7 +19,6 @@ namespace detail {
 namespace {
 
 constexpr Signature shrink_call{.kind = OpKind::shrink};
-constexpr Milliseconds nap(20);
 
 struct Survivor {
   std::int64_t rank;  // of the parent
@@ -42,7 +43,7 @@ class Shrink {
       for (const Survivor& survivor : survivors) candidates.push_back(static_cast<int>(survivor.rank));
       if (std::ranges::count(candidates, team_.rank()) == 0) {
         throw team_.word(
-            team_.own_failure(ErrorCode::aborted, "came too late: the others went on without it"),
+            team_.own_failure(ErrorCode::aborted, why_left_out() + ": the others went on without it"),
             shrink_call);
       }
       GroupPair child = try_to_form(candidates);
@@ -77,6 +78,16 @@ class Shrink {
     team_.plane()->set_last_error(cause_);
   }
 
+  std::string why_left_out() const {
+    const ControlPlane& plane = *team_.plane();
+    const auto ends_here = [&](const auto& link) {
+      return plane.is_local(link.first) != plane.is_local(link.second);
+    };
+    return std::ranges::any_of(team_.plane()->overlay().broken_links(), ends_here)
+               ? "is on a host that has a broken link"
+               : "came too late";
+  }
+
   /// Returns whether the failure is that members went missing.
   bool note_suspects(const Failure& failure) {
     const std::size_t before = suspects_.size();
@@ -105,6 +116,9 @@ class Shrink {
     }
   }
 
+  /// Each rank asks the store after each nap, so the naps grow with their number.
+  Milliseconds nap() const { return Milliseconds(20 + team_.size()); }
+
   std::uint64_t topic(std::string_view step) const { return hash_text(step, mix(team_.id(), attempt_)); }
   std::string key(std::string_view step) const { return fmt::format("shrink/{:x}", topic(step)); }
 
@@ -115,21 +129,21 @@ class Shrink {
                                   Moot moot) {
     std::map<int, std::string> heard = {{team_.rank(), body}};
     std::erase(ranks, team_.rank());
-    for (const int rank : ranks) team_.send(rank, topic(step), body);
+    team_.multicast(ranks, topic(step), body);
     const TimePoint deadline = deadline_after(timeout_);
     const TimePoint suspects_deadline = std::min(deadline, deadline_after(std::chrono::seconds(1)));
     TimePoint look_around = deadline_after(ControlPlane::patience / 2);
     for (Milliseconds wait(0); !ranks.empty();) {
-      if (auto mail = team_.try_receive(ranks, topic(step), deadline_after(wait))) {
+      if (auto mail = team_.mailbox().try_receive(ranks, topic(step), deadline_after(wait))) {
         std::erase(ranks, mail->first);
         std::erase(suspects_, mail->first);
         heard.emplace(mail->first, std::move(mail->second.body));
         continue;
       }
       // The first look takes no time, and only strikes off the ranks that have gone.
-      if (std::exchange(wait, nap) == nap && moot()) break;
+      if (std::exchange(wait, nap()) == nap() && moot()) break;
       // A rank that waits for this one in another group would never hear that it is to come.
-      if (step == "roll" && Clock::now() >= look_around) {
+      if (step == "roll" && Clock::now() >= look_around && team_.plane()->is_turn_to_survey(look_around)) {
         team_.plane()->release_waiters(team_.plane()->survey(), cause_);
         look_around = deadline_after(ControlPlane::patience);
         continue;
@@ -149,7 +163,34 @@ class Shrink {
          swap("roll", encode(me), candidates, [this] { return is_decided("members"); })) {
       present.push_back(WireReader(body).get<Survivor>());
     }
+    leave_out_broken_links(present);
     return decide("members", encode(present), candidates);
+  }
+
+  /// A link that is broken for two ranks is broken for their hosts. The host with the most such links goes
+  /// first, then the one with fewer ranks here, then the later one.
+  void leave_out_broken_links(std::vector<Survivor>& present) const {
+    const std::vector<Member>& members = team_.plane()->world().members;
+    const auto host_of = [&](const Survivor& survivor) {
+      return team_.member(static_cast<int>(survivor.rank)).host;
+    };
+    const auto ranks_on = [&](int host) { return std::ranges::count(present, host, host_of); };
+    std::set<std::pair<int, int>> links;
+    for (const auto& [one, other] : team_.plane()->overlay().broken_links()) {
+      if (members[one].host != members[other].host)
+        links.insert(std::minmax(members[one].host, members[other].host));
+    }
+    while (true) {
+      std::map<int, int> counts;
+      for (const auto& [one, other] : links) {
+        if (ranks_on(one) != 0 && ranks_on(other) != 0) ++counts[one], ++counts[other];
+      }
+      if (counts.empty()) return;
+      const int worst = std::ranges::max_element(counts, {}, [&](const auto& count) {
+                          return std::tuple(count.second, -ranks_on(count.first), count.first);
+                        })->first;
+      std::erase_if(present, [&](const Survivor& survivor) { return host_of(survivor) == worst; });
+    }
   }
 
   bool all_confirm(std::string_view step, const std::vector<int>& members) {
@@ -191,7 +232,7 @@ class Shrink {
       decision =
           store->set_if_absent(key(step), proposal, deadline_after(std::min(timeout_, store_patience)));
     } catch (const Error& error) {
-      auto mail = team_.try_receive(ranks, topic(step), deadline_after(ControlPlane::patience));
+      auto mail = team_.mailbox().try_receive(ranks, topic(step), deadline_after(ControlPlane::patience));
       if (!mail) {
         throw team_.word(
             {.code = ErrorCode::unavailable,
@@ -202,7 +243,7 @@ class Shrink {
       }
       decision = std::move(mail->second.body);
     }
-    for (const int rank : ranks) team_.send(rank, topic(step), decision);
+    if (!team_.mailbox().try_receive(ranks, topic(step), {})) team_.multicast(ranks, topic(step), decision);
     return decision;
   }
 

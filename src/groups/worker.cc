@@ -109,7 +109,11 @@ std::shared_ptr<Completion> Worker::submit(std::function<void()> task, bool from
   }
   {
     const std::lock_guard lock(mutex_);
-    if (!thread_.joinable()) thread_ = start_thread("coll-async", [this] { run(); });
+    if (!is_running_) {
+      finish_thread(thread_);
+      thread_ = start_thread("coll-async", [this] { run(); });
+      is_running_ = true;
+    }
     queue_.push_back({std::move(task), completion, from_coordinator});
     if (from_coordinator) ++from_coordinator_;
     ++unfinished_;
@@ -123,8 +127,9 @@ void Worker::run() {
   own_activity = &steps_;
   std::unique_lock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
-    if (queue_.empty()) return;
+    changed_.wait_for(lock, idle_thread_lifetime, [this] { return stopping_ || !queue_.empty(); });
+    is_running_ = !queue_.empty();
+    if (!is_running_) return;
     Task task = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();

@@ -30,7 +30,7 @@ class InCallback {
   const Group* outer_;
 };
 
-/// The thread behind Communicator::async(), started by the first task.
+/// The thread behind Communicator::async(), which exists while it has had tasks lately.
 class Worker {
  public:
   /// Every Work is waited for before its group goes, so nothing is queued by now.
@@ -79,6 +79,7 @@ class Worker {
   std::condition_variable changed_;
   std::deque<Task> queue_;
   bool stopping_ = false;
+  bool is_running_ = false;
   std::thread thread_;
 };
 

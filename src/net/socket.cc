@@ -78,26 +78,35 @@ Endpoint own_endpoint(int fd) {
 }
 
 template <class T>
-void set_option(const Fd& socket, int level, int name, T value) {
-  ::setsockopt(socket.get(), level, name, &value, sizeof value);
+void set_option(int socket, int level, int name, T value) {
+  ::setsockopt(socket, level, name, &value, sizeof value);
 }
 
+/// Empty if it fails, with errno set.
 Fd open_socket(const Endpoint& endpoint) {
   const int family = endpoint.storage.ss_family;
   Fd socket = Fd::make_private(::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (!socket) throw_errno("open a socket");
-  if (family != AF_UNIX) {
+  if (socket && family != AF_UNIX) {
     // Accepted connections inherit these. Closed connections of either end then keep no port from a listener.
-    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-    set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+    set_option(socket.get(), IPPROTO_TCP, TCP_NODELAY, 1);
+    set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
   }
   return socket;
+}
+
+Connecting start_connecting_to(Endpoint endpoint) {
+  Fd socket = open_socket(endpoint);
+  const bool started =
+      socket && (::connect(socket.get(), endpoint.get(), endpoint.size) == 0 || errno == EINPROGRESS);
+  const int number = started ? 0 : errno;
+  return {std::move(socket), number};
 }
 
 Fd listen_on(Endpoint endpoint, const std::string& label) {
   constexpr int backlog = 65535;  // the kernel lowers it to net.core.somaxconn
   Fd socket = open_socket(endpoint);
-  if (endpoint.storage.ss_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  if (!socket) throw_errno("open a socket");
+  if (endpoint.storage.ss_family == AF_INET6) set_option(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (::bind(socket.get(), endpoint.get(), endpoint.size) != 0 || ::listen(socket.get(), backlog) != 0) {
     const int number = errno;
     throw_socket_error("listen on " + label, number);
@@ -122,38 +131,47 @@ Fd listen_local(std::string_view abstract_name) {
   return listen_on(abstract_endpoint(abstract_name), fmt::format("@{}", abstract_name));
 }
 
-Fd connect_tcp(const std::string& numeric_address, std::uint16_t port, TimePoint deadline) {
-  Endpoint endpoint = tcp_endpoint(numeric_address, port);
-  const std::string action = "connect to " + format_endpoint(numeric_address, port);
-  Fd socket = open_socket(endpoint);
-  int number = ::connect(socket.get(), endpoint.get(), endpoint.size) == 0 ? 0 : errno;
-  if (number == EINPROGRESS || number == EINTR) {
-    if (!wait_ready(socket.get(), POLLOUT, deadline)) {
-      throw_error(ErrorCode::timeout, "cannot {}: no answer", action);
-    }
-    socklen_t size = sizeof number;
-    ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &number, &size);
-  }
+Connecting start_connecting(const std::string& numeric_address, std::uint16_t port) {
+  return start_connecting_to(tcp_endpoint(numeric_address, port));
+}
+
+Connecting start_connecting_locally(std::string_view abstract_name) {
+  return start_connecting_to(abstract_endpoint(abstract_name));
+}
+
+int connecting_error(int fd) {
+  int number = 0;
+  socklen_t size = sizeof number;
+  ::getsockopt(fd, SOL_SOCKET, SO_ERROR, &number, &size);
   // With nobody listening, the kernel may pick the same port for this end and connect it to itself.
-  if (number == 0 && own_endpoint(socket.get()) == endpoint) {
-    set_option(socket, SOL_SOCKET, SO_LINGER, linger{.l_onoff = 1, .l_linger = 0});
-    number = ECONNREFUSED;
+  Endpoint peer;
+  if (number != 0 || ::getpeername(fd, peer.get(), &peer.size) != 0 || own_endpoint(fd) != peer)
+    return number;
+  set_option(fd, SOL_SOCKET, SO_LINGER, linger{.l_onoff = 1, .l_linger = 0});
+  return ECONNREFUSED;
+}
+
+Fd connect_tcp(const std::string& numeric_address, std::uint16_t port, TimePoint deadline) {
+  const std::string action = "connect to " + format_endpoint(numeric_address, port);
+  auto [socket, number] = start_connecting(numeric_address, port);
+  if (number == 0) {
+    if (!wait_ready(socket.get(), POLLOUT, deadline))
+      throw_error(ErrorCode::timeout, "cannot {}: no answer", action);
+    number = connecting_error(socket.get());
   }
   if (number != 0) throw_socket_error(action, number);
-  return socket;
+  return std::move(socket);
 }
 
 Fd connect_local(std::string_view abstract_name, TimePoint deadline) {
-  Endpoint endpoint = abstract_endpoint(abstract_name);
   const std::string action = fmt::format("connect to @{}", abstract_name);
-  Fd socket = open_socket(endpoint);
-  Retry retry(deadline);
-  while (::connect(socket.get(), endpoint.get(), endpoint.size) != 0) {
-    // EAGAIN means a full backlog, which poll() cannot wait for.
-    if (errno != EAGAIN && errno != EINTR) throw_socket_error(action, errno);
+  for (const Retry retry(deadline);;) {
+    auto [socket, number] = start_connecting_locally(abstract_name);
+    if (number == 0) return std::move(socket);
+    // poll() cannot wait for room in the listener's queue.
+    if (number != EAGAIN) throw_socket_error(action, number);
     if (!retry.pause()) throw_error(ErrorCode::timeout, "cannot {}: no answer", action);
   }
-  return socket;
 }
 
 Fd accept_connection(int listener) {
@@ -203,7 +221,7 @@ std::size_t read_some(int fd, std::span<char> into) {
   if (into.empty()) return 0;
   const ssize_t received = ::recv(fd, into.data(), into.size(), MSG_DONTWAIT);
   if (received > 0) return static_cast<std::size_t>(received);
-  if (received == 0) throw_error(ErrorCode::peer_lost, "the other end closed the connection");
+  if (received == 0) throw Error(ErrorCode::peer_lost, std::string(end_of_stream));
   if (errno != EAGAIN && errno != EINTR) throw_socket_error("read from a socket", errno);
   return 0;
 }

@@ -25,6 +25,17 @@ Fd listen_local(std::string_view abstract_name);
 Fd connect_tcp(const std::string& numeric_address, std::uint16_t port, TimePoint deadline);
 Fd connect_local(std::string_view abstract_name, TimePoint deadline);
 
+/// A socket whose connection may still be under way, or the error number that ended the attempt.
+struct Connecting {
+  Fd socket;
+  int error_number = 0;
+};
+Connecting start_connecting(const std::string& numeric_address, std::uint16_t port);
+/// EAGAIN means that the listener's queue is full.
+Connecting start_connecting_locally(std::string_view abstract_name);
+/// How the attempt ended, once its socket is writable: zero, or an error number.
+int connecting_error(int fd);
+
 /// An empty Fd when no connection is waiting. Throws when the process is out of descriptors.
 Fd accept_connection(int listener);
 
@@ -34,6 +45,9 @@ std::string local_address(int fd);
 bool peer_is_same_user(int unix_fd);
 /// Zero when it is unknown.
 int peer_pid(int unix_fd);
+
+/// The message of the error that a read throws after the other end's last byte.
+inline constexpr std::string_view end_of_stream = "the other end closed the connection";
 
 /// These never wait, and return how many bytes moved: zero when the socket is not ready.
 std::size_t write_some(int fd, std::string_view bytes);

@@ -52,18 +52,24 @@ int find_key(SSL* ssl, const unsigned char* identity, std::size_t length, SSL_SE
 
 }  // namespace
 
+Key derive_key(std::string_view secret, std::string_view purpose) {
+  Key key{};
+  if (EVP_Q_mac(own_library(), "HMAC", nullptr, "SHA256", nullptr, purpose.data(), purpose.size(),
+                reinterpret_cast<const unsigned char*>(secret.data()), secret.size(), key.data(), key.size(),
+                nullptr) == nullptr) {
+    throw_error(ErrorCode::system, "OpenSSL offers no HMAC with SHA-256");
+  }
+  return key;
+}
+
 TlsKey::TlsKey(std::string_view secret) {
-  const auto key = std::make_shared<Key>();
+  const auto key = std::make_shared<Key>(derive_key(secret, psk_identity));
   context_.reset(SSL_CTX_new_ex(own_library(), nullptr, TLS_method()), [key](SSL_CTX* context) {
     SSL_CTX_free(context);
     OPENSSL_cleanse(key->data(), key->size());
   });
   SSL_CTX* const context = context_.get();
-  if (context == nullptr ||
-      EVP_Q_mac(own_library(), "HMAC", nullptr, "SHA256", nullptr, psk_identity.data(), psk_identity.size(),
-                reinterpret_cast<const unsigned char*>(secret.data()), secret.size(), key->data(),
-                key->size(), nullptr) == nullptr ||
-      SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
+  if (context == nullptr || SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
       SSL_CTX_set_ciphersuites(context, cipher_name) != 1 ||
       SSL_CTX_set1_groups_list(context, "X25519") != 1) {
     throw_error(ErrorCode::system, "OpenSSL offers no TLS 1.3 with {} and X25519", cipher_name);

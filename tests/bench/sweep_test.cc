@@ -86,7 +86,7 @@ TEST(AllreduceBench, IsOneRankUnderALauncher) {
 }
 
 TEST(AllreduceBench, ChecksEveryCollectiveOnEveryBackend) {
-  for (const std::string backend : {"shm", "gloo"}) {
+  for (const std::string backend : {"shm", "tcp"}) {
     const Outcome outcome =
         run_bench("--ranks 3 --collective all -r all -b 0 -e 60000 -i 30000 -n 1 -w 0 --backend " + backend);
     ASSERT_EQ(outcome.status, 0) << outcome.output;

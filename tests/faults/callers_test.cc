@@ -14,7 +14,7 @@ namespace {
 using ::testing::HasSubstr;
 
 using Callers = OnEachBackend;
-INSTANTIATE_TEST_SUITE_P(Faults, Callers, ::testing::Values("shm", "gloo"),
+INSTANTIATE_TEST_SUITE_P(Faults, Callers, ::testing::Values("shm", "tcp"),
                          [](const auto& test) { return test.param; });
 
 void drop_failed_work(Communicator& group) {

@@ -50,7 +50,7 @@ TEST(ShrinkReport, ShowsACallThatOnlySomeSurvivorsFinished) {
   stage::run_staged(
       3,
       [] {
-        GroupCoordinator world = init({.cpu_backend = BackendKind::gloo, .device = Device::cpu()});
+        GroupCoordinator world = init({.cpu_backend = BackendKind::tcp, .device = Device::cpu()});
         const int rank = world.rank();
         // Rank 2 owes rank 0 a message that it cannot read, and dies once rank 1, which needs none, is done.
         void* const unreadable = ::mmap(nullptr, many, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -163,7 +163,7 @@ GroupCoordinator subgroup(GroupCoordinator& world, const std::vector<int>& ranks
 }
 
 Variables OnEachBackend::environment(int rank) {
-  const int host = GetParam() == "shm" ? 0 : rank / (GetParam() == "gloo" ? 1 : 2);
+  const int host = GetParam() == "shm" ? 0 : rank / (GetParam() == "tcp" ? 1 : 2);
   return {{"COLLECTIVES_HOST_ID", std::to_string(host)}};
 }
 

@@ -69,7 +69,7 @@ void expect_working(Communicator& group, std::source_location caller = std::sour
 /// A new group of the world's ranks in `ranks`, which alone call this.
 GroupCoordinator subgroup(GroupCoordinator& world, const std::vector<int>& ranks, const std::string& name);
 
-/// Its parameter is a backend's name. With "gloo" each rank has a host of its own, and with "shm+gloo"
+/// Its parameter is a backend's name. With "tcp" each rank has a host of its own, and with "shm+tcp"
 /// ranks 0 and 1 share one, as do 2 and 3, and so on.
 class OnEachBackend : public ::testing::TestWithParam<std::string> {
  protected:
@@ -81,8 +81,8 @@ class OnEachBackend : public ::testing::TestWithParam<std::string> {
 
 }  // namespace collectives::test
 
-#define ON_EACH_BACKEND(suite)                                                         \
-  using suite = OnEachBackend; /* NOLINT(bugprone-macro-parentheses): a type's name */ \
-  INSTANTIATE_TEST_SUITE_P(                                                            \
-      Faults, suite, ::testing::Values("shm", "gloo", "shm+gloo"),                     \
-      [](const auto& test) { return test.param == "shm+gloo" ? "shm_gloo" : test.param; })
+#define ON_EACH_BACKEND(suite)                                                                               \
+  using suite = OnEachBackend; /* NOLINT(bugprone-macro-parentheses): a type's name */                       \
+  INSTANTIATE_TEST_SUITE_P(Faults, suite, ::testing::Values("shm", "tcp", "shm+tcp"), [](const auto& test) { \
+    return test.param == "shm+tcp" ? "shm_tcp" : test.param;                                                 \
+  })

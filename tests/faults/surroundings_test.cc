@@ -155,7 +155,7 @@ std::vector<std::uint16_t> own_ports() {
 
 TEST(Stranger, WithAnHttpRequestIsDroppedAndTheJobGoesOn) {
   stage::run_staged(2, [] {
-    GroupCoordinator world = init({.cpu_backend = BackendKind::gloo, .device = Device::cpu()});
+    GroupCoordinator world = init({.cpu_backend = BackendKind::tcp, .device = Device::cpu()});
     std::vector<std::uint16_t> ports = own_ports();
     ASSERT_EQ(ports.size(), 1U);
     ports.push_back(static_cast<std::uint16_t>(std::stoi(std::getenv("MASTER_PORT"))));
@@ -202,7 +202,7 @@ void run_with_partition(
   };
   const auto join_and_run = [&] {
     GroupCoordinator world = init({.timeout = 5s, .device = Device::cpu()});
-    ASSERT_EQ(world.cpu_group().backend_name(), "shm+gloo");
+    ASSERT_EQ(world.cpu_group().backend_name(), "shm+tcp");
     body(world, cut);
   };
   stage::run_staged(4, join_and_run,

@@ -74,7 +74,7 @@ Layout layout(Rig rig, const std::string& name, const std::string& backend, cons
               Group group, Buffers buffers) {
   const bool is_nccl = backend == "nccl";
   const auto environment = [=](int rank) {
-    auto variables = gpu_environment(rig, rank, static_cast<int>(hosts.size()), is_nccl ? "nccl" : "gloo");
+    auto variables = gpu_environment(rig, rank, static_cast<int>(hosts.size()), is_nccl ? "nccl" : "tcp");
     if (backend == "shm") variables["COLLECTIVES_DEVICE_BACKEND"] = "shm";
     variables["COLLECTIVES_HOST_ID"] = "host-" + std::to_string(hosts[rank]);
     return variables;
@@ -104,7 +104,7 @@ std::vector<Layout> layouts(Rig rig) {
   return {nccl(rig, 3),
           layout(rig, "nccl_mixed", "nccl", {0, 0}, Group::device_group, Buffers::cuda_on_even_ranks),
           staged(rig),
-          layout(rig, "staged_mixed", "shm+gloo", {0, 0, 1}, Group::cpu_group, Buffers::cuda_on_even_ranks)};
+          layout(rig, "staged_mixed", "shm+tcp", {0, 0, 1}, Group::cpu_group, Buffers::cuda_on_even_ranks)};
 }
 
 const ::testing::PrintToStringParamName layout_name;

@@ -238,14 +238,14 @@ TEST_P(Mesh, CoversAChildWithUnequalAxes) {
   on_ranks(6, [](GroupCoordinator& world) {
     const GroupCoordinator parent = child_of(world, {{5, 4, 3, 2, 1, 0}});
     const ProcessMesh mesh(parent, {{"dp", 2}, {"one", 1}, {"tp", 3}},
-                           {.name = "draft", .cpu_backend = BackendKind::gloo});
+                           {.name = "draft", .cpu_backend = BackendKind::tcp});
     // Only some ranks ask, which takes no other.
     if (world.rank() != 4) return;
     EXPECT_THAT(mesh.group("tp").ranks(), ElementsAre(5, 4, 3));
     EXPECT_THAT(mesh.group("dp").ranks(), ElementsAre(4, 1));
     EXPECT_THAT(mesh.group("one").ranks(), ElementsAre(4));
     EXPECT_EQ(mesh.group("dp").name(), "draft/dp");
-    EXPECT_EQ(mesh.group("dp").cpu_group().backend_name(), "gloo");
+    EXPECT_EQ(mesh.group("dp").cpu_group().backend_name(), "tcp");
     EXPECT_EQ(mesh.axes().back().size, 3);
   });
 }

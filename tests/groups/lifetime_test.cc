@@ -40,10 +40,10 @@ TEST_P(NewGroup, GroupsThatOverlapFormInTurn) {
     std::vector<GroupCoordinator> links;
     for (const std::vector<int>& pair : Lists{{0, 1}, {1, 2}, {2, 0}}) {
       if (std::ranges::count(pair, world.rank()) == 0) continue;
-      links.push_back(world.new_group(pair, std::to_string(pair[0]), {.cpu_backend = BackendKind::gloo}));
+      links.push_back(world.new_group(pair, std::to_string(pair[0]), {.cpu_backend = BackendKind::tcp}));
     }
     for (GroupCoordinator& link : links) {
-      EXPECT_EQ(link.cpu_group().backend_name(), "gloo");
+      EXPECT_EQ(link.cpu_group().backend_name(), "tcp");
       expect_working(link);
     }
   });
@@ -199,8 +199,6 @@ TEST_P(Lifetime, AThousandGroupsLeaveNothingBehind) {
   on_ranks(3, [](GroupCoordinator& outer) {
     FolderStore store(outer);
     GroupCoordinator world = init(outer.rank(), 3, store, {.device = Device::cpu()});
-    // A group on Gloo takes milliseconds to connect, so fewer must do.
-    const int groups = GetParam() == "shm" ? 1000 : 30;
     const auto churn = [&](int count) {
       for (int index = 0; index < count; ++index) {
         const std::string key = std::to_string(count) + "/" + std::to_string(index);
@@ -217,7 +215,7 @@ TEST_P(Lifetime, AThousandGroupsLeaveNothingBehind) {
     const std::size_t heap = ::mallinfo2().uordblks;
     const auto store_requests = requests();
     outer.barrier();
-    churn(groups);
+    churn(1000);
     // A thread that has been joined can stay in /proc for a moment.
     const auto deadline = detail::deadline_after(20s);
     while (entries_in("/proc/self/task") > threads && detail::Clock::now() < deadline)

@@ -31,7 +31,7 @@ int run(const std::string& mode) {
   while (!std::filesystem::exists("rank-0-is-gone"))
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   rest->all_reduce(sum);
-  rest->split_group({{1, 0}}, {.cpu_backend = collectives::BackendKind::gloo})->all_reduce(sum);
+  rest->split_group({{1, 0}}, {.cpu_backend = collectives::BackendKind::tcp})->all_reduce(sum);
   world.new_group({1, 2}, "late").all_reduce(sum);
   return sum[0] == 6 * 8 ? 0 : 1;
 }

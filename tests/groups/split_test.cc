@@ -161,7 +161,7 @@ TEST_P(Split, RanksThatDisagreeAreShownWhoPassedWhat) {
     }
     const std::vector<std::pair<GroupOptions, std::string>> options = {
         {{.name = "tp"}, "name \"tp\""},
-        {{.cpu_backend = BackendKind::gloo}, "cpu_backend gloo"},
+        {{.cpu_backend = BackendKind::tcp}, "cpu_backend tcp"},
         {{.device_backend = BackendKind::nccl}, "device_backend nccl"},
         {{.timeout = 5s}, "timeout 5000 ms"},
         {{.timeout = -1s}, "timeout -1000 ms"},
@@ -177,11 +177,11 @@ TEST_P(Split, AChildHasBackendsOfItsOwn) {
   on_ranks(4, [](GroupCoordinator& world) {
     GroupCoordinator child =
         child_of(world, {{0, 2}, {1, 3}},
-                 {.name = "tp", .cpu_backend = BackendKind::gloo, .device_backend = BackendKind::shm});
+                 {.name = "tp", .cpu_backend = BackendKind::tcp, .device_backend = BackendKind::shm});
     GroupCoordinator heir = child_of(child, {{1, 0}});
     EXPECT_EQ(child.name(), "tp");
     for (GroupCoordinator* group : {&child, &heir}) {
-      EXPECT_EQ(group->cpu_group().backend_name(), "gloo");
+      EXPECT_EQ(group->cpu_group().backend_name(), "tcp");
       EXPECT_EQ(group->device_group().backend_name(), "shm");
       expect_working(*group);
     }
@@ -195,11 +195,11 @@ INSTANTIATE_TEST_SUITE_P(On, SplitAcrossHosts, ::testing::Values("auto"), backen
 
 TEST_P(SplitAcrossHosts, EachChildGetsTheBackendThatFitsIt) {
   on_ranks(4, [](GroupCoordinator& world) {
-    EXPECT_EQ(world.cpu_group().backend_name(), "shm+gloo");
+    EXPECT_EQ(world.cpu_group().backend_name(), "shm+tcp");
     EXPECT_EQ(child_of(world, {{0, 2}, {1, 3}}).cpu_group().backend_name(), "shm");
-    EXPECT_EQ(child_of(world, {{0, 1}, {2, 3}}).cpu_group().backend_name(), "gloo");
+    EXPECT_EQ(child_of(world, {{0, 1}, {2, 3}}).cpu_group().backend_name(), "tcp");
     EXPECT_EQ(child_of(world, {{0, 1, 2}, {3}}).cpu_group().backend_name(),
-              world.rank() == 3 ? "shm" : "shm+gloo");
+              world.rank() == 3 ? "shm" : "shm+tcp");
     // Also for rank 3, whose own list could have it, and rank 2, which is in none.
     expect_refusal(world, {{0, 1}, {3}}, {.cpu_backend = BackendKind::shm}, ErrorCode::unavailable,
                    "share no memory");

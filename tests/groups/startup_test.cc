@@ -234,7 +234,7 @@ TEST_F(Hosts, WhoseNamesResolveToLoopbackOrNotAtAllStillMeet) {
         GTEST_SKIP() << no_containers;
       }
       ::setenv("MASTER_ADDR", "node-a", 1);
-      expect_world_on("shm+gloo");
+      expect_world_on("shm+tcp");
     });
   }
 }
@@ -253,7 +253,7 @@ TEST_F(Hosts, ContainersWithOneNameAndNoSharedMemoryAreTwo) {
   for (const int second : {0, 1}) {
     on_hosts({0, second}, [] {
       if (!become_container("same") || ::unshare(CLONE_NEWIPC) != 0) GTEST_SKIP() << no_containers;
-      expect_world_on("gloo");
+      expect_world_on("tcp");
       expect_error(ErrorCode::unavailable, "share no memory",
                    [] { init({.cpu_backend = BackendKind::shm}); });
     });

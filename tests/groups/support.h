@@ -35,7 +35,7 @@ class OnBackend : public ::testing::TestWithParam<std::string> {
   }
 };
 
-inline auto every_backend() { return ::testing::Values("shm", "gloo", "auto"); }
+inline auto every_backend() { return ::testing::Values("shm", "tcp", "auto"); }
 inline std::string backend_of(const ::testing::TestParamInfo<std::string>& info) { return info.param; }
 
 /// Runs `call`, which must throw an Error with that code and text, and returns the Error.

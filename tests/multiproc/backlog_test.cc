@@ -39,41 +39,40 @@ class Messages {
   std::vector<int> received_;
 };
 
-class MemoryPipe final : public Pipe {
+class MemoryPipe final : public Pipe, private DataStream {
  public:
-  using Frames = std::deque<std::pair<Frame, Bytes>>;
+  struct Direction {
+    std::deque<std::pair<Frame, Bytes>> frames;
+    std::deque<Bytes> data;
+  };
 
-  MemoryPipe(Frames& out, Frames& in) : out_(out), in_(in) {}
+  MemoryPipe(Direction& out, Direction& in) : out_(out), in_(in) {}
 
   std::size_t max_payload() const noexcept override { return sizeof(int); }
   bool try_write(const Frame& frame, Bytes payload) override {
-    if (out_.size() == 16) return false;
-    out_.emplace_back(frame, payload);
+    if (out_.frames.size() == 16) return false;
+    out_.frames.emplace_back(frame, payload);
     return true;
   }
   std::optional<Arrival> peek() override {
-    if (in_.empty()) return std::nullopt;
-    return Arrival{in_.front().first, in_.front().second};
+    if (in_.frames.empty()) return std::nullopt;
+    return Arrival{in_.frames.front().first, in_.frames.front().second};
   }
-  void pop() override { in_.pop_front(); }
+  void pop() override { in_.frames.pop_front(); }
+  DataStream* data_stream() noexcept override { return this; }
 
  private:
-  Frames& out_;
-  Frames& in_;
-};
+  std::size_t write(Bytes bytes) override { return out_.data.emplace_back(bytes).size(); }
+  bool has_delivered() override { return true; }
+  std::size_t read(MutableBytes into) override {
+    if (in_.data.empty()) return 0;
+    copy_bytes(into.data(), in_.data.front());
+    in_.data.pop_front();
+    return into.size();
+  }
 
-/// It only collects its jobs.
-class IdleCourier final : public Courier {
- public:
-  explicit IdleCourier(std::deque<Job>& jobs) : jobs_(jobs) {}
-
-  void start(const Job& job) override { jobs_.push_back(job); }
-  std::size_t moved() const noexcept override { return 0; }
-  void check() override {}
-  void cancel() noexcept override {}
-
- private:
-  std::deque<Job>& jobs_;
+  Direction& out_;
+  Direction& in_;
 };
 
 /// The matchers of a sender and a receiver. One thread drives both, because two processes on a busy machine
@@ -90,16 +89,6 @@ class BothEnds {
     add(receiver_, Transfer::recv(messages_.target(tag), 0, tag));
     settle();
   }
-  /// Does the couriers' jobs one by one, and returns how many there were.
-  int deliver() {
-    int jobs = 0;
-    for (; !to_receive_.empty(); to_send_.pop_front(), to_receive_.pop_front(), ++jobs) {
-      std::ranges::copy(to_send_.front().bytes, to_receive_.front().bytes.begin());
-      for (const Courier::Job& job : {to_send_.front(), to_receive_.front()}) *job.moved = job.bytes.size();
-      settle();
-    }
-    return jobs;
-  }
   bool all_arrived() { return finished_.size() == requests_.size() && messages_.all_arrived(); }
 
  private:
@@ -111,9 +100,8 @@ class BothEnds {
     while (sender_.step() || receiver_.step()) {
     }
   }
-  Matcher make_end(MemoryPipe::Frames& out, MemoryPipe::Frames& in, std::deque<Courier::Job>& jobs) {
-    return {Access::cpu_group_of(world_).team(), 0,         std::make_unique<MemoryPipe>(out, in),
-            std::make_unique<IdleCourier>(jobs), finished_, pool_};
+  Matcher make_end(MemoryPipe::Direction& out, MemoryPipe::Direction& in) {
+    return {Access::cpu_group_of(world_).team(), 0, std::make_unique<MemoryPipe>(out, in), finished_, pool_};
   }
 
   GroupCoordinator world_ = init({.device = Device::cpu()});
@@ -122,28 +110,24 @@ class BothEnds {
   std::deque<Request> requests_;
   std::vector<Request*> finished_;
   std::pmr::unsynchronized_pool_resource pool_;
-  MemoryPipe::Frames forth_;
-  MemoryPipe::Frames back_;
-  std::deque<Courier::Job> to_send_;
-  std::deque<Courier::Job> to_receive_;
-  Matcher sender_ = make_end(forth_, back_, to_send_);
-  Matcher receiver_ = make_end(back_, forth_, to_receive_);
+  MemoryPipe::Direction forth_;
+  MemoryPipe::Direction back_;
+  Matcher sender_ = make_end(forth_, back_);
+  Matcher receiver_ = make_end(back_, forth_);
 };
 
 // They are more than a receiver holds, so the later ones come as offers.
-COLLECTIVES_TEST(Backlog, OfSmallSendsIsReceivedInReverseWithoutTheCourier, 1) {
+COLLECTIVES_TEST(Backlog, OfSmallSendsIsReceivedInReverse, 1) {
   BothEnds ends(1);
   ends.send_all();
   for (const int tag : std::views::reverse(all_tags)) ends.receive(tag);
-  EXPECT_EQ(ends.deliver(), 0);
   EXPECT_TRUE(ends.all_arrived());
 }
 
-COLLECTIVES_TEST(Backlog, OfLargeReceivesIsMetInReverseByTheCourier, 1) {
+COLLECTIVES_TEST(Backlog, OfLargeReceivesIsMetInReverse, 1) {
   BothEnds ends(2);
   for (const int tag : std::views::reverse(all_tags)) ends.receive(tag);
   ends.send_all();
-  EXPECT_EQ(ends.deliver(), backlog);
   EXPECT_TRUE(ends.all_arrived());
 }
 

@@ -10,7 +10,7 @@ namespace {
 Layout layout(const std::string& name, const std::string& asked_for, const std::vector<int>& hosts,
               Layout::Group group = Layout::Group::coordinator) {
   const std::size_t host_count = std::set(hosts.begin(), hosts.end()).size();
-  const char* const chosen = host_count == 1 ? "shm" : host_count == hosts.size() ? "gloo" : "shm+gloo";
+  const char* const chosen = host_count == 1 ? "shm" : host_count == hosts.size() ? "tcp" : "shm+tcp";
   const auto environment = [=](int rank) {
     return std::map<std::string, std::string>{{"COLLECTIVES_CPU_BACKEND", asked_for},
                                               {"COLLECTIVES_DEVICE_BACKEND", asked_for},
@@ -27,7 +27,7 @@ Layout layout(const std::string& name, const std::string& asked_for, const std::
 }
 
 Layout shm(int ranks) { return layout("shm", "shm", std::vector(ranks, 0)); }
-Layout gloo(int ranks) { return layout("gloo", "gloo", std::vector(ranks, 0), Layout::Group::cpu_group); }
+Layout tcp(int ranks) { return layout("tcp", "tcp", std::vector(ranks, 0), Layout::Group::cpu_group); }
 Layout blocks(const std::vector<int>& hosts) { return layout("blocks", "auto", hosts); }
 Layout interleaved(const std::vector<int>& hosts) { return layout("interleaved", "auto", hosts); }
 
@@ -43,13 +43,13 @@ std::vector<Layout> layouts() {
                      interleaved({0, 1, 2, 0, 1, 2, 0})};
   all.push_back(layout("device_group", "auto", {0, 0, 0}, Layout::Group::device_group));
   all.back().traits.has_tags = false;
-  for (const int ranks : {1, 2, 3, 4, 7}) all.insert(all.end(), {shm(ranks), gloo(ranks)});
+  for (const int ranks : {1, 2, 3, 4, 7}) all.insert(all.end(), {shm(ranks), tcp(ranks)});
   return all;
 }
 
 std::vector<Layout> with_five_ranks_too() {
   std::vector all = layouts();
-  all.insert(all.end(), {shm(5), gloo(5), blocks({0, 0, 0, 1, 1})});
+  all.insert(all.end(), {shm(5), tcp(5), blocks({0, 0, 0, 1, 1})});
   return all;
 }
 
@@ -77,7 +77,7 @@ const ::testing::PrintToStringParamName name;
 INSTANTIATE_TEST_SUITE_P(Cpu, Conformance, ::testing::ValuesIn(layouts()), name);
 INSTANTIATE_TEST_SUITE_P(Cpu, Numerics, ::testing::ValuesIn(with_five_ranks_too()), name);
 INSTANTIATE_TEST_SUITE_P(Cpu, OutputsPastTheCache, ::testing::Values(shm(2), shm(3)), name);
-INSTANTIATE_TEST_SUITE_P(Cpu, LargeCounts, ::testing::Values(shm(2), gloo(2), blocks({0, 0, 1})), name);
+INSTANTIATE_TEST_SUITE_P(Cpu, LargeCounts, ::testing::Values(shm(2), tcp(2), blocks({0, 0, 1})), name);
 
 }  // namespace
 }  // namespace collectives::test

@@ -22,7 +22,7 @@ Layout two_unequal_hosts() {
   };
   return {.name = "namespaces",
           .hosts = hosts,
-          .backend = "shm+gloo",
+          .backend = "shm+tcp",
           .environment = environment,
           .options = {.device = Device::cpu()},
           .obstacle = [] { return network().obstacle(); }};

@@ -48,7 +48,7 @@ TEST(Pipelines, RunEachLayerOnceUnderEveryScheduleAndInStreams) {
   for (const int stages : {1, 2, 3, 5}) on_stages(stages, run_everything);
 }
 
-TEST(Pipelines, RunOverTheNetwork) { on_stages(3, run_everything, {{"COLLECTIVES_CPU_BACKEND", "gloo"}}); }
+TEST(Pipelines, RunOverTheNetwork) { on_stages(3, run_everything, {{"COLLECTIVES_CPU_BACKEND", "tcp"}}); }
 
 TEST(Pipelines, RunOnASubgroupInItsOrderWithOnlyAHeadOrATailOnAStage) {
   on_stages(4, [](GroupCoordinator& world) {
@@ -186,7 +186,7 @@ TEST(Streams, DoNotJamOnSmallResultsThatNobodyReadsYet) {
     pipeline.stop();
   };
   on_stages(2, body);
-  for (const char* backend : {"shm", "gloo"}) on_stages(3, body, {{"COLLECTIVES_CPU_BACKEND", backend}});
+  for (const char* backend : {"shm", "tcp"}) on_stages(3, body, {{"COLLECTIVES_CPU_BACKEND", backend}});
 }
 
 TEST(Streams, IdleForAsLongAsTheServerAllows) {

@@ -384,7 +384,7 @@ class Groups(unittest.TestCase):
     @on_ranks(4, environment=lambda rank: {"COLLECTIVES_HOST_ID": str(rank // 2)})
     def test_device_mesh_over_two_hosts(self, rank: int) -> None:
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-        self.assertEqual(transport(), "shm+gloo")
+        self.assertEqual(transport(), "shm+tcp")
         for axis, name, total in (("dp", "gloo", [2, 4, 2, 4]), ("tp", "shm", [1, 1, 5, 5])):
             self.assertEqual(transport(mesh.get_group(axis)), name)
             tensor = torch.tensor([rank])

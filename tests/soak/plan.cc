@@ -134,7 +134,7 @@ Plan::Plan(std::uint64_t seed) : fault(static_cast<Fault>(seed % fault_names.siz
   Dice dice(seed);
   hosts.resize(2 + dice.below(5));
   const int layout = dice.below(3);
-  backend = std::array{"shm", "gloo", "auto"}.at(layout);
+  backend = std::array{"shm", "tcp", "auto"}.at(layout);
   if (backend == "auto") std::ranges::generate(hosts, [&] { return dice.below(3); });
   groups.push_back({.ranks = first_numbers(hosts.size())});
   add_steps(*this, dice);

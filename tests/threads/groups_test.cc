@@ -105,7 +105,7 @@ TEST(Threads, TheNetworkCarriesEveryOperation) {
       [](GroupCoordinator& world) {
         for (const std::size_t count : {3, 40'000}) check_every_kind(world, count);
       },
-      BackendKind::gloo);
+      BackendKind::tcp);
 }
 
 TEST(Threads, AbortReleasesCallersWorkersAndTransfers) {

@@ -21,11 +21,8 @@ class OneMappingBackend final : public Backend {
   OneMappingBackend(const Roster& roster, const Segment& shared, Team& team)
       : segment_(roster, shared),
         transport_(segment_, team),
-        messenger_(team, &segment_.own_doorbell(), false) {
-    for (int peer = 0; peer < roster.size; ++peer) {
-      messenger_.connect(peer == roster.rank ? nullptr : make_shm_pipe(segment_, peer, nullptr));
-    }
-  }
+        messenger_(team, &segment_.own_doorbell(),
+                   [this](int peer, Doorbell&) { return make_shm_pipe(segment_, peer); }) {}
 
   std::string_view name() const noexcept override { return "shm"; }
   void run(const Op& op, Stream /*stream*/, Watch& watch) override { collectives_.run(op, watch); }

@@ -3,63 +3,94 @@
 #include <numeric>
 
 #include "backends/cpu/messenger.h"
+#include "backends/network/network_exchange.h"
 #include "backends/network/network_transport.h"
 #include "backends/network/two_level_transport.h"
 #include "backends/shm/shm_transport.h"
-#include "channels/gloo/gloo_courier.h"
-#include "channels/gloo/socket_pipe.h"
+#include "base/errors.h"
+#include "channels/lane_pipe.h"
+#include "channels/provided_network.h"
 #include "channels/shm/shm_pipe.h"
+#include "channels/tcp/tcp_network.h"
 
 namespace collectives::detail {
+namespace {
 
-CpuBackend::CpuBackend(BackendKind kind, Watch& watch) {
+Network& choose_network(const BackendRequest& request, ControlPlane& plane) {
+  if (request.channels)
+    return provided_network(plane, request.channels->name(), [&] { return request.channels; });
+  if (request.kind == BackendKind::gloo || request.kind == BackendKind::fabric)
+    throw_error(ErrorCode::unavailable, "this build has no {} backend", to_string(request.kind));
+  return tcp_network(plane);
+}
+
+}  // namespace
+
+CpuBackend::CpuBackend(const BackendRequest& request, Watch& watch) {
   Team& team = watch.team();
   const Hosts hosts(team);
-  const bool shares_memory = kind != BackendKind::gloo && (hosts.count() == 1 || hosts.count() < team.size());
-  const bool uses_network = kind == BackendKind::gloo || hosts.count() > 1;
-  const auto is_near = [&](int rank) {
-    return rank == team.rank() || (shares_memory && hosts.of[rank] == hosts.of[team.rank()]);
-  };
+  const bool names_a_network =
+      request.channels || (request.kind != BackendKind::automatic && request.kind != BackendKind::shm);
+  const bool shares_memory = !names_a_network && (hosts.count() == 1 || hosts.count() < team.size());
   std::vector<int> all(static_cast<std::size_t>(team.size()));
   std::iota(all.begin(), all.end(), 0);
 
   if (shares_memory) {
     segment_ = std::make_unique<Segment>(Roster(hosts.ranks[hosts.of[team.rank()]], team.rank()), watch);
-  }
-  if (uses_network) {
-    std::vector<int> far = all;
-    std::erase_if(far, is_near);
-    mesh_ = std::make_unique<Mesh>(far, watch);
-  }
-  if (!uses_network) {
     name_ = "shm";
+  }
+  if (names_a_network || hosts.count() > 1) {
+    Network& network = choose_network(request, *team.plane());
+    name_ += fmt::format("{}{}", shares_memory ? "+" : "", network.name());
+    lanes_ = std::make_unique<TeamLanes>(network, team);
+    exchange_ = std::make_unique<NetworkExchange>(*lanes_, team);
+  }
+  if (!exchange_) {
     transport_ = std::make_unique<ShmTransport>(*segment_, team);
   } else if (!shares_memory) {
-    name_ = "gloo";
-    transport_ = std::make_unique<NetworkTransport>(*mesh_, Roster(all, team.rank()));
+    transport_ = std::make_unique<NetworkTransport>(*exchange_, Roster(all, team.rank()));
   } else {
-    name_ = "shm+gloo";
     transport_ =
-        std::make_unique<TwoLevelTransport>(Roster(all, team.rank()), hosts, *segment_, *mesh_, team);
+        std::make_unique<TwoLevelTransport>(Roster(all, team.rank()), hosts, *segment_, *exchange_, team);
   }
   collectives_.emplace(*transport_);
 
-  messenger_ =
-      std::make_unique<Messenger>(team, segment_ ? &segment_->own_doorbell() : nullptr, uses_network);
-  for (const int rank : all) {
-    if (rank == team.rank()) {
-      messenger_->connect(nullptr);
-    } else if (is_near(rank)) {
-      messenger_->connect(make_shm_pipe(*segment_, hosts.index_of[rank], uses_network ? &team : nullptr));
-    } else {
-      messenger_->connect(
-          make_socket_pipe(mesh_->take_transfer_socket(rank)),
-          make_gloo_courier(mesh_->gloo(), team, rank, [to = messenger_.get()] { to->wake(); }));
-    }
-  }
+  messenger_ = std::make_unique<Messenger>(team, segment_ ? &segment_->own_doorbell() : nullptr,
+                                           [this](int peer, Doorbell& doorbell) {
+                                             if (segment_) {
+                                               const Roster place(segment_->roster().team_ranks, peer);
+                                               if (place.rank < place.size)
+                                                 return make_shm_pipe(*segment_, place.rank);
+                                             }
+                                             return make_lane_pipe(*lanes_, peer, doorbell);
+                                           });
 }
 
 CpuBackend::~CpuBackend() = default;
+
+template <class Body>
+void CpuBackend::on_network(Watch& watch, const Body& body) {
+  exchange_->bind(watch);
+  try {
+    body();
+  } catch (...) {
+    exchange_->abandon();
+    throw;
+  }
+}
+
+void CpuBackend::run(const Op& op, Stream /*stream*/, Watch& watch) {
+  if (!exchange_) return collectives_->run(op, watch);
+  on_network(watch, [&] { collectives_->run(op, watch); });
+}
+
+void CpuBackend::compare(const Op& op, Watch& watch) {
+  const auto begin = [&] {
+    transport_->begin(
+        {.kind = op.kind, .root = op.root, .in_counts = op.in_counts, .out_counts = op.out_counts}, watch);
+  };
+  exchange_ ? on_network(watch, begin) : begin();
+}
 
 void CpuBackend::exchange(std::span<const Transfer> transfers, Stream /*stream*/, Watch& watch) {
   messenger_->exchange(transfers, watch);

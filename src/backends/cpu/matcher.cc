@@ -2,6 +2,7 @@
 
 #include "backends/cpu/agreement.h"
 #include "base/wait.h"
+#include "channels/multiplexer.h"
 #include "channels/tuning.h"
 
 namespace collectives::detail {
@@ -14,13 +15,10 @@ constexpr std::size_t most_unread_bytes = most_early_bytes / 4;
 
 std::size_t cost_of(const Frame& frame) { return frame.length + cache_line; }
 
-void advance(Request& request, std::size_t bytes) {
-  request.moved.store(request.moved.load(std::memory_order_relaxed) + bytes, std::memory_order_relaxed);
+/// Returns whether that was the last of it.
+bool advance(Request& request, std::size_t bytes) {
   request.progress->add_moved(bytes);
-}
-
-bool has_moved_all(const Request& request) {
-  return request.moved.load(std::memory_order_acquire) == request.bytes.size();
+  return (request.moved += bytes) == request.bytes.size();
 }
 
 Frame announcement(const Request& send, Frame::Kind kind) {
@@ -29,25 +27,25 @@ Frame announcement(const Request& send, Frame::Kind kind) {
 
 }  // namespace
 
-Matcher::Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier,
-                 std::vector<Request*>& finished, std::pmr::memory_resource& pool)
+Matcher::Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::vector<Request*>& finished,
+                 std::pmr::memory_resource& pool)
     : team_(team),
       peer_(peer),
       pipe_(std::move(pipe)),
-      courier_(std::move(courier)),
+      stream_(pipe_ ? pipe_->data_stream() : nullptr),
       finished_(finished),
       posted_(pool),
       offered_(pool),
       to_write_(&pool),
       streaming_(&pool),
       receiving_(&pool),
-      couriered_(&pool),
       early_(pool) {}
 
 bool Matcher::try_directly(const Transfer& transfer) {
   const Bytes bytes = bytes_of(transfer.buffer());
-  // A socket may take half a frame, which only a queued request could finish.
-  if (!pipe_ || courier_ || notice_ || asked_to_pause_ || bytes.size() > pipe_->max_payload()) return false;
+  // A network may take half a frame, which only a queued request could finish.
+  if (!pipe_ || stream_ != nullptr || notice_ || asked_to_pause_ || bytes.size() > pipe_->max_payload())
+    return false;
   const Frame frame{.count = transfer.buffer().count(),
                     .tag = transfer.tag(),
                     .length = static_cast<std::uint32_t>(bytes.size()),
@@ -95,22 +93,35 @@ void Matcher::add_to_self(Request& request) {
 }
 
 bool Matcher::step() {
+  if (!pipe_ || !breakage_.empty()) return false;
   bool moved = false;
-  for (; !couriered_.empty() && has_moved_all(*couriered_.front()); couriered_.pop_front()) {
-    --couriered_.front()->progress->with_courier;
-    finish(*couriered_.front());
-    moved = true;
-  }
-  if (!pipe_ || !breakage_.empty()) return moved;
   try {
-    if (!couriered_.empty()) courier_->check();
     moved |= write();
+    moved |= read_data();
     moved |= read();
-  } catch (const std::exception& error) {
-    breakage_ = error.what();
-    team_.note_broken_link(peer_);
+  } catch (const std::exception&) {
+    note_error();
   }
   return moved;
+}
+
+void Matcher::prepare_to_sleep() {
+  try {
+    if (pipe_ && breakage_.empty()) pipe_->prepare_to_sleep();
+  } catch (const std::exception&) {
+    note_error();
+  }
+}
+
+void Matcher::note_error() {
+  try {
+    throw;
+  } catch (const BrokenChannel& broken) {
+    breakage_ = broken.what();
+    team_.note_broken_link(peer_);
+  } catch (const std::exception& error) {
+    team_.fail(team_.own_failure(ErrorCode::system, fmt::format("failed: {}", error.what())));
+  }
 }
 
 bool Matcher::write() {
@@ -157,35 +168,49 @@ bool Matcher::write_announcement() {
 
 Frame Matcher::next_frame_of(const Request& request) const {
   if (!request.is_send()) return announcement(request, Frame::Kind::accept);
-  if (!request.accepted && (paused_ || request.bytes.size() > pipe_->max_payload()))
+  if (paused_ || request.bytes.size() > pipe_->max_payload())
     return announcement(request, Frame::Kind::offer);
-  Frame frame = announcement(request, request.accepted ? Frame::Kind::data : Frame::Kind::eager);
+  Frame frame = announcement(request, Frame::Kind::eager);
   frame.length = static_cast<std::uint32_t>(request.bytes.size());
   return frame;
 }
 
+// One piece at a time, so that the other direction gets its turn.
 bool Matcher::write_data() {
   if (streaming_.empty()) return false;
-  // One piece at a time, so that the other direction gets its turn.
   Request& send = *streaming_.front();
-  const std::size_t offset = send.moved.load(std::memory_order_relaxed);
-  const Bytes piece = slice(send.bytes, offset, pipe_->max_payload());
-  if (!pipe_->try_write({.length = static_cast<std::uint32_t>(piece.size()), .kind = Frame::Kind::data},
-                        piece)) {
-    return false;
+  Bytes piece = Bytes(send.bytes).subspan(send.moved);
+  if (stream_ == nullptr) {
+    piece = slice(piece, 0, pipe_->max_payload());
+    if (!pipe_->try_write({.length = static_cast<std::uint32_t>(piece.size()), .kind = Frame::Kind::data},
+                          piece))
+      return false;
+  } else if (!piece.empty()) {
+    piece = piece.first(stream_->write(piece));
   }
-  advance(send, piece.size());
-  if (has_moved_all(send)) {
-    streaming_.pop_front();
-    finish(send);
-  }
+  if (!advance(send, piece.size()) || (stream_ != nullptr && !stream_->has_delivered()))
+    return !piece.empty();
+  streaming_.pop_front();
+  finish(send);
   return true;
+}
+
+bool Matcher::read_data() {
+  if (stream_ == nullptr || receiving_.empty()) return false;
+  Request& receive = *receiving_.front();
+  const std::size_t bytes = stream_->read(receive.bytes.subspan(receive.moved));
+  if (advance(receive, bytes)) {
+    receiving_.pop_front();
+    finish(receive);
+  }
+  return bytes != 0;
 }
 
 // It reads only while a request needs something, so messages that nobody wants yet hold back their
 // sender instead of piling up here. A blocked write counts: the peer may be blocked the same way.
 bool Matcher::read() {
-  if (posted_.empty() && offered_.empty() && receiving_.empty() && to_write_.empty()) return false;
+  if (posted_.empty() && offered_.empty() && (stream_ != nullptr || receiving_.empty()) && to_write_.empty())
+    return false;
   const auto arrival = pipe_->peek();
   if (!arrival) return false;
   take(arrival->frame, arrival->payload);
@@ -198,15 +223,23 @@ void Matcher::take(const Frame& frame, Bytes payload) {
     paused_ = frame.kind == Frame::Kind::pause;
     return;
   }
-  if (frame.kind == Frame::Kind::accept) return start_moving(*offered_.take(frame.id).value());
-  if (frame.kind == Frame::Kind::data) {
+  if (frame.kind == Frame::Kind::accept) {
+    const std::optional<Request*> send = offered_.take(frame.id);
+    if (!send) throw BrokenChannel("the peer accepted what was not offered");
+    return start_moving(**send);
+  }
+  if (frame.kind == Frame::Kind::data && stream_ == nullptr) {
     Request& receive = *receiving_.front();
-    copy_bytes(receive.bytes.data() + receive.moved.load(std::memory_order_relaxed), payload);
-    advance(receive, payload.size());
-    if (!has_moved_all(receive)) return;
+    copy_bytes(receive.bytes.data() + receive.moved, payload);
+    if (!advance(receive, payload.size())) return;
     receiving_.pop_front();
     return finish(receive);
   }
+  const std::size_t element = size_of(static_cast<DataType>(frame.type));
+  const bool is_whole =
+      element != 0 && frame.count <= payload.size() && frame.count * element == payload.size();
+  if (frame.kind != Frame::Kind::offer && (frame.kind != Frame::Kind::eager || !is_whole))
+    throw BrokenChannel("a message is malformed");
   if (const auto receive = posted_.take(frame.tag)) return match(**receive, frame, payload);
   early_bytes_ += cost_of(frame);
   early_.push(frame.tag, {frame, {payload.begin(), payload.end()}});
@@ -232,16 +265,7 @@ void Matcher::match(Request& receive, const Frame& frame, Bytes payload) {
 
 void Matcher::start_moving(Request& request) {
   if (request.bytes.empty()) return finish(request);
-  if (!courier_) return (request.is_send() ? streaming_ : receiving_).push_back(&request);
-  // Small messages come as offers during a pause. Gloo searches a list of all that it has in flight for each
-  // message, so a flood of them stays on the pipe.
-  if (request.bytes.size() <= pipe_->max_payload()) {
-    request.accepted = request.is_send();
-    return (request.is_send() ? to_write_ : receiving_).push_back(&request);
-  }
-  couriered_.push_back(&request);
-  ++request.progress->with_courier;
-  courier_->start({request.id, request.is_send(), request.bytes, &request.moved});
+  (request.is_send() ? streaming_ : receiving_).push_back(&request);
 }
 
 void Matcher::finish(Request& request) {
@@ -250,7 +274,7 @@ void Matcher::finish(Request& request) {
 }
 
 void Matcher::fail_all() {
-  if (courier_) courier_->cancel();
+  if (pipe_) pipe_->let_go();
   const auto fail = [this](Request* request) {
     request->failed = true;
     finish(*request);
@@ -258,7 +282,7 @@ void Matcher::fail_all() {
   for (KeyedQueue<Request*>* queue : {&posted_, &offered_}) {
     while (!queue->empty()) fail(queue->take(queue->any().first).value());
   }
-  for (Queue* queue : {&to_write_, &streaming_, &receiving_, &couriered_}) {
+  for (Queue* queue : {&to_write_, &streaming_, &receiving_}) {
     std::ranges::for_each(*queue, fail);
     queue->clear();
   }
@@ -268,20 +292,10 @@ const Request* Matcher::sample() const noexcept {
   for (const KeyedQueue<Request*>* queue : {&posted_, &offered_}) {
     if (!queue->empty()) return queue->any().second;
   }
-  for (const Queue* queue : {&to_write_, &streaming_, &receiving_, &couriered_}) {
+  for (const Queue* queue : {&to_write_, &streaming_, &receiving_}) {
     if (!queue->empty()) return queue->front();
   }
   return nullptr;
-}
-
-std::size_t Matcher::moved_for(const Progress& progress) const noexcept {
-  return progress.moved.load(std::memory_order_relaxed) +
-         (progress.with_courier != 0 ? courier_->moved() : 0);
-}
-
-pollfd Matcher::interest() const noexcept {
-  const bool needs_pipe = pipe_ && breakage_.empty() && pending_ > couriered_.size();
-  return needs_pipe ? pipe_->interest() : pollfd{.fd = -1, .events = 0, .revents = 0};
 }
 
 std::ptrdiff_t Matcher::surplus_of_sends(int tag, std::ptrdiff_t limit) {

@@ -41,7 +41,6 @@ struct Progress {
   std::atomic<std::size_t> unfinished{0};
   /// The bytes that have gone through the pipe, plus one for each request that has ended.
   std::atomic<std::size_t> moved{0};
-  std::size_t with_courier = 0;
   bool failed = false;
 };
 
@@ -51,8 +50,7 @@ struct Request {
     call = signature_of(transfer);
     const Bytes memory = bytes_of(transfer.buffer());
     bytes = {const_cast<std::byte*>(memory.data()), memory.size()};  // only a receive writes to it
-    moved.store(0, std::memory_order_relaxed);
-    accepted = false;
+    moved = 0;
     progress = &counted_in;
     progress->add_request();
   }
@@ -63,9 +61,7 @@ struct Request {
   Signature call;
   MutableBytes bytes;
   std::uint32_t id = 0;
-  std::atomic<std::size_t> moved{0};
-  /// Whether it is a send whose offer has been accepted.
-  bool accepted = false;
+  std::size_t moved = 0;
   bool failed = false;
   Progress* progress = nullptr;
   /// Set while a request that nobody blocks on is in flight.
@@ -76,10 +72,10 @@ struct Request {
 /// It never waits, and is used by one thread at a time.
 class Matcher {
  public:
-  /// There is no pipe to oneself. With a courier, large messages go by that, in order. Requests that end are
-  /// appended to `finished`. The queues take their memory from `pool`.
-  Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier,
-          std::vector<Request*>& finished, std::pmr::memory_resource& pool);
+  /// There is no pipe to oneself. Requests that end are appended to `finished`. The queues take their memory
+  /// from `pool`.
+  Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::vector<Request*>& finished,
+          std::pmr::memory_resource& pool);
 
   /// A short cut for one small blocking transfer while nothing else is in flight. It may spin for a moment,
   /// and changes nothing if it returns false.
@@ -93,9 +89,7 @@ class Matcher {
   bool busy() const noexcept { return pending_ != 0; }
   /// Any request in flight.
   const Request* sample() const noexcept;
-  /// Changes whenever one of these requests comes nearer to its end.
-  std::size_t moved_for(const Progress& progress) const noexcept;
-  pollfd interest() const noexcept;
+  void prepare_to_sleep();
   /// Why the connection broke, if it has.
   const std::string& breakage() const noexcept { return breakage_; }
   /// How many more sends than receives with `tag` wait for their other end on this same rank. The result
@@ -115,6 +109,8 @@ class Matcher {
   bool write_announcement();
   Frame next_frame_of(const Request& request) const;
   bool write_data();
+  bool read_data();
+  void note_error();
   bool read();
   void start_moving(Request& request);
   void take(const Frame& frame, Bytes payload);
@@ -124,7 +120,7 @@ class Matcher {
   Team& team_;
   int peer_;
   std::unique_ptr<Pipe> pipe_;
-  std::unique_ptr<Courier> courier_;
+  DataStream* stream_;
   std::vector<Request*>& finished_;
   std::size_t pending_ = 0;
   std::uint32_t next_id_ = 0;
@@ -133,12 +129,10 @@ class Matcher {
   // A request in flight is in exactly one of these.
   KeyedQueue<Request*> posted_;   // receives that no message has matched, by tag
   KeyedQueue<Request*> offered_;  // sends that wait for an accept, by id; to oneself, by tag
-  Queue to_write_;   // sends to announce, receives to accept, and accepted sends that are too small for the
-                     // courier
-  Queue streaming_;  // sends whose data is going through the pipe, in the order accepted
-  Queue receiving_;  // receives whose data is coming through it, likewise
-  Queue couriered_;
-  KeyedQueue<Early> early_;  // messages that were in front of a wanted one, by tag
+  Queue to_write_;                // sends to announce, and receives to accept
+  Queue streaming_;               // sends whose data is going through the pipe, in the order accepted
+  Queue receiving_;               // receives whose data is coming through it, likewise
+  KeyedQueue<Early> early_;       // messages that were in front of a wanted one, by tag
 
   std::optional<Frame> announcement_;  // of the first in to_write_, once begun
   std::optional<Frame> notice_;        // a pause or resume, once begun

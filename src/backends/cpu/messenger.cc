@@ -1,7 +1,5 @@
 #include "backends/cpu/messenger.h"
 
-#include <sys/eventfd.h>
-
 #include <map>
 
 #include "base/errors.h"
@@ -46,17 +44,11 @@ class Messenger::Posted final : public Completion {
   Milliseconds timeout_;
 };
 
-Messenger::Messenger(Team& team, Doorbell* doorbell, bool has_sockets)
+Messenger::Messenger(Team& team, Doorbell* doorbell, MakePipe make_pipe)
     : team_(team),
       doorbell_(doorbell != nullptr ? *doorbell : own_doorbell_),
-      blocking_peers_(static_cast<std::size_t>(team.size())),
-      index_of_peer_(blocking_peers_.size()) {
-  if (has_sockets) {
-    wake_event_ = Fd::make_private(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (!wake_event_) throw_errno("make an eventfd");
-  }
-  subscription_ = team_.subscribe([this] { wake(); });
-}
+      make_pipe_(std::move(make_pipe)),
+      subscription_(team.subscribe([this] { doorbell_.ring(); })) {}
 
 Messenger::~Messenger() {
   subscription_.reset();
@@ -65,21 +57,18 @@ Messenger::~Messenger() {
     stopping_ = true;
   }
   background_needed_.notify_one();
-  wake();
+  doorbell_.ring();
   finish_thread(background_);
 }
 
-void Messenger::connect(std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier) {
-  matchers_.emplace_back(team_, static_cast<int>(matchers_.size()), std::move(pipe), std::move(courier),
-                         finished_, pool_);
-}
-
-void Messenger::wake() noexcept {
-  if (wake_event_) {
-    ::eventfd_write(wake_event_.get(), 1);
-  } else {
-    doorbell_.ring();
+Matcher& Messenger::matcher_for(int peer) {
+  if (matchers_.empty()) matchers_.resize(static_cast<std::size_t>(team_.size()));
+  std::unique_ptr<Matcher>& matcher = matchers_[peer];
+  if (!matcher) {
+    matcher = std::make_unique<Matcher>(
+        team_, peer, peer == team_.rank() ? nullptr : make_pipe_(peer, doorbell_), finished_, pool_);
   }
+  return *matcher;
 }
 
 void Messenger::refuse_unmatched_self(std::span<const Transfer> transfers) {
@@ -91,7 +80,7 @@ void Messenger::refuse_unmatched_self(std::span<const Transfer> transfers) {
   }
   // Only the sign of each sum matters.
   for (auto& [tag, sends] : surplus)
-    sends += matchers_[team_.rank()].surplus_of_sends(tag, std::abs(sends) + 1);
+    sends += matcher_for(team_.rank()).surplus_of_sends(tag, std::abs(sends) + 1);
   for (const Transfer& transfer : transfers) {
     if (to_self(transfer) &&
         (transfer.is_send() ? surplus[transfer.tag()] > 0 : surplus[transfer.tag()] < 0)) {
@@ -104,16 +93,20 @@ void Messenger::refuse_unmatched_self(std::span<const Transfer> transfers) {
 }
 
 void Messenger::add(Request& request) {
-  Matcher& matcher = matchers_[request.peer()];
+  Matcher& matcher = matcher_for(request.peer());
   if (std::ranges::find(busy_, &matcher) == busy_.end()) busy_.push_back(&matcher);
   matcher.add(request);
 }
 
 void Messenger::exchange(std::span<const Transfer> transfers, Watch& watch) {
   std::unique_lock lock(mutex_);
-  if (transfers.size() == 1 && busy_.empty() && matchers_[transfers[0].peer()].try_directly(transfers[0]))
+  if (transfers.size() == 1 && busy_.empty() && matcher_for(transfers[0].peer()).try_directly(transfers[0]))
     return;
   if (blocking_.size() < transfers.size()) blocking_ = std::vector<Request>(transfers.size());
+  if (index_of_peer_.empty()) {
+    blocking_peers_ = std::vector<Progress>(static_cast<std::size_t>(team_.size()));
+    index_of_peer_.resize(blocking_peers_.size());
+  }
   refuse_unmatched_self(transfers);
   std::size_t peers = 0;
   for (std::size_t index = 0; index < transfers.size(); ++index) {
@@ -210,7 +203,7 @@ bool Messenger::sleep(std::span<Progress> peers, Watch& watch, TimePoint until) 
     {
       const std::lock_guard lock(mutex_);
       for (const Progress& progress : peers) {
-        moved += matchers_[progress.peer].moved_for(progress);
+        moved += progress.moved.load(std::memory_order_relaxed);
         if (!progress.done()) awaited.push_back(progress.peer);
       }
     }
@@ -219,7 +212,7 @@ bool Messenger::sleep(std::span<Progress> peers, Watch& watch, TimePoint until) 
     if (std::exchange(moved_before, moved) != moved) watch.progressed();
     for (const int peer : awaited) {
       std::unique_lock lock(mutex_);
-      const std::string breakage = matchers_[peer].breakage();
+      const std::string breakage = matchers_[peer]->breakage();
       lock.unlock();
       if (!breakage.empty()) watch.link_broke(peer, breakage);
     }
@@ -231,10 +224,14 @@ void Messenger::hand_to_background() {
   {
     const std::lock_guard lock(mutex_);
     if (busy_.empty()) return;
-    if (!background_.joinable()) background_ = start_thread("coll-transfers", [this] { run_background(); });
+    if (!background_runs_) {
+      finish_thread(background_);
+      background_ = start_thread("coll-transfers", [this] { run_background(); });
+      background_runs_ = true;
+    }
   }
   background_needed_.notify_one();
-  wake();  // what it sleeps on may be out of date
+  doorbell_.ring();  // what it sleeps on may be out of date
 }
 
 void Messenger::run_background() {
@@ -244,7 +241,11 @@ void Messenger::run_background() {
   while (true) {
     std::unique_lock lock(mutex_);
     if (busy_.empty()) idle_since = next_check = {};
-    background_needed_.wait(lock, [this] { return stopping_ || (!busy_.empty() && spinners_ == 0); });
+    while (!background_needed_.wait_for(lock, idle_thread_lifetime,
+                                        [this] { return stopping_ || (!busy_.empty() && spinners_ == 0); })) {
+      background_runs_ = !busy_.empty();
+      if (!background_runs_) return;
+    }
     if (stopping_) return;
     if (step(std::move(lock))) {
       backoff = Backoff(true);
@@ -266,8 +267,9 @@ void Messenger::run_background() {
 
 void Messenger::sleep_in_background(TimePoint idle_since) {
   const std::uint32_t ticket = doorbell_.arm();
-  if (step()) return;
-  interests_.assign(1, {.fd = wake_event_.get(), .events = POLLIN, .revents = 0});
+  std::unique_lock first_lock(mutex_);
+  for (Matcher* matcher : busy_) matcher->prepare_to_sleep();
+  if (step(std::move(first_lock))) return;
   awaited_in_background_.clear();
   Signature call;
   {
@@ -276,19 +278,13 @@ void Messenger::sleep_in_background(TimePoint idle_since) {
     for (const Matcher* matcher : busy_) {
       const Request* request = matcher->sample();
       call = request->call;
-      interests_.push_back(matcher->interest());
-      // The courier's progress is not seen here, and a peer may leave once its last bytes are sent.
-      if (request->moved.load(std::memory_order_relaxed) == 0)
-        awaited_in_background_.push_back(request->peer());
+      awaited_in_background_.push_back(request->peer());
     }
   }
   // A transfer that nobody waits for has no deadline, but it must still end when its peer is lost.
   if (const auto failure = team_.find_fatal_departure(call, awaited_in_background_, idle_since))
     return team_.fail(*failure);
-  if (!wake_event_) return doorbell_.sleep(ticket, ControlPlane::tick_period);
-  ::poll(interests_.data(), interests_.size(), static_cast<int>(ControlPlane::tick_period.count()));
-  eventfd_t count = 0;
-  ::eventfd_read(wake_event_.get(), &count);
+  doorbell_.sleep(ticket, ControlPlane::tick_period);
 }
 
 }  // namespace collectives::detail

@@ -13,19 +13,16 @@
 namespace collectives::detail {
 
 /// A team's point-to-point transfers. A thread that waits for one moves the data itself for as long as
-/// that is worth spinning for. At other times a background thread does, started when first needed, so
-/// transfers progress whatever else the rank is doing.
+/// that is worth spinning for. At other times a background thread does, so transfers progress whatever
+/// else the rank is doing. That thread exists only while it has had work lately.
 class Messenger {
  public:
-  /// Shared-memory pipes ring `doorbell`, if there are any. Where there are sockets to sleep on too, those
-  /// pipes must nudge the team instead of waking the doorbell's futex.
-  Messenger(Team& team, Doorbell* doorbell, bool has_sockets);
-  ~Messenger();
+  using MakePipe = std::function<std::unique_ptr<Pipe>(int peer, Doorbell& doorbell)>;
 
-  /// Call it for every rank in order, before any transfer. There is no pipe to oneself. A courier calls
-  /// wake() when it has news.
-  void connect(std::unique_ptr<Pipe> pipe, std::unique_ptr<Courier> courier = nullptr);
-  void wake() noexcept;
+  /// A pipe is made at the first transfer with its peer. Pipes ring `doorbell`, which is in shared memory if
+  /// any of them is, and may otherwise be null.
+  Messenger(Team& team, Doorbell* doorbell, MakePipe make_pipe);
+  ~Messenger();
 
   void exchange(std::span<const Transfer> transfers, Watch& watch);
   std::shared_ptr<Completion> post(const Transfer& transfer, Milliseconds timeout);
@@ -33,6 +30,7 @@ class Messenger {
  private:
   class Posted;
 
+  Matcher& matcher_for(int peer);
   void refuse_unmatched_self(std::span<const Transfer> transfers);
   void add(Request& request);
   /// Steps every busy matcher and reports what finished, releasing the lock.
@@ -49,7 +47,7 @@ class Messenger {
   Team& team_;
   Doorbell own_doorbell_;
   Doorbell& doorbell_;  // wakes the background thread
-  Fd wake_event_;       // does so when it sleeps on sockets
+  MakePipe make_pipe_;
   Doorbell finished_bell_;
   // Of the exchange in progress.
   std::vector<Request> blocking_;
@@ -58,15 +56,14 @@ class Messenger {
 
   std::mutex mutex_;
   std::condition_variable background_needed_;
-  std::pmr::unsynchronized_pool_resource pool_;  // a deque allocates as it goes round, however short
-  std::deque<Matcher> matchers_;
+  std::pmr::unsynchronized_pool_resource pool_;     // a deque allocates as it goes round, however short
+  std::vector<std::unique_ptr<Matcher>> matchers_;  // by peer, from the first transfer on
   std::vector<Matcher*> busy_;
   std::vector<Request*> finished_;
   std::atomic<int> spinners_{0};
   bool stopping_ = false;
-  // The background thread's own, kept for their capacity.
-  std::vector<pollfd> interests_;
-  std::vector<int> awaited_in_background_;
+  bool background_runs_ = false;
+  std::vector<int> awaited_in_background_;  // that thread's own
   std::thread background_;
   Team::Subscription subscription_;
 };

@@ -33,17 +33,19 @@ void Checker::add(CheckedCall& call) {
 }
 
 void Checker::step() {
-  while (const auto mail = team_.try_receive(others_, notes_topic, {})) {
+  while (const auto mail = team_.mailbox().try_receive(others_, notes_topic, {})) {
     for (const Note& note : WireReader(mail->second.body).get<std::vector<Note>>())
       read(peers_[mail->first], note);
   }
   const bool receipts_are_due = Clock::now() >= next_receipts_;
   if (receipts_are_due) next_receipts_ = deadline_after(ControlPlane::tick_period);
+  std::map<std::string, std::vector<int>> without_links;
   for (const int other : others_) {
     compare(other, peers_[other].to);
     compare(other, peers_[other].from);
-    answer(other, receipts_are_due);
+    answer(other, receipts_are_due, without_links);
   }
+  for (const auto& [notes, ranks] : without_links) team_.multicast(ranks, notes_topic, notes);
 }
 
 void Checker::read(Peer& peer, const Note& note) {
@@ -59,7 +61,8 @@ void Checker::read(Peer& peer, const Note& note) {
       peer.from.seen_count = note.count;
       return;
     case Note::receipt:
-      peer.heard = note;
+      // A flood and a link keep no order between them.
+      if (note.count >= peer.heard.count && note.receives >= peer.heard.receives) peer.heard = note;
       return;
     case Note::leaving:
       peer.leaving = true;
@@ -86,16 +89,25 @@ void Checker::compare(int peer, Route& route) {
   }
 }
 
-void Checker::answer(int rank, bool receipts_are_due) {
+// Ranks that share only collectives open no link for receipts. They send them when asked, one message for
+// all.
+void Checker::answer(int rank, bool receipts_are_due,
+                     std::map<std::string, std::vector<int>>& without_links) {
   Peer& peer = peers_[rank];
   if (!peer.to.theirs.empty() && peer.to.seen_count != peer.to.their_count) {
     peer.to.seen_count = peer.to.their_count;
     peer.outbox.push_back({.kind = Note::seen, .count = peer.to.seen_count});
   }
   peer.receipt.count = team_.status().completed();
-  if ((receipts_are_due || peer.leaving) && peer.receipt != peer.told)
+  const auto has_link = [&] {
+    return peer.to.own_count + peer.to.their_count + peer.from.own_count + peer.from.their_count != 0 ||
+           team_.is_linked(rank);
+  };
+  if (peer.receipt != peer.told && (peer.leaving || (receipts_are_due && has_link())))
     peer.outbox.push_back(peer.told = peer.receipt);
-  if (!peer.outbox.empty()) team_.send(rank, notes_topic, encode(peer.outbox));
+  if (!peer.outbox.empty())
+    has_link() ? team_.send(rank, notes_topic, encode(peer.outbox))
+               : without_links[encode(peer.outbox)].push_back(rank);
   peer.outbox.clear();
   if (std::exchange(peer.must_wake, false) && !peer.from.mine.empty()) team_.nudge(rank);
 }

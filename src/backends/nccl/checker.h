@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <deque>
+#include <map>
 #include <vector>
 
 #include "control/watch.h"
@@ -84,7 +85,7 @@ class Checker {
 
   void read(Peer& peer, const Note& note);
   void compare(int peer, Route& route);
-  void answer(int rank, bool receipts_are_due);
+  void answer(int rank, bool receipts_are_due, std::map<std::string, std::vector<int>>& without_links);
 
   Team& team_;
   std::vector<int> others_;

@@ -105,7 +105,7 @@ std::unique_ptr<NcclCommunicator> NcclCommunicator::create(const Cuda& cuda, int
   if (team.rank() != 0) {
     id = WireReader(team.receive(0, topic, watch).body).get<ncclUniqueId>();
   } else if (handle.call([&] { return handle.api.ncclGetUniqueId(&id); }) != State::broken) {
-    for (int rank = 1; rank < team.size(); ++rank) team.send(rank, topic, encode(id));
+    team.broadcast(topic, encode(id));
   }
   ncclConfig_t config = non_blocking();
   handle.call(

@@ -29,7 +29,7 @@ void check_wait_for_turn(Watch& watch, TimePoint since) {
 }  // namespace
 
 LaunchGate::LaunchGate(int device, Watch& watch)
-    : team_(watch.team()), turn_(turn_on(device)), hosts_(BackendKind::automatic, watch) {}
+    : team_(watch.team()), turn_(turn_on(device)), hosts_({}, watch) {}
 
 // The turn is taken only after the comparison. A thread that held it while it waited for a late rank could
 // keep out the very call that this rank is still in.

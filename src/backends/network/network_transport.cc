@@ -20,7 +20,7 @@ std::size_t record_after(const std::vector<std::byte>& records, std::size_t offs
 
 }  // namespace
 
-NetworkTransport::NetworkTransport(Mesh& mesh, const Roster& roster)
+NetworkTransport::NetworkTransport(Exchange& mesh, const Roster& roster)
     : FlatTransport(roster, network_inline_bytes(roster.size)),
       mesh_(mesh),
       share_bytes_(network_share_bytes(size())),
@@ -37,8 +37,17 @@ Records& NetworkTransport::gather_records(const Signature& call, Bytes payload, 
   for (int held = 1; held < size(); held *= 2) {
     std::size_t end = first_record;
     for (int left = std::min(held, size() - held); left > 0; --left) end = record_after(packed_, end);
-    mesh_.pass_on(packed_, end, team_rank((rank() + size() - held) % size()),
-                  team_rank((rank() + held) % size()), watch);
+    std::uint64_t length = end - first_record;
+    std::memcpy(packed_.data(), &length, sizeof length);
+    mesh_.send(team_rank((rank() + size() - held) % size()), std::span(packed_).first(end));
+    const int from = team_rank((rank() + held) % size());
+    mesh_.receive(from, std::as_writable_bytes(std::span(&length, 1)));
+    mesh_.await_receives();
+    std::vector<std::byte> more(length);
+    mesh_.receive(from, more);
+    mesh_.await_all();
+    watch.progressed();
+    packed_.insert(packed_.end(), more.begin(), more.end());
   }
   std::size_t offset = first_record;
   for (int step = 0; step < size(); ++step, offset = record_after(packed_, offset)) {
@@ -74,7 +83,7 @@ void NetworkTransport::reduce(const Reduction& reduction, Bytes in, MutableBytes
       send(peer, share_of(chunk, peer, size()));
       receive(peer, scratch(peer, own.size()));
     });
-    mesh_.flush(watch);
+    (mesh_.await_all(), watch.progressed());
     const MutableBytes result = out.empty() ? scratch(rank(), own.size()) : share_of(results, rank(), size());
     reduce_share(reduction, own, result.data());
     for_each_peer([&](int peer) {
@@ -82,7 +91,7 @@ void NetworkTransport::reduce(const Reduction& reduction, Bytes in, MutableBytes
       receive(peer, share_of(results, peer, size()));
     });
   }
-  mesh_.flush(watch);
+  (mesh_.await_all(), watch.progressed());
 }
 
 void NetworkTransport::reduce_scatter(const Reduction& reduction, std::span<const Bytes> blocks,
@@ -93,7 +102,7 @@ void NetworkTransport::reduce_scatter(const Reduction& reduction, std::span<cons
       send(peer, slice(blocks[peer], offset, share_bytes_));
       receive(peer, scratch(peer, own.size()));
     });
-    mesh_.flush(watch);
+    (mesh_.await_all(), watch.progressed());
     reduce_share(reduction, own, slice(out, offset, 0).data());
   }
 }
@@ -105,16 +114,16 @@ void NetworkTransport::broadcast(Bytes in, MutableBytes out, int root, Watch& wa
   };
   if (rank() == root) {
     for_each_peer([&](int peer) { send(peer, share(in, peer)); });
-    return mesh_.flush(watch);
+    return (mesh_.await_all(), watch.progressed());
   }
   receive(root, share(out, rank()));
-  mesh_.flush(watch);
+  (mesh_.await_all(), watch.progressed());
   for_each_peer([&](int peer) {
     if (peer == root) return;
     send(peer, share(out, rank()));
     receive(peer, share(out, peer));
   });
-  mesh_.flush(watch);
+  (mesh_.await_all(), watch.progressed());
 }
 
 void NetworkTransport::all_gather(Bytes mine, std::span<const MutableBytes> into, Watch& watch) {
@@ -122,7 +131,7 @@ void NetworkTransport::all_gather(Bytes mine, std::span<const MutableBytes> into
     send(peer, mine);
     receive(peer, into[peer]);
   });
-  mesh_.flush(watch);
+  (mesh_.await_all(), watch.progressed());
   if (!into[rank()].empty()) copy_bytes(into[rank()].data(), mine);
 }
 
@@ -132,7 +141,7 @@ void NetworkTransport::all_to_all(std::span<const Bytes> to, std::span<const Mut
     send(peer, to[peer]);
     receive(peer, from[peer]);
   });
-  mesh_.flush(watch);
+  (mesh_.await_all(), watch.progressed());
   copy_bytes(from[rank()].data(), to[rank()]);
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "algorithms/exchange.h"
 #include "backends/cpu/transport.h"
-#include "channels/gloo/mesh.h"
 
 namespace collectives::detail {
 
@@ -10,7 +10,7 @@ namespace collectives::detail {
 /// and, unlike on a ring, 16-bit floats are rounded only once.
 class NetworkTransport final : public FlatTransport {
  public:
-  NetworkTransport(Mesh& mesh, const Roster& roster);
+  NetworkTransport(Exchange& mesh, const Roster& roster);
 
   Records& gather_records(const Signature& call, Bytes payload, Watch& watch) override;
   void reduce(const Reduction& reduction, Bytes in, MutableBytes out, int root, Watch& watch) override;
@@ -32,7 +32,7 @@ class NetworkTransport final : public FlatTransport {
   MutableBytes scratch(int rank, std::size_t bytes);
   void reduce_share(const Reduction& reduction, Bytes own, std::byte* out);
 
-  Mesh& mesh_;
+  Exchange& mesh_;
   std::size_t share_bytes_;
   std::vector<std::byte> packed_;
   Records records_;

@@ -8,7 +8,7 @@
 
 namespace collectives::detail {
 
-TwoLevelTransport::TwoLevelTransport(Roster roster, Hosts hosts, const Segment& segment, Mesh& mesh,
+TwoLevelTransport::TwoLevelTransport(Roster roster, Hosts hosts, const Segment& segment, Exchange& mesh,
                                      Team& team)
     : Transport(std::move(roster)),
       hosts_(std::move(hosts)),
@@ -159,7 +159,7 @@ void TwoLevelTransport::all_gather(Bytes mine, std::span<const MutableBytes> int
   for (std::size_t place = me; place < strangers.size(); place += width) {
     mesh_.receive(strangers[place], into[strangers[place]]);
   }
-  mesh_.flush(watch);
+  (mesh_.await_all(), watch.progressed());
 
   std::vector<MutableBytes> wave(width);
   for (std::size_t index = 0; index < width; ++index) wave[index] = into[neighbours()[index]];
@@ -183,7 +183,7 @@ void TwoLevelTransport::all_to_all(std::span<const Bytes> to, std::span<const Mu
       mesh_.receive(other, from[other]);
     }
   }
-  mesh_.flush(watch);
+  (mesh_.await_all(), watch.progressed());
   all_to_all_locally(watch);
 }
 

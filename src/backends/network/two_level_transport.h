@@ -13,7 +13,7 @@ namespace collectives::detail {
 /// reductions and broadcasts. Hosts may hold any ranks, in any number.
 class TwoLevelTransport final : public Transport {
  public:
-  TwoLevelTransport(Roster roster, Hosts hosts, const Segment& segment, Mesh& mesh, Team& team);
+  TwoLevelTransport(Roster roster, Hosts hosts, const Segment& segment, Exchange& mesh, Team& team);
 
   bool begin(const Op& op, Watch& watch) override;
   void reduce(const Reduction& reduction, Bytes in, MutableBytes out, int root, Watch& watch) override;
@@ -41,7 +41,7 @@ class TwoLevelTransport final : public Transport {
   std::size_t largest_host_ = 0;
   std::size_t inline_limit_;
   std::size_t chunk_bytes_;
-  Mesh& mesh_;
+  Exchange& mesh_;
   ShmTransport local_;
   std::optional<NetworkTransport> leaders_;  // on leaders
   std::unique_ptr<std::byte[]> scratch_;

@@ -30,13 +30,11 @@ struct Position {
 
 class ShmPipe final : public Pipe {
  public:
-  ShmPipe(const Segment& segment, int peer, Team* nudging)
+  ShmPipe(const Segment& segment, int peer)
       : out_(*reinterpret_cast<Ring*>(segment.ring(segment.roster().rank, peer))),
         in_(*reinterpret_cast<Ring*>(segment.ring(peer, segment.roster().rank))),
         capacity_(shm_ring_bytes(segment.roster().size)),
-        doorbell_(segment.doorbell(peer)),
-        nudging_(nudging),
-        team_rank_(segment.roster().team_ranks[peer]) {}
+        doorbell_(segment.doorbell(peer)) {}
 
   std::size_t max_payload() const noexcept override { return capacity_ / 4; }
 
@@ -56,7 +54,7 @@ class ShmPipe final : public Pipe {
     cell.frame = frame;
     cell.number.store(next.cells, std::memory_order_release);
     written_ = next;
-    wake_peer();
+    doorbell_.ring();
     return true;
   }
 
@@ -76,7 +74,7 @@ class ShmPipe final : public Pipe {
     read_ = peeked_;
     in_.data_read.store(read_.data, std::memory_order_release);
     in_.cells_read.store(read_.cells, std::memory_order_release);
-    wake_peer();
+    doorbell_.ring();
   }
 
  private:
@@ -95,20 +93,10 @@ class ShmPipe final : public Pipe {
     return ring.data() + offset;
   }
 
-  void wake_peer() {
-    if (nudging_ == nullptr) {
-      doorbell_.ring();
-    } else if (doorbell_.disarm()) {
-      nudging_->nudge(team_rank_);
-    }
-  }
-
   Ring& out_;
   Ring& in_;
   std::size_t capacity_;
-  Doorbell& doorbell_;
-  Team* nudging_;
-  int team_rank_;
+  Doorbell& doorbell_;  // the peer's
   Position written_;
   Position freed_;  // as last seen, so that the reader's cache line is fetched only when the ring seems full
   Position read_;
@@ -118,8 +106,8 @@ class ShmPipe final : public Pipe {
 
 }  // namespace
 
-std::unique_ptr<Pipe> make_shm_pipe(const Segment& segment, int peer, Team* nudging) {
-  return std::make_unique<ShmPipe>(segment, peer, nudging);
+std::unique_ptr<Pipe> make_shm_pipe(const Segment& segment, int peer) {
+  return std::make_unique<ShmPipe>(segment, peer);
 }
 
 }  // namespace collectives::detail

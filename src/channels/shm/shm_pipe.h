@@ -7,8 +7,7 @@
 
 namespace collectives::detail {
 
-/// A pipe to the segment's rank `peer`. Where ranks sleep on sockets and not on their doorbells, they
-/// are woken by a nudge through `nudging`; otherwise that is null.
-std::unique_ptr<Pipe> make_shm_pipe(const Segment& segment, int peer, Team* nudging);
+/// A pipe to the segment's rank `peer`.
+std::unique_ptr<Pipe> make_shm_pipe(const Segment& segment, int peer);
 
 }  // namespace collectives::detail

@@ -1,0 +1,65 @@
+// The first member calls the roll, and the others answer by the way that the call came. An answer is lost if
+// a rank on that way stops, so the call is repeated.
+#include "control/barrier.h"
+
+#include <numeric>
+
+#include "base/hash.h"
+
+namespace collectives::detail {
+namespace {
+
+constexpr std::uint64_t meeting_topic = hash_text("meeting");
+constexpr int first_member = 0;
+constexpr std::string_view release = "go";
+
+void call_members(Watch& watch) {
+  Team& team = watch.team();
+  std::vector<int> missing(static_cast<std::size_t>(team.size() - 1));
+  std::iota(missing.begin(), missing.end(), 1);
+  TimePoint next_call{};
+  for (Milliseconds nap(0); !missing.empty();) {
+    if (Clock::now() >= next_call) {
+      std::vector<int> remote = missing;
+      std::erase_if(remote, [&](int rank) { return team.plane()->is_local(team.world_ranks()[rank]); });
+      team.multicast(remote, meeting_topic);
+      next_call = deadline_after(ControlPlane::patience);
+    }
+    if (const auto answer = team.mailbox().try_receive(missing, meeting_topic, deadline_after(nap))) {
+      std::erase(missing, answer->first);
+      watch.progressed();
+      next_call = deadline_after(ControlPlane::patience);
+    } else {
+      nap = watch.poll(missing);
+    }
+  }
+  team.broadcast(meeting_topic, release);
+}
+
+}  // namespace
+
+void meet_members(Watch& watch) {
+  Team& team = watch.team();
+  if (team.rank() == first_member) return call_members(watch);
+  if (team.plane()->is_local(team.world_ranks()[first_member])) team.reply(first_member, meeting_topic);
+  for (Milliseconds nap = ControlPlane::tick_period;;) {
+    if (const auto call =
+            team.mailbox().try_receive({&first_member, 1}, meeting_topic, deadline_after(nap))) {
+      if (call->second.body == release) return;
+      team.reply(first_member, meeting_topic);
+      continue;
+    }
+    try {
+      nap = watch.poll(first_member);
+    } catch (const Error&) {
+      // News from a member that was released sooner can overtake this rank's release.
+      const TimePoint until = deadline_after(ControlPlane::patience / 2);
+      while (const auto late = team.mailbox().try_receive({&first_member, 1}, meeting_topic, until)) {
+        if (late->second.body == release) return;
+      }
+      throw;
+    }
+  }
+}
+
+}  // namespace collectives::detail

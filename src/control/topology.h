@@ -1,0 +1,23 @@
+// Which ranks have a control link from the start. All ranks of a host do. Between hosts the ranks stand in a
+// circle, and each has a link to those 1, 2, 4, 16, 64, ... places away, in both directions.
+#pragma once
+
+#include <vector>
+
+namespace collectives::detail {
+
+inline std::vector<int> link_distances(int size) {
+  std::vector<int> distances;
+  for (long distance = 1; distance < size; distance *= distance < 4 ? 2 : 4)
+    distances.push_back(static_cast<int>(distance));
+  return distances;
+}
+
+/// A rank's parent in a tree of those links, whose root is rank 0.
+inline int parent_in_tree(int rank) {
+  int distance = 1;
+  while (rank / distance % 4 == 0) distance *= 4;
+  return rank - distance;
+}
+
+}  // namespace collectives::detail
