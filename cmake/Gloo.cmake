@@ -1,12 +1,20 @@
 # How the library gets Gloo. libtorch exports another version under the same names, so ours must stay out of a
 # program's dynamic symbols, and must not take anything from them.
 
-collectives_find(Gloo gloo)
-get_property(collectives_gloo_is_shared TARGET gloo PROPERTY TYPE)
-string(COMPARE EQUAL "${collectives_gloo_is_shared}" SHARED_LIBRARY collectives_gloo_is_shared)
+option(COLLECTIVES_GLOO "Build the gloo backend, if Gloo is found" ON)
+if(COLLECTIVES_GLOO AND NOT TARGET gloo)
+  find_package(Gloo CONFIG QUIET)
+endif()
 
-add_library(collectives_gloo_headers INTERFACE IMPORTED GLOBAL)
-target_include_directories(collectives_gloo_headers INTERFACE "$<TARGET_PROPERTY:gloo,INTERFACE_INCLUDE_DIRECTORIES>")
+# This target exists only where the gloo backend is built, which is how other folders tell.
+if(COLLECTIVES_GLOO AND TARGET gloo)
+  add_library(collectives_gloo_headers INTERFACE IMPORTED GLOBAL)
+  target_include_directories(collectives_gloo_headers INTERFACE "$<TARGET_PROPERTY:gloo,INTERFACE_INCLUDE_DIRECTORIES>")
+  get_property(collectives_gloo_is_shared TARGET gloo PROPERTY TYPE)
+  string(COMPARE EQUAL "${collectives_gloo_is_shared}" SHARED_LIBRARY collectives_gloo_is_shared)
+else()
+  message(STATUS "Building without Gloo")
+endif()
 
 # collectives_use_gloo(target SHARED source STATIC source): adds the source that fits the Gloo that was found.
 function(collectives_use_gloo target)

@@ -1,4 +1,4 @@
 collectives_add_test(fault_tests
-  SOURCES absence_test.cc callers_test.cc crosstalk_test.cc misuse_test.cc network_test.cc shrink_test.cc stage.cc stray_test.cc surroundings_test.cc
+  SOURCES absence_test.cc callers_test.cc crosstalk_test.cc misuse_test.cc network_test.cc shrink_test.cc stage.cc surroundings_test.cc
   LIBRARIES collectives::testing collectives_bootstrap collectives_test_network
   LABELS faults)

@@ -1,11 +1,11 @@
 // Reaches a Gloo that is a static library.
 #include "channels/gloo/gloo_library.h"
 
-namespace collectives_gloo::transport::tcp {
+namespace collectives::detail {
 
-std::shared_ptr<transport::Device> linked_create_device(const attr& address) __asm__(
-    COLLECTIVES_GLOO_CREATE_DEVICE);
+std::shared_ptr<gloo::transport::Device> linked_create_device(
+    const gloo::transport::tcp::attr& address) __asm__(COLLECTIVES_GLOO_CREATE_DEVICE);
 
-std::shared_ptr<transport::Device> CreateDevice(const attr& address) { return linked_create_device(address); }
+CreateGlooDevice find_gloo() { return linked_create_device; }
 
-}  // namespace collectives_gloo::transport::tcp
+}  // namespace collectives::detail

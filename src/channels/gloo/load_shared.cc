@@ -18,8 +18,7 @@ void* open_locally(const char* file) { return ::dlopen(file, RTLD_NOW | RTLD_LOC
 
 [[noreturn]] void throw_cannot_load() {
   throw_error(ErrorCode::unavailable,
-              "cannot load Gloo, which carries data between hosts: {}; install " COLLECTIVES_GLOO_SONAME
-              ", as Debian's package libgloo0 does",
+              "cannot load Gloo: {}; install " COLLECTIVES_GLOO_SONAME ", as Debian's package libgloo0 does",
               ::dlerror());
 }
 
@@ -80,14 +79,10 @@ void* find_create_device() {
 }
 
 }  // namespace
-}  // namespace collectives::detail
 
-namespace collectives_gloo::transport::tcp {
-
-std::shared_ptr<transport::Device> CreateDevice(const attr& address) {
-  static const auto create =
-      reinterpret_cast<decltype(&CreateDevice)>(collectives::detail::find_create_device());
-  return create(address);
+CreateGlooDevice find_gloo() {
+  static const auto create = reinterpret_cast<CreateGlooDevice>(find_create_device());
+  return create;
 }
 
-}  // namespace collectives_gloo::transport::tcp
+}  // namespace collectives::detail

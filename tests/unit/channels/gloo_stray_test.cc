@@ -1,5 +1,6 @@
 // Strangers that reach one of Gloo's ports before the peer that it was opened for.
-#include <poll.h>
+#include <gtest/gtest.h>
+#include <malloc.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -9,7 +10,8 @@
 #include <cstring>
 
 #include "base/fd.h"
-#include "faults/stage.h"
+#include "channels/gloo/gloo_channels.h"
+#include "unit/channels/channel_end.h"
 
 namespace {
 
@@ -71,7 +73,7 @@ extern "C" int listen(int listener, int backlog) noexcept {
 extern "C" int connect(int socket, const sockaddr* address, socklen_t length) {
   std::array<char, 16> thread{};
   ::prctl(PR_GET_NAME, thread.data());
-  if (thread.data() == std::string_view("coll-connect") && refuses_next_dial.exchange(false)) {
+  if (thread.data() == std::string_view("coll-gloo-recv") && refuses_next_dial.exchange(false)) {
     std::memcpy(&refused_address.emplace(Address{.length = length}).storage, address, length);
     errno = ECONNREFUSED;
     return -1;
@@ -82,58 +84,76 @@ extern "C" int connect(int socket, const sockaddr* address, socklen_t length) {
 namespace collectives::test {
 namespace {
 
-const GroupOptions over_gloo = {.cpu_backend = BackendKind::gloo};
-
-TEST(Strays, DoNotKeepAGroupFromForming) {
-  stage::run_staged(3, [] {
-    GroupCoordinator world = init({.cpu_backend = BackendKind::shm, .device = Device::cpu()});
-    for (const Stray kind : {Stray::stays_silent, Stray::hangs_up, Stray::speaks_http}) {
-      // Which end of a pair listens depends on the ports, so both get a visit, and then only one.
-      for (const bool visits_all : {true, false}) {
-        stray_kind = kind;
-        strays_to_come = visits_all || world.rank() == 1 ? 2 : 0;
-        GroupCoordinator group = world.split_group({world.ranks()}, over_gloo).value();
-        EXPECT_EQ(strays_to_come, 0);
-        std::vector<float> ones(many, 1);  // only large messages use Gloo's own connections
-        group.all_reduce(ones);
-        EXPECT_EQ(ones, std::vector<float>(many, 3));
-      }
-    }
-  });
+/// Has a stray come first for each of the first `strays` pairs that the end makes.
+std::unique_ptr<ChannelEnd> visited_end(int rank, int strays) {
+  strays_to_come = strays;
+  auto end = std::make_unique<ChannelEnd>(detail::make_gloo_channels(), rank, 1 - rank);
+  EXPECT_EQ(strays_to_come, 0);
+  return end;
 }
 
-TEST(Strays, ThatNeverStopAreAnErrorAndNoHang) {
-  stage::run_staged(2, [] {
-    GroupCoordinator world = init({.cpu_backend = BackendKind::shm, .device = Device::cpu()});
-    stray_kind = Stray::hangs_up;
-    strays_to_come = 20;
-    const Error error = error_of([&] { world.split_group({world.ranks()}, over_gloo); });
-    EXPECT_EQ(error.code(), ErrorCode::peer_lost);
-    EXPECT_NE(std::string(error.what()).find("Gloo says"), std::string::npos) << error.what();
-  });
+void expect_to_carry(ChannelEnd& first, ChannelEnd& second) {
+  first.write_up_to(300'000);
+  second.write_up_to(300'000);
+  first.read_up_to(300'000);
+  second.read_up_to(300'000);
+}
+
+TEST(Strays, DoNotKeepAChannelFromConnecting) {
+  for (const Stray kind : {Stray::stays_silent, Stray::hangs_up, Stray::speaks_http}) {
+    // Which end of a pair listens depends on the ports, so both get a visit, and then only one.
+    for (const bool visits_both : {true, false}) {
+      stray_kind = kind;
+      const auto first = visited_end(0, 2);
+      const auto second = visited_end(1, visits_both ? 2 : 0);
+      connect_ends(*first, *second);
+      expect_to_carry(*first, *second);
+    }
+  }
+}
+
+TEST(Strays, ThatTakeEveryPairAreAnError) {
+  stray_kind = Stray::hangs_up;
+  const auto first = visited_end(0, 3);
+  const auto second = visited_end(1, 3);
+  connect_ends(*first, *second);
+  // The library tells the other end, which may notice nothing by itself.
+  for (const auto deadline = detail::deadline_after(std::chrono::seconds(30));
+       detail::Clock::now() < deadline;) {
+    try {
+      for (ChannelEnd* end : {first.get(), second.get()}) {
+        end->read_some(1);
+        end->sleep_for(false, 5);
+      }
+    } catch (const std::exception& error) {
+      EXPECT_NE(std::string(error.what()).find("Gloo says"), std::string::npos) << error.what();
+      return;
+    }
+  }
+  ADD_FAILURE() << "neither end failed";
 }
 
 TEST(Strays, MayStillComeForAPairThatWasGivenUp) {
-  const auto body = [] {
-    GroupCoordinator world = init({.cpu_backend = BackendKind::shm, .device = Device::cpu()});
-    refuses_next_dial = true;
-    GroupCoordinator group = world.split_group({world.ranks()}, over_gloo).value();
-    // A pair's own port has closed by now.
-    if (refused_address && pairs_share_a_listener) {
-      const detail::Fd late = dial_pair(*refused_address, 0);
-      ::shutdown(late.get(), SHUT_WR);
-      pollfd hang_up{.fd = late.get(), .events = POLLIN, .revents = 0};
-      EXPECT_EQ(::poll(&hang_up, 1, 20'000), 1);
-    }
-    std::vector<float> refusals(many, refused_address ? 1 : 0);
-    group.all_reduce(refusals);
-    EXPECT_GE(refusals.back(), 1);
-  };
   // Freed memory is overwritten at once, so that a use of it shows without a sanitizer.
-  const auto environment = [](int) -> std::map<std::string, std::string> {
-    return {{"GLIBC_TUNABLES", "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"}};
-  };
-  stage::run_staged(2, body, {.environment = environment});
+  ::mallopt(M_PERTURB, 165);
+  const std::array providers = {detail::make_gloo_channels(), detail::make_gloo_channels()};
+  {
+    ChannelEnd first(providers[0], 0, 1);
+    ChannelEnd second(providers[1], 1, 0);
+    refuses_next_dial = true;
+    connect_ends(first, second);
+    expect_to_carry(first, second);
+  }
+  ASSERT_TRUE(refused_address);
+  // A pair's own port has closed by now.
+  for (int pair = 0; pair < 3 && pairs_share_a_listener; ++pair) {
+    const detail::Fd late = dial_pair(*refused_address, pair);
+    ::shutdown(late.get(), SHUT_WR);
+  }
+  ChannelEnd first(providers[0], 0, 1);
+  ChannelEnd second(providers[1], 1, 0);
+  connect_ends(first, second);
+  expect_to_carry(first, second);
 }
 
 }  // namespace

@@ -1,0 +1,12 @@
+if(TARGET collectives_gloo_headers)
+  collectives_add_layer(collectives_gloo gloo_channels.cc gloo_link.cc)
+  target_link_libraries(collectives_gloo PRIVATE collectives_gloo_headers)
+  collectives_use_gloo(collectives_gloo SHARED load_shared.cc STATIC link_static.cc)
+  if(COLLECTIVES_SANITIZE MATCHES undefined)
+    # This check needs the type information of Gloo's classes, which only a link to Gloo gives.
+    target_compile_options(collectives_gloo PRIVATE -fno-sanitize=vptr)
+  endif()
+else()
+  collectives_add_layer(collectives_gloo absent.cc)
+endif()
+target_link_libraries(collectives_gloo PUBLIC collectives_message_channel)

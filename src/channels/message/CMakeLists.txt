@@ -1,0 +1,2 @@
+collectives_add_layer(collectives_message_channel foreign_sockets.cc message_channel.cc)
+target_link_libraries(collectives_message_channel PUBLIC collectives_base)
