@@ -1,10 +1,12 @@
-// Loading libfabric. That happens once in a process, so each test runs in a fresh one.
+// What is particular to libfabric. It is loaded once in a process, so tests of that run in a fresh one.
 #include <collectives/error.h>
 #include <gtest/gtest.h>
+#include <sys/socket.h>
 
 #include <csignal>
 #include <iostream>
 
+#include "base/wire.h"
 #include "channels/fabric/fabric_channels.h"
 #include "support/built_backends.h"
 #include "unit/channels/channel_end.h"
@@ -49,6 +51,34 @@ TEST(Fabric, SaysWhenTheChosenProviderDoesNotExist) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   EXPECT_EXIT(exit_with_the_error_of_an_unknown_provider(), ::testing::ExitedWithCode(0),
               "FI_PROVIDER=\"pigeons\"");
+}
+
+TEST(Fabric, IgnoresStraysOnItsPortAndMessagesWithoutTheToken) {
+  ::setenv("FI_PROVIDER", fabric_test_provider, 1);
+  ChannelEnd end(detail::make_fabric_channels(), 0, 1);
+  const std::string address = end->address();
+  detail::WireReader reader(address);
+  const auto token = reader.get<std::uint64_t>();
+  const auto port = reader.get<std::string>();
+  const auto visit = [&](std::string_view words) {
+    detail::Fd stray(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    EXPECT_EQ(::connect(stray.get(), reinterpret_cast<const sockaddr*>(port.data()), port.size()), 0);
+    EXPECT_EQ(::send(stray.get(), words.data(), words.size(), MSG_NOSIGNAL), std::ssize(words));
+    return stray;
+  };
+  visit("");
+  const detail::Fd silent = visit("");
+  const detail::Fd speaking = visit("GET /metrics HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n");
+  ChannelEnd stranger(detail::make_fabric_channels(), 1, 0);
+  stranger->connect(detail::encode(token + 1, port));
+  stranger.write_up_to(10);
+
+  ChannelEnd peer(detail::make_fabric_channels(), 1, 0);
+  connect_ends(end, peer);
+  peer.write_up_to(5);
+  end.read_up_to(5);
+  EXPECT_EQ(end.read_some(10), 0);
+  EXPECT_FALSE(stranger->flush());
 }
 
 }  // namespace
