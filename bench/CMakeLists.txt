@@ -34,7 +34,9 @@ endfunction()
 
 add_contender(ours ours.cc collectives::collectives)
 add_contender(probe probe.cc collectives::collectives)
-add_contender(gloo gloo.cc gloo)
+if(TARGET collectives_gloo_headers)
+  add_contender(gloo gloo.cc gloo)
+endif()
 
 # bench/compare sets these variables from what each MPI's compiler wrapper says. FindMPI can hold only one.
 foreach(mpi openmpi mpich)

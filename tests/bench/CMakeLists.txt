@@ -8,7 +8,12 @@ target_compile_definitions(bench_sweep_test PRIVATE ALLREDUCE_BENCH="$<TARGET_FI
 add_dependencies(bench_sweep_test allreduce_bench)
 
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
-foreach(suite Arithmetic Jobs)
+# Jobs compares the library with Gloo.
+set(suites Arithmetic)
+if(TARGET compare_gloo)
+  list(APPEND suites Jobs)
+endif()
+foreach(suite IN LISTS suites)
   add_test(NAME Comparison.${suite} COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/comparison_test.py" ${suite})
   set_tests_properties(Comparison.${suite} PROPERTIES
     TIMEOUT 300

@@ -57,6 +57,13 @@ FabricEndpoint::FabricEndpoint(const std::string& local_address)
 }
 
 FabricEndpoint::~FabricEndpoint() {
+  // A peer may be waiting for an acknowledgement that closing would cancel. Sends to a dead one never finish.
+  const auto is_sending = [this] {
+    const std::lock_guard lock(port_mutex_);
+    return !peers_.empty();
+  };
+  for (const TimePoint end = deadline_after(Milliseconds(200)); is_sending() && Clock::now() < end;)
+    std::this_thread::sleep_for(Milliseconds(1));
   is_stopping_ = true;
   wake_thread();
   thread_.join();

@@ -66,7 +66,7 @@ class FabricEndpoint {
   FabricPort port_;
   FabricPort::Memory receive_memory_;
   std::array<FabricPort::Operation, receive_slots> receives_;
-  /// By token. Reading it needs `dispatch_mutex_`, and changing it needs both.
+  /// By token. Reading it needs either mutex, and changing it needs both.
   std::map<std::uint64_t, Peer> peers_;
   /// Why the thread has ended. Needs `dispatch_mutex_`.
   std::string problem_;
