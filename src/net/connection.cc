@@ -102,6 +102,8 @@ Connection::~Connection() = default;
 Connection::Connection(Fd socket, const TlsKey& key, Role role)
     : socket_(std::move(socket)), tls_(std::make_unique<Tls>(fd(), key)) {
   role == Role::client ? SSL_set_connect_state(tls_->ssl.get()) : SSL_set_accept_state(tls_->ssl.get());
+  // A server has no certificate to ask for, and OpenSSL lets one that asks resume no external session.
+  if (role == Role::server) SSL_set_verify(tls_->ssl.get(), SSL_VERIFY_NONE, nullptr);
 }
 
 bool Connection::handshake() {
