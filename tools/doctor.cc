@@ -99,7 +99,7 @@ std::string describe_hosts(GroupCoordinator& world) {
   if (neighbours.front() == world.rank()) {
     section =
         fmt::format("Host {}, {} of {}\n{}{}", self.host_name, detail::format_ranks(neighbours), world.size(),
-                    describe_machine(), report_line("Chosen", describe_interface(self.address)));
+                    describe_machine(), report_line("Chosen", describe_interface(self.addresses.front())));
   }
   const std::vector<std::string> sections = world.all_gather_bytes(section);
   return std::accumulate(sections.begin(), sections.end(), std::string());

@@ -86,8 +86,8 @@ std::string report_line(std::string_view label, std::string_view text) {
 
 std::string describe_machine() {
   std::vector<std::string> interfaces;
-  for (const auto& [interface, address] : detail::interface_addresses()) {
-    interfaces.push_back(fmt::format("{} ({})", interface, address));
+  for (const detail::InterfaceAddress& entry : detail::interface_addresses()) {
+    interfaces.push_back(fmt::format("{} ({})", entry.interface, entry.address));
   }
   return describe_cpu() + describe_gpus() +
          report_line("Libraries",

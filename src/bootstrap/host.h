@@ -23,18 +23,21 @@ struct Identity {
   /// The affinity mask, as bytes.
   std::string cores{};
   std::vector<CpuQuota> quotas{};
-  /// Where other machines can reach it, best first. Empty if it cannot tell, as after reaching the store
-  /// over loopback.
+  /// Where other machines may reach it.
   std::vector<std::string> addresses{};
+  /// Whether the first of them is known to be the best. It is not after reaching the store over loopback.
+  std::uint8_t knows_best_address = 0;
   /// The address at which it reached the store, unless that was loopback.
   std::string store_address{};
+  /// The ports of its two TCP listeners, of which the world uses one.
+  std::uint16_t loopback_port = 0;
+  std::uint16_t network_port = 0;
+  std::string local_socket{};
   std::string note{};
 };
 
-/// Fills in what does not depend on the store. Throws invalid_argument for a bad interface name.
+/// Fills in all but the addresses, the listeners and the note.
 Identity identify_self(const Config& config);
-/// Adds what the two ends of the connection to the store reveal.
-void add_route(Identity& identity, const std::string& own_address, const std::string& store_address);
 
 std::string encode_identity(const Identity& identity);
 Identity decode_identity(std::string_view bytes);
@@ -42,8 +45,7 @@ Identity decode_identity(std::string_view bytes);
 /// Each rank's host, or other `place`, numbered in the order of their lowest ranks.
 std::vector<int> number_hosts(std::span<const Identity> ranks,
                               std::string Identity::* place = &Identity::host);
-/// Each rank's address, all in one family. Throws `unavailable` when there is no such choice.
-std::vector<std::string> choose_addresses(std::span<const Identity> ranks);
+bool is_one_network(std::span<const Identity> ranks);
 /// Whether `machine` has more ranks than the union of their affinity masks has cores, or than a CPU quota
 /// that they share.
 bool is_crowded(std::span<const Identity> ranks, std::string_view machine);

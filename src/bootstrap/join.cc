@@ -4,11 +4,13 @@
 #include <functional>
 
 #include "base/text.h"
+#include "bootstrap/addresses.h"
 #include "bootstrap/find_store.h"
 #include "bootstrap/host.h"
+#include "bootstrap/published_store.h"
+#include "bootstrap/secret.h"
 #include "bootstrap/store/protocol.h"
 #include "bootstrap/torch_store.h"
-#include "net/address.h"
 #include "net/retry.h"
 #include "net/socket.h"
 
@@ -22,33 +24,40 @@ class Joiner {
       : launch_(std::move(launch)),
         options_(options),
         deadline_(deadline_after(options.config.timeout)),
+        interfaces_(options.config.interface_name),
         self_(identify_self(options.config)) {
     self_.note = options.note;
   }
 
-  /// `board` is the caller's store, if there is one.
-  Admission join(Store* board) const {
-    if (launch_.size == 1) return describe({&self_, 1}, random_hex(16));
+  /// `outer` is the caller's store, if there is one.
+  Admission join(Store* outer) const {
+    if (launch_.size == 1) return describe({self_}, random_hex(16));
     try {
-      if (board != nullptr) return join_posted(*board, {});
+      const StoreAccess access{.secret = find_secret(options_.config, launch_),
+                               .deadline = deadline_,
+                               .logger = {options_.config.log_level, launch_.rank}};
+      // A framework that passes its store has usually found that at MASTER_ADDR.
+      if (outer != nullptr)
+        return join_published(*outer, environment_variable("MASTER_ADDR").value_or(""), access);
       if (launch_.store_host == StoreHost::torchrun) {
         TorchStore torch(launch_.store.host, launch_.store.port, deadline_);
-        return join_posted(torch, torch.server_address());
+        return join_published(torch, torch.server_address(), access);
       }
-      return join_found([this] { return find_store(launch_, options_.config, deadline_); });
+      return join_found([&] { return find_store(launch_, access); });
     } catch (const Error& error) {
       throw explain(error);
     }
   }
 
  private:
-  Admission join_posted(Store& board, const std::string& likely_address) const {
-    PostedStore posted(board, options_.name, self_.network, likely_address);
+  Admission join_published(Store& outer, const std::string& outer_host, const StoreAccess& access) const {
+    PublishedStore store(outer, interfaces_,
+                         {.world_name = options_.name, .network = self_.network, .outer_host = outer_host});
     try {
-      return join_found([&] { return posted.find(launch_, options_.config, deadline_); });
+      return join_found([&] { return store.find(launch_, access); });
     } catch (const Error& error) {
       // Two that claim rank 0 each wait at a store of their own, and only the key shows it.
-      if (error.code() != ErrorCode::timeout || !posted.overwritten()) throw;
+      if (error.code() != ErrorCode::timeout || !store.overwritten()) throw;
       throw Error(
           ErrorCode::contract_violation,
           fmt::format("another process claims rank 0, besides pid {} on {}", self_.pid, self_.host_name),
@@ -57,11 +66,11 @@ class Joiner {
   }
 
   /// A rank can find the store of an earlier world just before it closes. It then starts again.
-  Admission join_found(const std::function<StoreLink()>& find) const {
+  Admission join_found(const std::function<StoreHandle()>& find) const {
     for (const Retry retry(deadline_);;) {
-      const StoreLink link = find();
+      const StoreHandle store = find();
       try {
-        return meet_at(link);
+        return rendezvous_at(store);
       } catch (const Error& error) {
         if (error.what() == foreign_store) throw_port_taken(launch_.store, foreign_store);
         const bool store_failed = error.culprits().empty() && (error.code() == ErrorCode::unavailable ||
@@ -74,41 +83,40 @@ class Joiner {
     }
   }
 
-  Admission meet_at(const StoreLink& link) const {
-    StoreClient& store = *link.client;
+  Admission rendezvous_at(const StoreHandle& store) const {
     Identity self = self_;
-    add_route(self, store.own_address(), store.server_address());
-    const Meeting first = store.meet(fmt::format("{}{}/{}", opening_prefix, launch_.job, options_.name),
-                                     launch_.rank, launch_.size, encode_identity(self), deadline_);
-    std::vector<Identity> identities;
-    identities.reserve(first.payloads.size());
-    for (const std::string& payload : first.payloads) identities.push_back(decode_identity(payload));
-    Admission admission = describe(identities, first.secret);
-
-    admission.tcp_listener =
-        listen_tcp(admission.members[static_cast<std::size_t>(launch_.rank)].addresses.front(), 0);
+    interfaces_.describe(self, store.client->own_address(), store.client->server_address());
+    // Only the rendezvous shows whether the world is on one machine. Listening in both ways beforehand saves
+    // a second rendezvous.
+    Fd loopback_listener = listen_tcp(loopback_address, 0);
+    self.loopback_port = local_port(loopback_listener.get());
+    Fd network_listener = launch_.one_host ? Fd() : listen_tcp_everywhere(0);
+    if (network_listener) self.network_port = local_port(network_listener.get());
     // Everyone on the host can list these names, so they owe nothing to the secret.
-    const std::string local_socket = "collectives-" + random_hex(12);
-    admission.local_listener = listen_local(local_socket);
-    // All ranks have come, so one that came at the last moment still gets time for this step.
-    const Meeting second = store.meet("listeners/" + first.secret, launch_.rank, launch_.size,
-                                      encode(local_port(admission.tcp_listener.get()), local_socket),
-                                      std::max(deadline_, deadline_after(std::chrono::seconds(2))));
-    for (std::size_t rank = 0; rank < admission.members.size(); ++rank) {
-      WireReader reader(second.payloads[rank]);
-      admission.members[rank].port = reader.get<std::uint16_t>();
-      admission.members[rank].local_socket = reader.get<std::string>();
-    }
-    admission.server = link.server;
-    admission.store = link.client;
+    self.local_socket = "collectives-" + random_hex(12);
+    Fd local_listener = listen_local(self.local_socket);
+
+    Rendezvous met = store.client->rendezvous(fmt::format("{}{}/{}", join_prefix, launch_.job, options_.name),
+                                              launch_.rank, launch_.size, encode_identity(self), deadline_);
+    std::vector<Identity> identities;
+    identities.reserve(met.payloads.size());
+    for (const std::string& payload : met.payloads) identities.push_back(decode_identity(payload));
+    Fd& tcp_listener = is_one_network(identities) ? loopback_listener : network_listener;
+
+    Admission admission = describe(std::move(identities), std::move(met.secret));
+    admission.tcp_listener = std::move(tcp_listener);
+    admission.local_listener = std::move(local_listener);
+    admission.server = store.server;
+    admission.store = store.client;
     return admission;
   }
 
   /// All that follows from the ranks' identities.
-  Admission describe(std::span<const Identity> identities, std::string secret) const {
+  Admission describe(std::vector<Identity> identities, std::string secret) const {
     const std::vector<int> hosts = number_hosts(identities);
     const std::vector<int> machines = number_hosts(identities, &Identity::machine);
-    const std::vector<std::string> addresses = choose_addresses(identities);
+    const bool one_network = is_one_network(identities);
+    std::vector<std::vector<std::string>> addresses = choose_addresses(identities, launch_.rank, interfaces_);
     Admission admission;
     admission.rank = launch_.rank;
     const auto own_host = hosts.begin() + launch_.rank;
@@ -116,15 +124,17 @@ class Joiner {
         launch_.local_rank.value_or(static_cast<int>(std::count(hosts.begin(), own_host, *own_host)));
     admission.crowded = is_crowded(identities, self_.machine);
     admission.secret = std::move(secret);
+    admission.members.reserve(identities.size());
     for (std::size_t rank = 0; rank < identities.size(); ++rank) {
-      admission.members.push_back({.pid = identities[rank].pid,
-                                   .host_name = identities[rank].host_name,
+      Identity& identity = identities[rank];
+      admission.members.push_back({.pid = identity.pid,
+                                   .host_name = std::move(identity.host_name),
                                    .host = hosts[rank],
                                    .machine = machines[rank],
-                                   .addresses = {addresses[rank]},
-                                   .port = 0,
-                                   .local_socket = {},
-                                   .note = identities[rank].note});
+                                   .addresses = std::move(addresses[rank]),
+                                   .port = one_network ? identity.loopback_port : identity.network_port,
+                                   .local_socket = std::move(identity.local_socket),
+                                   .note = std::move(identity.note)});
     }
     return admission;
   }
@@ -145,6 +155,7 @@ class Joiner {
   Launch launch_;
   const JoinOptions& options_;
   TimePoint deadline_;
+  Interfaces interfaces_;
   Identity self_;
 };
 

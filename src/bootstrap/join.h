@@ -55,7 +55,7 @@ struct Admission {
   std::vector<Member> members;
   /// Random, known only to the members, and new for every world.
   std::string secret;
-  /// Non-blocking, and listening at this rank's address and port, and at its local_socket.
+  /// Non-blocking, and listening at this rank's port on all its addresses, and at its local_socket.
   Fd tcp_listener;
   Fd local_listener;
   /// Set on the rank that hosts the store.

@@ -47,8 +47,8 @@ std::string_view without_brackets(std::string_view host) {
 
 void set_tcp_store(Launch& launch, std::string_view host, std::uint16_t port) {
   launch.store = {.host = std::string(without_brackets(host)), .port = port};
-  launch.one_host = launch.one_host || is_loopback(launch.store.host);
-  if (launch.one_host && launch.store.host != "::1") launch.store.host = "localhost";
+  if ((launch.one_host || is_loopback(launch.store.host)) && launch.store.host != "::1")
+    launch.store.host = "localhost";
 }
 
 /// For a port that the user gave as `what`.
@@ -133,7 +133,7 @@ class LaunchReader {
     return false;
   }
 
-  /// A wrong choice of launcher fails at the meeting, except in a world of one, which meets nobody.
+  /// A wrong choice of launcher fails at the rendezvous, except in a world of one, which meets nobody.
   void check_world_of_one(const Launcher& chosen, const Launcher& other) const {
     const std::int64_t size = parse_integer(get_(other.size).value_or("")).value_or(1);
     if (size <= 1 || was_started_inside(chosen, other)) return;

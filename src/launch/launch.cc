@@ -108,10 +108,10 @@ JobResult run_job(const JobSpec& spec) {
   JobResult result;
   {
     // Signals act as usual again before the last of the output is written, which may block.
-    const auto signals = spec.forward_signals ? std::make_unique<SignalInbox>() : nullptr;
-    Keeper keeper(spec.command, spec.directory, std::move(processes));
+    const auto signals = spec.forward_signals ? std::make_unique<SignalFd>() : nullptr;
+    Reaper reaper(spec.command, spec.directory, std::move(processes));
     output.start();
-    result = supervise(spec, keeper, nodes, signals.get());
+    result = supervise(spec, reaper, nodes, signals.get());
   }
   std::vector<std::string> captured = output.finish();
   for (std::size_t index = 0; index < captured.size(); ++index) {

@@ -1,6 +1,6 @@
 // What the launchers of one job tell each other.
 //
-// They meet in node 0's store, and then node 0 holds a TCP link to each other node. A link's closing shows
+// They meet in node 0's store, and then node 0 holds a TLS link to each other node. A link's closing shows
 // at once that a launcher is gone, which the store would not.
 #pragma once
 
@@ -13,19 +13,14 @@
 #include <vector>
 
 #include "base/config.h"
-#include "base/fd.h"
 #include "launch/launch.h"
+#include "launch/node_messages.h"
+#include "net/connection.h"
 
 namespace collectives::detail {
 
 class StoreClient;
 class StoreServer;
-
-struct JobFailure {
-  std::string text;
-  /// Negative when no rank is the cause.
-  int rank = -1;
-};
 
 class Nodes {
  public:
@@ -60,19 +55,18 @@ class Nodes {
   const std::optional<JobFailure>& last_loss() const noexcept { return last_loss_; }
 
  private:
-  enum class Message : std::uint8_t { stop, finished };
   struct Link {
-    Fd socket;
+    Connection connection;
     std::string name;
-    std::string inbox{};
-    bool finished = false;  // node 0 says so last, for the whole job
+    std::string received{};
+    bool finished = false;
   };
 
-  void meet(const Config& config);
-  void add_link(Fd socket, std::string name);
-  void send(Message kind);
+  void rendezvous(const std::string& secret, TimePoint deadline);
+  void add_link(Connection connection, std::string name);
+  void send(bool finished);
   void read_from(Link& link);
-  void handle(Link& link, std::string_view message);
+  void handle(Link& link, const NodeMessage& message);
   void announce_end();
 
   const JobSpec& spec_;

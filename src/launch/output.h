@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "base/fd.h"
-#include "launch/keeper.h"
 #include "launch/launch.h"
+#include "launch/reaper.h"
 
 namespace collectives::detail {
 

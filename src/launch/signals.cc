@@ -9,7 +9,7 @@
 
 namespace collectives::detail {
 
-SignalInbox::SignalInbox() {
+SignalFd::SignalFd() {
   sigset_t set;
   sigemptyset(&set);
   for (const int signal : {SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP}) sigaddset(&set, signal);
@@ -23,14 +23,14 @@ SignalInbox::SignalInbox() {
   ::pthread_sigmask(SIG_BLOCK, &set, &previous_);
 }
 
-SignalInbox::~SignalInbox() {
+SignalFd::~SignalFd() {
   // What came while the ranks were ending was meant for them, and must not cut the launcher's report short.
   while (next()) {
   }
   ::pthread_sigmask(SIG_SETMASK, &previous_, nullptr);
 }
 
-std::optional<int> SignalInbox::next() noexcept {
+std::optional<int> SignalFd::next() noexcept {
   signalfd_siginfo info{};
   if (::read(fd_.get(), &info, sizeof info) <= 0) return std::nullopt;
   return static_cast<int>(info.ssi_signo);

@@ -9,12 +9,12 @@
 namespace collectives::detail {
 
 /// Blocks the signals that a launcher passes on, for this thread and scope, and hands them over as data.
-class SignalInbox {
+class SignalFd {
  public:
-  SignalInbox();
-  SignalInbox(const SignalInbox&) = delete;
-  SignalInbox& operator=(const SignalInbox&) = delete;
-  ~SignalInbox();
+  SignalFd();
+  SignalFd(const SignalFd&) = delete;
+  SignalFd& operator=(const SignalFd&) = delete;
+  ~SignalFd();
 
   /// Readable when a signal is waiting.
   int fd() const noexcept { return fd_.get(); }

@@ -28,8 +28,8 @@ bool is_stopped(int pid) {
 
 class Supervisor {
  public:
-  Supervisor(const JobSpec& spec, Keeper& keeper, Nodes& nodes, SignalInbox* signals)
-      : spec_(spec), keeper_(keeper), nodes_(nodes), signals_(signals) {
+  Supervisor(const JobSpec& spec, Reaper& reaper, Nodes& nodes, SignalFd* signals)
+      : spec_(spec), reaper_(reaper), nodes_(nodes), signals_(signals) {
     for (int index = 0; index < spec.ranks; ++index) {
       result_.ranks.push_back({.rank = nodes.first_rank() + index});
       running_.push_back(nodes.first_rank() + index);
@@ -56,7 +56,7 @@ class Supervisor {
 
  private:
   void step() {
-    std::vector<pollfd> waits{{keeper_.fd(), POLLIN, 0}};
+    std::vector<pollfd> waits{{reaper_.fd(), POLLIN, 0}};
     if (signals_ != nullptr) waits.push_back({signals_->fd(), POLLIN, 0});
     nodes_.add_waits(waits);
     const TimePoint next =
@@ -71,7 +71,7 @@ class Supervisor {
       while (const auto signal = signals_->next()) on_signal(*signal);
     }
     nodes_.receive();
-    while (const auto event = keeper_.next_event()) on_event(*event);
+    while (const auto event = reaper_.next_event()) on_event(*event);
     advance();
   }
 
@@ -131,18 +131,18 @@ class Supervisor {
 
   void end_ranks(int signal) {
     for (const int rank : running_) result_of(rank).ended_by_launcher = true;
-    keeper_.signal_all(signal);
-    if (signal != SIGKILL) keeper_.signal_all(SIGCONT);  // a stopped rank could not act on the signal
+    reaper_.signal_all(signal);
+    if (signal != SIGKILL) reaper_.signal_all(SIGCONT);  // a stopped rank could not act on the signal
     if (!std::exchange(ending_, true)) kill_at_ = deadline_after(spec_.kill_after);
   }
 
   void on_signal(int signal) {
     if (signal == SIGUSR1 || signal == SIGUSR2) {
-      keeper_.signal_all(signal);
+      reaper_.signal_all(signal);
     } else if (signal == SIGTSTP) {
-      keeper_.signal_all(SIGSTOP);
+      reaper_.signal_all(SIGSTOP);
       (void)std::raise(SIGSTOP);
-      keeper_.signal_all(SIGCONT);
+      reaper_.signal_all(SIGCONT);
     } else {
       const std::string where = spec_.nodes > 1 ? fmt::format(" on node {}", spec_.node_rank) : "";
       nodes_.fail({fmt::format("stopped by {}{}", signal_name(signal), where)});
@@ -193,9 +193,9 @@ class Supervisor {
   }
 
   const JobSpec& spec_;
-  Keeper& keeper_;
+  Reaper& reaper_;
   Nodes& nodes_;
-  SignalInbox* signals_;
+  SignalFd* signals_;
   JobResult result_;
   std::vector<int> running_;              // world ranks
   std::optional<JobFailure> first_loss_;  // under keep_going
@@ -211,8 +211,8 @@ class Supervisor {
 
 }  // namespace
 
-JobResult supervise(const JobSpec& spec, Keeper& keeper, Nodes& nodes, SignalInbox* signals) {
-  return Supervisor(spec, keeper, nodes, signals).run();
+JobResult supervise(const JobSpec& spec, Reaper& reaper, Nodes& nodes, SignalFd* signals) {
+  return Supervisor(spec, reaper, nodes, signals).run();
 }
 
 }  // namespace collectives::detail

@@ -7,7 +7,9 @@
 #include <netdb.h>
 #include <sys/utsname.h>
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <memory>
 #include <set>
 
@@ -18,20 +20,27 @@
 namespace collectives::detail {
 namespace {
 
-std::vector<std::string> resolve(const std::string& host) {
-  if (host == "localhost" || host == host_name()) return {loopback_address, "::1"};
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* first = nullptr;
-  if (const int status = ::getaddrinfo(host.c_str(), nullptr, &hints, &first); status != 0) {
-    throw_error(ErrorCode::unavailable, "cannot resolve {}: {}", quote(host), ::gai_strerror(status));
+struct BinaryAddress {
+  explicit BinaryAddress(const std::string& text) {
+    const bool ipv6 = is_ipv6(text);
+    if (::inet_pton(ipv6 ? AF_INET6 : AF_INET, text.c_str(), bytes.data()) == 1) size = ipv6 ? 16 : 4;
   }
-  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(first, ::freeaddrinfo);
-  std::vector<std::string> addresses;
-  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
-    addresses.push_back(numeric_address(*entry->ai_addr));
-  }
-  return addresses;
+
+  std::array<unsigned char, 16> bytes{};
+  std::size_t size = 0;  // zero if the text is no address
+};
+
+int prefix_bits_of(const sockaddr* netmask) {
+  if (netmask == nullptr) return 0;
+  int bits = 0;
+  for (const unsigned char byte : BinaryAddress(numeric_address(*netmask)).bytes) bits += std::popcount(byte);
+  return bits;
+}
+
+bool remove_first_letter(std::string_view& text, char letter) {
+  const bool found = text.starts_with(letter);
+  if (found) text.remove_prefix(1);
+  return found;
 }
 
 }  // namespace
@@ -42,6 +51,22 @@ bool is_loopback(const std::string& host) {
   if (::inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24U == IN_LOOPBACKNET;
   if (::inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
   return host == "localhost";
+}
+
+bool is_numeric_address(const std::string& text) {
+  return text.find('\0') == std::string::npos && BinaryAddress(text).size != 0;
+}
+
+int common_prefix_bits(const std::string& first, const std::string& second) {
+  const BinaryAddress one(first);
+  const BinaryAddress other(second);
+  int bits = 0;
+  for (std::size_t index = 0; one.size == other.size && index < one.size; ++index) {
+    const auto difference = static_cast<unsigned char>(one.bytes[index] ^ other.bytes[index]);
+    bits += std::countl_zero(difference);
+    if (difference != 0) break;
+  }
+  return bits;
 }
 
 std::string format_endpoint(std::string_view host, std::uint16_t port) {
@@ -65,8 +90,24 @@ std::string host_name() {
   return names.nodename;
 }
 
+std::vector<std::string> resolve_host(const std::string& host) {
+  if (host == "localhost" || host == host_name()) return {loopback_address, "::1"};
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* first = nullptr;
+  if (const int status = ::getaddrinfo(host.c_str(), nullptr, &hints, &first); status != 0) {
+    throw_error(ErrorCode::unavailable, "cannot resolve {}: {}", quote(host), ::gai_strerror(status));
+  }
+  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(first, ::freeaddrinfo);
+  std::vector<std::string> addresses;
+  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+    addresses.push_back(numeric_address(*entry->ai_addr));
+  }
+  return addresses;
+}
+
 HostConnection connect_host(const std::string& host, std::uint16_t port, TimePoint deadline) {
-  const std::vector<std::string> addresses = resolve(host);
+  const std::vector<std::string> addresses = resolve_host(host);
   std::string first_failure;
   auto untried = std::ssize(addresses);
   for (const std::string& address : addresses) {
@@ -90,25 +131,39 @@ std::vector<InterfaceAddress> interface_addresses() {
       if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
       std::string address = numeric_address(*entry->ifa_addr);
       if ((entry->ifa_flags & IFF_UP) == 0 || address.starts_with("fe80:")) continue;
-      found.push_back({entry->ifa_name, std::move(address)});
+      found.push_back({entry->ifa_name, std::move(address), prefix_bits_of(entry->ifa_netmask)});
     }
   }
   return found;
 }
 
-std::vector<std::string> addresses_of_interface(const std::string& name) {
-  std::vector<std::string> addresses;
-  std::set<std::string> names;
-  for (const auto& [interface, address] : interface_addresses()) {
-    if (interface == name) addresses.push_back(address);
-    names.insert(interface);
-  }
-  if (addresses.empty()) {
+std::vector<InterfaceAddress> select_interfaces(std::string_view pattern,
+                                                const std::vector<InterfaceAddress>& all) {
+  std::set<std::string_view> names;
+  for (const InterfaceAddress& entry : all) names.insert(entry.interface);
+  std::string_view list = pattern;
+  const bool excludes = remove_first_letter(list, '^');
+  const bool whole_names = remove_first_letter(list, '=');
+
+  std::vector<InterfaceAddress> unmatched = all;
+  std::vector<InterfaceAddress> matched;
+  do {
+    const std::string_view item = list.substr(0, list.find(','));
+    list.remove_prefix(item.size());
+    const bool exact = whole_names || item.empty() || (!excludes && names.contains(item));
+    const auto matches = [&](const InterfaceAddress& entry) {
+      return exact ? entry.interface == item : entry.interface.starts_with(item);
+    };
+    std::ranges::copy_if(unmatched, std::back_inserter(matched), matches);
+    std::erase_if(unmatched, matches);
+  } while (remove_first_letter(list, ','));
+
+  if (excludes ? unmatched.empty() : matched.empty()) {
     throw_invalid(
-        "COLLECTIVES_SOCKET_IFNAME is {}, but must be an interface that is up and has an address: {}",
-        quote(name), fmt::join(names, ", "));
+        "COLLECTIVES_SOCKET_IFNAME is {}, but must select an interface that is up and has an address: {}",
+        quote(pattern), fmt::join(names, ", "));
   }
-  return addresses;
+  return excludes ? unmatched : matched;
 }
 
 }  // namespace collectives::detail

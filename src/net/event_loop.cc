@@ -1,5 +1,6 @@
 #include "net/event_loop.h"
 
+#include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/posix/stream_descriptor.hpp>
 #include <boost/asio/post.hpp>
@@ -29,12 +30,13 @@ struct EventLoop::State {
     });
   }
 
-  void run() {
+  void run(const char* name) {
+    const auto keep_running = asio::make_work_guard(context);
     while (!context.stopped()) {
       try {
         context.run();
       } catch (const std::exception& error) {
-        Logger().write(LogLevel::error, fmt::format("in the control thread: {}", error.what()));
+        Logger().write(LogLevel::error, fmt::format("in the thread {}: {}", name, error.what()));
       }
     }
   }
@@ -69,6 +71,26 @@ void EventLoop::Watcher::once_writable(Callback callback) {
   state_->once(Descriptor::wait_write, std::move(callback));
 }
 
+struct EventLoop::Timer::State {
+  explicit State(asio::io_context& context) : timer(context) {}
+
+  asio::steady_timer timer;
+  std::uint64_t latest_wait = 0;
+};
+
+EventLoop::Timer::Timer(EventLoop& loop) : state_(std::make_shared<State>(loop.state_->context)) {}
+
+EventLoop::Timer::~Timer() = default;
+
+void EventLoop::Timer::once_at(TimePoint time, Callback callback) {
+  state_->timer.expires_at(time);
+  // A wait that has already expired cannot be cancelled, so the handler checks that it is the latest.
+  state_->timer.async_wait([weak = std::weak_ptr(state_), wait = ++state_->latest_wait,
+                            callback = std::move(callback)](const boost::system::error_code&) {
+    if (const auto state = weak.lock(); state && state->latest_wait == wait) callback();
+  });
+}
+
 EventLoop::EventLoop() {
   try {
     state_ = std::make_unique<State>();
@@ -83,7 +105,11 @@ void EventLoop::start(Milliseconds period, Callback tick) {
   state_->period = period;
   state_->tick = std::move(tick);
   state_->schedule_tick();
-  state_->thread = start_thread("coll-control", [state = state_.get()] { state->run(); });
+  start("coll-control");
+}
+
+void EventLoop::start(const char* name) {
+  state_->thread = start_thread(name, [state = state_.get(), name] { state->run(name); });
 }
 
 void EventLoop::stop() noexcept {

@@ -27,11 +27,27 @@ class EventLoop {
     std::shared_ptr<State> state_;
   };
 
+  /// Calls back at a given time. Use and destroy it as a Watcher.
+  class Timer {
+   public:
+    explicit Timer(EventLoop& loop);
+    ~Timer();
+
+    /// Replaces the callback that is pending, if there is one.
+    void once_at(TimePoint time, Callback callback);
+
+   private:
+    struct State;
+    std::shared_ptr<State> state_;
+  };
+
   EventLoop();
   ~EventLoop();
 
   /// Starts the thread, which also calls `tick` every `period`.
   void start(Milliseconds period, Callback tick);
+  /// Starts the thread. `name` is a literal of at most 15 characters.
+  void start(const char* name);
   /// Returns once no callback is running or will run.
   void stop() noexcept;
   /// From any thread.

@@ -127,6 +127,15 @@ Fd listen_tcp(const std::string& numeric_address, std::uint16_t port) {
   return listen_on(tcp_endpoint(numeric_address, port), format_endpoint(numeric_address, port));
 }
 
+Fd listen_tcp_everywhere(std::uint16_t port) {
+  try {
+    return listen_tcp("::", port);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::unavailable) throw;
+    return listen_tcp("0.0.0.0", port);
+  }
+}
+
 Fd listen_local(std::string_view abstract_name) {
   return listen_on(abstract_endpoint(abstract_name), fmt::format("@{}", abstract_name));
 }
@@ -193,6 +202,20 @@ std::uint16_t local_port(int fd) {
 }
 
 std::string local_address(int fd) { return numeric_address(*own_endpoint(fd).get()); }
+
+std::string source_address_for(const std::string& numeric_address) {
+  Endpoint endpoint = tcp_endpoint(numeric_address, 1);
+  const Fd socket(::socket(endpoint.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (!socket || ::connect(socket.get(), endpoint.get(), endpoint.size) != 0) return {};
+  return local_address(socket.get());
+}
+
+Milliseconds time_since_last_send(int fd) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  ::getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return Milliseconds(info.tcpi_last_data_sent);
+}
 
 bool peer_is_same_user(int unix_fd) { return peer_credentials(unix_fd).uid == ::geteuid(); }
 

@@ -18,6 +18,8 @@ namespace collectives::detail {
 
 /// Port 0 picks a free one. "::" takes IPv4 clients too. A port or name in use throws `unavailable`.
 Fd listen_tcp(const std::string& numeric_address, std::uint16_t port);
+/// On every address of the machine, IPv6 ones too where it has IPv6.
+Fd listen_tcp_everywhere(std::uint16_t port);
 /// `abstract_name` has no leading zero byte.
 Fd listen_local(std::string_view abstract_name);
 
@@ -42,6 +44,12 @@ Fd accept_connection(int listener);
 std::uint16_t local_port(int fd);
 /// This end's numeric address, with IPv4-mapped ones in IPv4 form. Empty for a Unix socket.
 std::string local_address(int fd);
+/// The address of this machine from which packets to `numeric_address` would leave, or an empty one if there
+/// is no route. Nothing is sent.
+std::string source_address_for(const std::string& numeric_address);
+/// The time since this end last sent data or, if it never has, since the kernel accepted the connection. Zero
+/// for a Unix socket.
+Milliseconds time_since_last_send(int fd);
 bool peer_is_same_user(int unix_fd);
 /// Zero when it is unknown.
 int peer_pid(int unix_fd);

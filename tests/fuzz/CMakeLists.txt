@@ -10,7 +10,8 @@ endif()
 # The state machine is compiled again here, with the coverage that guides the fuzzer.
 set(store "${PROJECT_SOURCE_DIR}/src/bootstrap/store")
 collectives_add_program(store_fuzz
-  store_fuzz.cc store_script.cc "${store}/protocol.cc" "${store}/round.cc" "${store}/state.cc")
+  store_fuzz.cc store_script.cc "${store}/job_guard.cc" "${store}/protocol.cc" "${store}/round.cc" "${store}/state.cc"
+  "${store}/state_connections.cc")
 target_include_directories(store_fuzz PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 target_compile_options(store_fuzz PRIVATE -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 target_link_options(store_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)

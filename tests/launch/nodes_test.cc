@@ -73,14 +73,14 @@ TEST_F(SeveralNodes, NodeZeroStaysUntilTheOthersFinishAndSharesTheirOutcome) {
 TEST_F(SeveralNodes, UnderKeepGoingAllGoByTheRankThatEndedLast) {
   for (const int last_status : {0, 5}) {
     const std::string script = fmt::format(
-        "[ $RANK = 0 ] && {{ ready keeper{0} $PPID; ready early{0}; exit {1}; }}; await go{0}; exit {0}",
+        "[ $RANK = 0 ] && {{ ready reaper{0} $PPID; ready early{0}; exit {1}; }}; await go{0}; exit {0}",
         last_status, 5 - last_status);
     Process& first = node(0, 2, {"-n", "1", "--keep-going"}, script);
     Process& second = node(1, 2, {"-n", "1", "--keep-going"}, script);
     const int early = pid_of(fmt::format("early{}", last_status));
     ASSERT_TRUE(eventually([&] { return process_state(early) == '\0'; }));
     // Each has passed the news on once it sleeps again.
-    for (const int pid : {pid_of(fmt::format("keeper{}", last_status)), first.pid()}) {
+    for (const int pid : {pid_of(fmt::format("reaper{}", last_status)), first.pid()}) {
       ASSERT_TRUE(eventually([pid] { return process_state(pid) == 'S'; }));
     }
     release(fmt::format("go{}", last_status));

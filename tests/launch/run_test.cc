@@ -178,7 +178,7 @@ TEST_F(RunCommand, LeavesNoDescendantWhenItSucceeds) {
   EXPECT_EQ(process_state(pid_of("daemon")), '\0');
 }
 
-TEST_F(RunCommand, RanksDieWithTheirKeeper) {
+TEST_F(RunCommand, RanksDieWithTheirReaper) {
   Process& job = start({"-n", "1"}, "ready 0; kill -KILL $PPID; exec sleep 600");
   EXPECT_EQ(job.wait(), 1);
   EXPECT_THAT(job.err(), HasSubstr("parent process"));

@@ -164,11 +164,6 @@ void NetworkNamespaces::build(int hosts) {
     user_ = make_namespace(CLONE_NEWUSER, {});
     outer_ = make_namespace(CLONE_NEWNET, user_);
   }
-  const auto ip = [this](const Fd& network, std::vector<std::string> command, const Fd& passed = {}) {
-    command.insert(command.begin(), "ip");
-    const Outcome outcome = run_in(user_, network, command, passed);
-    if (outcome.status != 0) detail::throw_error(ErrorCode::unavailable, "ip failed: {}", outcome.output);
-  };
   ip(outer_, {"link", "add", "name", "switch", "up", "type", "bridge"});
   for (int index = 0; index < hosts; ++index) {
     const Fd& host = hosts_.emplace_back(make_namespace(CLONE_NEWNET, user_));
@@ -179,6 +174,34 @@ void NetworkNamespaces::build(int hosts) {
     ip(host, {"address", "add", address(index) + "/24", "dev", interface});
     ip(host, {"link", "set", interface, "up"});
     ip(host, {"link", "set", "lo", "up"});
+  }
+}
+
+void NetworkNamespaces::ip(const Fd& network, std::vector<std::string> command, const Fd& passed) const {
+  command.insert(command.begin(), "ip");
+  const Outcome outcome = run_in(user_, network, command, passed);
+  if (outcome.status != 0) detail::throw_error(ErrorCode::unavailable, "ip failed: {}", outcome.output);
+}
+
+void NetworkNamespaces::add_network(const std::string& name, const std::string& subnet) const {
+  if (!outer_) return;
+  ip(outer_, {"link", "add", "name", name, "up", "type", "bridge"});
+  for (std::size_t index = 0; index < hosts_.size(); ++index) {
+    const Fd& host = hosts_[index];
+    ip(outer_,
+       {"link", "add", "name", fmt::format("{}-{}", name, index), "master", name, "up", "type", "veth",
+        "peer", "name", name, "netns", fmt::format("/proc/self/fd/{}", host.get())},
+       host);
+    ip(host, {"address", "add", fmt::format("{}{}/24", subnet, index + 1), "dev", name});
+    ip(host, {"link", "set", name, "up"});
+  }
+}
+
+void NetworkNamespaces::add_bridge(const std::string& name, const std::string& address) const {
+  if (!outer_) return;
+  for (const Fd& host : hosts_) {
+    ip(host, {"link", "add", "name", name, "up", "type", "bridge"});
+    ip(host, {"address", "add", address, "dev", name});
   }
 }
 

@@ -35,6 +35,12 @@ class NetworkNamespaces {
   const std::string& obstacle() const noexcept { return obstacle_; }
   static std::string address(int host);
 
+  /// Gives every host one more interface, on a switch of its own, with the address `subnet` followed by
+  /// host + 1. Like add_bridge(), it does nothing in a rank.
+  void add_network(const std::string& name, const std::string& subnet) const;
+  /// Gives every host a bridge that leads nowhere and has the same `address`, as Docker does.
+  void add_bridge(const std::string& name, const std::string& address) const;
+
   /// Variables with which a program that links to this class moves to `host` before main(), and init()
   /// finds the store on host 0. Rank 0 starts that store, so it must be on host 0.
   std::map<std::string, std::string> environment(int host) const;
@@ -44,6 +50,7 @@ class NetworkNamespaces {
 
  private:
   void build(int hosts);
+  void ip(const detail::Fd& network, std::vector<std::string> command, const detail::Fd& passed = {}) const;
 
   std::string obstacle_;
   /// Empty where the process may make network namespaces without one.

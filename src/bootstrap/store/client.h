@@ -24,8 +24,8 @@ struct StoreAddress {
 /// "host:port", "[ipv6]:port" or "@socket".
 std::string to_string(const StoreAddress& address);
 
-struct Meeting {
-  /// Random, the same for all who met, and new for every meeting.
+struct Rendezvous {
+  /// Random, the same for all who met, and new for every rendezvous.
   std::string secret;
   /// By rank.
   std::vector<std::string> payloads;
@@ -33,19 +33,23 @@ struct Meeting {
 
 /// Talks to a StoreServer. Threads may call at once, and do not wait for each other.
 ///
-/// Failures throw Error: `timeout` when the store is still silent 2 s after the deadline, `unavailable`
-/// when it has gone away (after either, every later call is `unavailable`), and `invalid_argument` for a
-/// wrong token or a request past the store's limits.
+/// It connects again when the store has closed its connection, and never mistakes another store at the same
+/// address for its own.
+///
+/// Failures throw Error: `timeout` when the store is still silent 2 s after the deadline (every later call is
+/// then `unavailable`), `unavailable` when it has gone away, and `invalid_argument` for a wrong secret or a
+/// request past the store's limits.
 class StoreClient {
  public:
   /// Retries until the server is up, and throws `timeout` at the deadline.
-  StoreClient(const StoreAddress& address, std::string_view token, TimePoint deadline);
+  StoreClient(const StoreAddress& address, std::string_view secret, TimePoint deadline);
   StoreClient(const StoreClient&) = delete;
   StoreClient& operator=(const StoreClient&) = delete;
   ~StoreClient();
 
-  /// One attempt. Throws `unavailable` when no store answers there by the deadline, or it is used up.
-  static std::unique_ptr<StoreClient> connect_once(const StoreAddress& address, std::string_view token,
+  /// One attempt. Throws `unavailable` when nothing takes the connection within 2 s, no store answers on it
+  /// by the deadline, or the store is used up.
+  static std::unique_ptr<StoreClient> connect_once(const StoreAddress& address, std::string_view secret,
                                                    TimePoint deadline);
 
   void set(std::string_view key, std::string_view value, TimePoint deadline);
@@ -56,12 +60,14 @@ class StoreClient {
   /// Whether the key existed.
   bool erase(std::string_view key, TimePoint deadline);
 
-  /// An all-gather among `size` clients that name the same key. The store forgets a meeting once it has
-  /// ended, so the key can be used again. A client that disconnects leaves the meeting.
+  /// An all-gather among `size` clients that name the same key. The store forgets a rendezvous once it has
+  /// ended, so the key can be used again. A client that disconnects leaves the rendezvous, or does so
+  /// within 30 s if the store had told it to come back later.
   ///
   /// Everyone who came gets the same Error, with culprits: `contract_violation` when two claim one rank
   /// or sizes or library versions differ, and `timeout` when the first deadline passes.
-  Meeting meet(std::string_view key, int rank, int size, std::string_view payload, TimePoint deadline);
+  Rendezvous rendezvous(std::string_view key, int rank, int size, std::string_view payload,
+                        TimePoint deadline);
 
   /// The numeric addresses of the two ends of the connection. Empty on a Unix socket.
   const std::string& own_address() const noexcept;

@@ -25,18 +25,26 @@ std::optional<Error> JobGuard::objection(const std::string& key, const Claim& cl
       {claim.rank});
 }
 
-TimePoint JobGuard::earliest_end(const std::string& key, const Round& round) const {
-  const bool has_guests = round.claims_of(host_) < std::ssize(round.claims());
-  return guards(key) && has_guests ? settled_ : TimePoint();
+std::optional<Error> JobGuard::late_objection(const std::string& key, const Claim& claim,
+                                              const Round& round) const {
+  const auto found = holders_.find(key);
+  if (found == holders_.end() || std::ssize(found->second) <= most_watched_ranks) return std::nullopt;
+  return objection(key, claim, round, [](ClientId) { return true; });
 }
 
-void JobGuard::record(const std::string& key, const Round& round) {
-  if (!guards(key) || round.claims_of(host_) == 0) return;
+TimePoint JobGuard::earliest_end(const std::string& key, const Round& round) const {
+  const bool has_others = round.claims_of(host_) < std::ssize(round.claims());
+  return guards(key) && has_others ? settled_ : TimePoint();
+}
+
+bool JobGuard::record(const std::string& key, const Round& round) {
+  if (!guards(key) || round.claims_of(host_) == 0) return false;
   std::vector<Holder> holders(round.claims().size());
   for (const auto& [client, claim] : round.claims()) {
     holders[claim.rank] = {client, claim.process, describe_claimant(claim)};
   }
   holders_[key] = std::move(holders);
+  return std::ssize(round.claims()) <= most_watched_ranks;
 }
 
 bool JobGuard::is_known(std::uint64_t process) const {

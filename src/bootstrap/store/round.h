@@ -12,7 +12,7 @@ namespace collectives::detail {
 /// Names a connection. Later connections have greater numbers.
 using ClientId = std::uint64_t;
 
-/// The claims collected so far for one meeting. Adding and asking take logarithmic time.
+/// The claims collected so far for one rendezvous. Adding and asking take logarithmic time.
 class Round {
  public:
   /// The claim's rank must be less than its size.

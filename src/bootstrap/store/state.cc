@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
 #include "base/text.h"
+#include "bootstrap/secret.h"
 
 namespace collectives::detail {
 namespace {
@@ -19,21 +21,15 @@ TimePoint read_deadline(WireReader& reader, TimePoint now) {
 
 }  // namespace
 
-StoreState::StoreState(std::string token, std::string ticket, const StoreLimits& limits, JobGuard guard)
-    : token_(std::move(token)), ticket_(std::move(ticket)), limits_(limits), guard_(std::move(guard)) {
-  check_token(token_);
-}
-
-ClientId StoreState::connect(TimePoint now) {
-  if (strangers_.size() >= limits_.strangers) drop_stranger();
-  const ClientId client = ++counters_.connections;
-  strangers_.insert(client);
-  set_due(client, sessions_[client], now + stall_limit);
-  return client;
-}
+StoreState::StoreState(std::string_view secret, std::string ticket, const StoreLimits& limits, JobGuard guard)
+    : secret_digest_(hash_text(secret)),
+      instance_(hash_text(random_hex(8))),
+      ticket_(std::move(ticket)),
+      limits_(limits),
+      guard_(std::move(guard)) {}
 
 void StoreState::receive(ClientId client, std::string_view bytes, TimePoint now) {
-  if (bytes.empty() || !sessions_.contains(client)) return;
+  if (bytes.empty() || !is_connected(client)) return;
   counters_.bytes_received += bytes.size();
   if (!absorb(client, bytes, now)) refuse(client);
 }
@@ -41,9 +37,10 @@ void StoreState::receive(ClientId client, std::string_view bytes, TimePoint now)
 /// False if the bytes break the protocol.
 bool StoreState::absorb(ClientId client, std::string_view bytes, TimePoint now) {
   Session& session = sessions_.at(client);
-  if (session.phase == Phase::getting || session.phase == Phase::meeting) return false;
-  const bool stranger = session.phase == Phase::stranger;
-  if (!stranger) set_due(client, session, now + stall_limit);
+  if (session.phase == Phase::getting || session.phase == Phase::rendezvous) return false;
+  const bool trusted = session.phase != Phase::unauthenticated;
+  if (trusted) set_due(client, session, now + stall_limit);
+  idle_.erase({session.watched, client});
   const auto keep = [&](std::size_t count) {
     session.input += bytes.substr(0, count);
     held_ += count;
@@ -56,8 +53,8 @@ bool StoreState::absorb(ClientId client, std::string_view bytes, TimePoint now) 
       if (session.input.size() < sizeof(FrameSize)) return true;
     }
     const std::size_t size = WireReader(session.input).get<FrameSize>();
-    const std::size_t small = max_overhead_bytes + (stranger ? 0 : limits_.key_bytes);
-    if (size > small + (stranger ? 0 : limits_.value_bytes)) return false;
+    const std::size_t small = max_overhead_bytes + (trusted ? limits_.key_bytes : 0);
+    if (size > small + (trusted ? limits_.value_bytes : 0)) return false;
     const std::size_t missing = sizeof(FrameSize) + size - session.input.size();
     if (bytes.size() > missing) return false;
     // Small requests are always read, so that a full store can still be read and emptied.
@@ -82,8 +79,10 @@ void StoreState::handle(ClientId client, std::string_view body, TimePoint now) {
   WireReader reader(body);
   try {
     const auto request = reader.get<Request>();
-    if (strangers_.contains(client) != (request == Request::hello)) return refuse(client);
+    Session& session = sessions_.at(client);
+    if ((session.phase == Phase::unauthenticated) != (request == Request::hello)) return refuse(client);
     if (request == Request::hello) return greet(client, reader);
+    session.has_asked = true;
     const auto key = reader.get<std::string>();
     check_sizes(limits_, key, {});
     switch (request) {
@@ -94,9 +93,9 @@ void StoreState::handle(ClientId client, std::string_view body, TimePoint now) {
         return get(client, key, read_deadline(reader, now));
       case Request::erase:
         return reply(client, share(make_frame(values_.erase(key) > 0 ? Reply::ok : Reply::absent)));
-      case Request::meet: {
+      case Request::rendezvous: {
         const TimePoint deadline = read_deadline(reader, now);
-        return meet(client, key, read_claim(reader), deadline, now);
+        return rendezvous(client, key, read_claim(reader), deadline, now);
       }
       default:
         return refuse(client);
@@ -119,16 +118,14 @@ void StoreState::greet(ClientId client, WireReader& reader) {
   if (const auto ticket = reader.get<std::string>(); !ticket.empty() && (used_ || ticket != ticket_)) {
     return refuse(client, Error(ErrorCode::unavailable, "it belongs to another world"));
   }
-  if (!same_secret(reader.get<std::string>(), token_)) {
-    return refuse(client, Error(ErrorCode::invalid_argument,
-                                "the token is wrong; COLLECTIVES_TOKEN must be the same for the whole job"));
+  if (reader.get<std::uint64_t>() != secret_digest_) {
+    return refuse(client, Error(ErrorCode::invalid_argument, std::string(different_secrets)));
   }
-  if (sessions_.size() - strangers_.size() >= limits_.connections) {
+  if (sessions_.size() - unauthenticated_.size() - parked_.size() >= limits_.connections) {
     return refuse(client, Error(ErrorCode::unavailable,
                                 fmt::format("it is at its limit of {} connections", limits_.connections)));
   }
-  strangers_.erase(client);
-  reply(client, share(make_frame(Reply::ok, store_magic)));
+  reply(client, share(make_frame(Reply::ok, store_magic, instance_)));
 }
 
 void StoreState::put(ClientId client, const std::string& key, std::string_view value, bool overwrite) {
@@ -150,39 +147,51 @@ void StoreState::get(ClientId client, const std::string& key, TimePoint deadline
   session.phase = Phase::getting;
   session.key = key;
   getters_.emplace(key, client);
+  waiting_.insert(client);
   set_due(client, session, deadline);
 }
 
-void StoreState::meet(ClientId client, const std::string& key, Claim claim, TimePoint deadline,
-                      TimePoint now) {
+void StoreState::rendezvous(ClientId client, const std::string& key, Claim claim, TimePoint deadline,
+                            TimePoint now) {
   check_sizes(limits_, key, claim.payload);
   if (claim.rank < 0 || claim.rank >= claim.size || std::cmp_greater(claim.size, limits_.connections)) {
     throw_invalid("rank {} of {} cannot meet: the rank must be below the size, and the size at most {}",
                   claim.rank, claim.size, limits_.connections);
+  }
+  // A claim that comes back is no new arrival, and must not put off the end of a dispute.
+  TimePoint dispute_end = now + straggler_grace;
+  if (const auto parked = parked_.find(claim.id); parked != parked_.end()) {
+    if (const auto end = round_ends_.find(key); end != round_ends_.end()) dispute_end = end->second;
+    Frame answer = std::move(sessions_.at(parked->second).answer);
+    forget(parked->second);
+    if (answer) return reply(client, std::move(answer));
   }
   claim.host_name = claim.host_name.substr(0, longest_label);
   claim.library_version = claim.library_version.substr(0, longest_label);
   const std::size_t charge = key.size() + claim.payload.size() + entry_bytes;
   if (!has_room(charge)) throw full_error();
   Round& round = rounds_[key];
-  const auto is_connected = [this](ClientId holder) { return sessions_.contains(holder); };
-  if (const std::optional<Error> objection = guard_.objection(key, claim, round, is_connected)) {
+  const auto is_running = [this](ClientId holder) { return is_connected(holder); };
+  if (const std::optional<Error> objection = guard_.objection(key, claim, round, is_running)) {
     if (round.empty()) rounds_.erase(key);
     return reply(client, share(make_failure_frame(*objection)));
   }
 
   Session& session = sessions_.at(client);
-  session.phase = Phase::meeting;
+  session.phase = Phase::rendezvous;
   session.key = key;
   session.charge = charge;
+  session.deadline = deadline;
+  session.claim_id = claim.id;
   held_ += charge;
+  waiting_.insert(client);
   set_due(client, session, deadline);
   round.add(client, std::move(claim));
   if (round.full()) {
     round_ends_[key] = guard_.earliest_end(key, round);
     if (round_ends_[key] <= now) end_round(key);
   } else if (!round.agreed()) {
-    round_ends_[key] = now + straggler_grace;
+    round_ends_[key] = dispute_end;
   }
 }
 
@@ -190,27 +199,26 @@ void StoreState::meet(ClientId client, const std::string& key, Claim claim, Time
 void StoreState::end_round(std::string key) {
   const Round& round = rounds_.at(key);
   const bool succeeded = round.full() && round.agreed();
-  if (succeeded) guard_.record(key, round);
+  const bool watched = succeeded && guard_.record(key, round);
   const Frame frame = hold(succeeded ? make_frame(Reply::ok, random_hex(16), round.payloads())
-                                     : make_failure_frame(round.failure()),
+                                     : make_failure_frame(explain_failure(round)),
                            0);
+  std::map<ClientId, Frame> replies;
+  for (const auto& [client, claim] : round.claims()) {
+    const auto objection = succeeded ? std::nullopt : guard_.late_objection(key, claim, round);
+    replies[client] = objection ? share(make_failure_frame(*objection)) : frame;
+    sessions_.at(client).watched |= watched;
+  }
   used_ = true;
-  for (const ClientId client : round.clients()) reply(client, frame);
+  saw_wrong_secret_ = false;
+  for (auto& [client, own] : replies) reply(client, std::move(own));
 }
 
-void StoreState::disconnect(ClientId client) {
-  const auto found = sessions_.find(client);
-  if (found == sessions_.end()) return;
-  stop_waiting(client, found->second);
-  take_input(found->second);
-  strangers_.erase(client);
-  sessions_.erase(found);
-}
-
-bool StoreState::drop_stranger() {
-  if (strangers_.empty()) return false;
-  refuse(*strangers_.begin());
-  return true;
+Error StoreState::explain_failure(const Round& round) const {
+  Error error = round.failure();
+  if (!saw_wrong_secret_ || error.code() != ErrorCode::timeout) return error;
+  return {error.code(), fmt::format("{}. A process was refused because {}", error.what(), different_secrets),
+          error.culprits()};
 }
 
 void StoreState::advance(TimePoint now) {
@@ -219,8 +227,12 @@ void StoreState::advance(TimePoint now) {
     const Session& session = sessions_.at(client);
     if (session.phase == Phase::getting) {
       reply(client, share(make_frame(Reply::absent)));
-    } else if (session.phase == Phase::meeting) {
+    } else if (session.phase == Phase::rendezvous && session.deadline <= now) {
       end_round(session.key);
+    } else if (session.parked) {
+      forget(client);
+    } else if (idle_.contains({session.watched, client})) {
+      close(client, nullptr);
     } else {
       refuse(client);
     }
@@ -241,26 +253,32 @@ std::optional<TimePoint> StoreState::next_due() const {
 bool StoreState::busy() const {
   return std::ranges::any_of(due_, [this](const auto& entry) {
     const Session& session = sessions_.at(entry.second);
-    if (session.phase == Phase::meeting) return !session.key.starts_with(opening_prefix);
-    return session.phase != Phase::stranger;
+    if (session.phase == Phase::rendezvous) return !session.key.starts_with(join_prefix);
+    if (session.phase == Phase::ready) return !session.input.empty() || session.skipped != 0;
+    return session.phase != Phase::unauthenticated;
   });
 }
 
 void StoreState::reply(ClientId client, Frame frame) {
-  stop_waiting(client, sessions_.at(client));
-  actions_.push_back({.client = client, .send = std::move(frame), .close = false});
+  Session& session = sessions_.at(client);
+  stop_waiting(client, session);
+  if (!session.parked)
+    return actions_.push_back({.client = client, .send = std::move(frame), .close = false});
+  session.phase = Phase::answered;
+  session.answer = std::move(frame);
+  set_due(client, session, session.back_by);
 }
 
 void StoreState::refuse(ClientId client, const std::optional<Error>& reason) {
   ++counters_.refusals;
-  disconnect(client);
-  actions_.push_back(
-      {.client = client, .send = reason ? share(make_failure_frame(*reason)) : nullptr, .close = true});
+  close(client, reason ? share(make_failure_frame(*reason)) : nullptr);
 }
 
 void StoreState::stop_waiting(ClientId client, Session& session) {
+  waiting_.erase(client);
+  if (session.phase == Phase::unauthenticated) unauthenticated_.erase({session.deadline, client});
   if (session.phase == Phase::getting) getters_.erase({session.key, client});
-  if (session.phase == Phase::meeting) {
+  if (session.phase == Phase::rendezvous) {
     Round& round = rounds_.at(session.key);
     round.remove(client);
     if (round.agreed() && !round.full()) round_ends_.erase(session.key);

@@ -18,9 +18,12 @@
 
 namespace collectives::detail {
 
-/// How long a connection may take over its `hello`, or pause in the middle of a request.
+/// How long a connection may take over its `hello`, pause in the middle of a request, or stay idle, and how
+/// long a client that was told to come back later may stay away.
 inline constexpr Milliseconds stall_limit = std::chrono::seconds(30);
-/// How long a meeting whose ranks disagree waits after each arrival, so that stragglers hear of it too.
+/// How long a connection that has not proved the secret may be silent before it must make room for another.
+inline constexpr Milliseconds handshake_grace = std::chrono::seconds(2);
+/// How long a rendezvous whose ranks disagree waits after each arrival, so that stragglers hear of it too.
 inline constexpr Milliseconds straggler_grace = std::chrono::seconds(2);
 
 class StoreState {
@@ -31,20 +34,28 @@ class StoreState {
   struct Action {
     ClientId client = 0;
     Frame send;  ///< May be null.
-    /// The client is already forgotten: send what fits at once, and close.
+    /// Send what fits at once, and close. The state already counts the connection as closed.
     bool close = false;
   };
 
-  StoreState(std::string token, std::string ticket, const StoreLimits& limits = {}, JobGuard guard = {});
+  StoreState(std::string_view secret, std::string ticket, const StoreLimits& limits = {},
+             JobGuard guard = {});
   StoreState(const StoreState&) = delete;
   StoreState& operator=(const StoreState&) = delete;
 
+  /// Whether one more connection may be accepted, if need be in place of one that an action closes.
+  bool make_room(TimePoint now, bool descriptors_are_short);
   ClientId connect(TimePoint now);
-  /// These two ignore a client that is already forgotten.
+
+  // These ignore a connection that is closed.
   void receive(ClientId client, std::string_view bytes, TimePoint now);
+  /// The last reply has been written in full.
+  void reply_sent(ClientId client, TimePoint now);
+  /// Counts an unauthenticated connection's grace from that time, which may lie before it was accepted.
+  void set_silent_since(ClientId client, TimePoint time);
+  void handshake_failed(ClientId client, bool wrong_secret);
   void disconnect(ClientId client);
-  /// Drops the oldest connection that has not shown the token. False if there is none.
-  bool drop_stranger();
+
   /// Ends the waits that are due.
   void advance(TimePoint now);
 
@@ -53,19 +64,34 @@ class StoreState {
   std::vector<Action> take_actions() { return std::exchange(actions_, {}); }
   /// Whether a request is in progress that a closing store should wait for.
   bool busy() const;
+  bool expects_clients_back() const noexcept { return !parked_.empty(); }
   std::size_t held_bytes() const noexcept { return held_; }
   const StoreCounters& counters() const noexcept { return counters_; }
 
  private:
-  enum class Phase { stranger, ready, getting, meeting };
+  enum class Phase {
+    unauthenticated,
+    ready,
+    getting,
+    rendezvous,
+    answered,  // parked, and its rendezvous has ended
+  };
 
+  /// A session is parked when it has given up its connection and kept its claim.
   struct Session {
-    Phase phase = Phase::stranger;
+    Phase phase = Phase::unauthenticated;
     std::string input;        // the part of a frame that has come
     std::size_t skipped = 0;  // what is still to come of a frame that does not fit
     std::string key;          // what it waits for
     std::size_t charge = 0;   // its part of held_, apart from `input`
     std::optional<TimePoint> due;
+    TimePoint deadline{};  // of the handshake's grace, or of the rendezvous
+    TimePoint back_by{};   // while it is parked
+    std::uint64_t claim_id = 0;
+    Frame answer;
+    bool has_asked = false;  // for more than `hello`
+    bool watched = false;    // by the guard
+    bool parked = false;
   };
 
   bool absorb(ClientId client, std::string_view bytes, TimePoint now);
@@ -73,8 +99,16 @@ class StoreState {
   void greet(ClientId client, WireReader& reader);
   void put(ClientId client, const std::string& key, std::string_view value, bool overwrite);
   void get(ClientId client, const std::string& key, TimePoint deadline);
-  void meet(ClientId client, const std::string& key, Claim claim, TimePoint deadline, TimePoint now);
+  void rendezvous(ClientId client, const std::string& key, Claim claim, TimePoint deadline, TimePoint now);
   void end_round(std::string key);
+  Error explain_failure(const Round& round) const;
+
+  bool is_connected(ClientId client) const;
+  bool evict_unauthenticated(TimePoint now);
+  bool close_idle();
+  bool shed_waiter(TimePoint now);
+  void close(ClientId client, Frame last_frame);
+  void forget(ClientId client);
 
   void reply(ClientId client, Frame frame);
   void refuse(ClientId client, const std::optional<Error>& reason = std::nullopt);
@@ -87,16 +121,21 @@ class StoreState {
   /// Counts the frame in held_ for as long as anyone, a slow reader too, keeps it.
   Frame hold(std::string frame, std::size_t extra_bytes);
 
-  std::string token_;
+  std::uint64_t secret_digest_;
+  std::uint64_t instance_;
   std::string ticket_;
   StoreLimits limits_;
   JobGuard guard_;
   StoreCounters counters_;
   bool used_ = false;
-  std::size_t held_ = 0;  // declared before the frames, whose deleters change it
+  bool saw_wrong_secret_ = false;  // since the last rendezvous ended
+  std::size_t held_ = 0;           // declared before the frames, whose deleters change it
 
   std::map<ClientId, Session> sessions_;
-  std::set<ClientId> strangers_;
+  std::set<std::pair<TimePoint, ClientId>> unauthenticated_;  // by the end of their grace
+  std::set<std::pair<bool, ClientId>> idle_;                  // those that the guard watches come last
+  std::set<ClientId> waiting_;                                // connected, and getting or in a rendezvous
+  std::map<std::uint64_t, ClientId> parked_;                  // by Claim::id
   std::set<std::pair<TimePoint, ClientId>> due_;
   std::map<std::string, Frame> values_;  // each as the reply to a `get`
   std::set<std::pair<std::string, ClientId>> getters_;

@@ -20,7 +20,7 @@
 namespace collectives::detail {
 namespace {
 
-JoinOptions options(Milliseconds timeout = ample, const std::string& token = "") {
+JoinOptions options(Milliseconds timeout = ample, const std::string& token = "token") {
   JoinOptions made;
   made.config.timeout = timeout;
   made.config.token = token;
@@ -40,7 +40,7 @@ class MemoryStore final : public Store {
     ++reads;
     return values_[key];
   }
-  std::string posting() { return get("collectives/store/", ample).value_or(""); }
+  std::string published() { return get("collectives/store/", ample).value_or(""); }
 
   std::atomic<int> reads = 0;
 
@@ -112,7 +112,8 @@ void expect_one_world(const std::vector<Admission>& world) {
     for (const Admission& other : world) {
       const Member& member = other.members[rank];
       EXPECT_EQ(member.pid, ::getpid());
-      EXPECT_EQ(member.addresses.front(), "127.0.0.1");
+      EXPECT_THAT(member.addresses, ElementsAre("127.0.0.1"));
+      EXPECT_EQ(local_address(own.tcp_listener.get()), "127.0.0.1");
       EXPECT_EQ(member.port, local_port(own.tcp_listener.get()));
       EXPECT_TRUE(peer_is_same_user(connect_local(member.local_socket, in_ample_time()).get()));
       EXPECT_TRUE(accept_connection(own.local_listener.get()));
@@ -135,7 +136,7 @@ TEST(Join, ABadInterfaceIsAnErrorEvenInAWorldOfOne) {
   EXPECT_THAT(error.what(), testing::ContainsRegex(" lo(,|$)"));
 }
 
-TEST(Join, RanksLearnHostsAndNotesInThreeRequestsEach) {
+TEST(Join, RanksLearnHostsAndNotesInTwoRequestsEach) {
   const ReservedPort port;
   const auto world = on_threads(4, [&](int rank) {
     JoinOptions own = options();
@@ -150,7 +151,7 @@ TEST(Join, RanksLearnHostsAndNotesInThreeRequestsEach) {
     EXPECT_EQ(world[rank].local_rank, rank / 2);
     EXPECT_EQ(world[rank].server != nullptr, rank == 0);
   }
-  EXPECT_EQ(world[0].server->counters().requests, 4U * 3);
+  EXPECT_EQ(world[0].server->counters().requests, 4U * 2);
 }
 
 TEST(Join, WorldsFollowEachOtherAtOneAddress) {
@@ -177,7 +178,7 @@ TEST(Join, NamedWorldsStartAtOnceAtOneAddress) {
 }
 
 TEST(Join, ARestartedJobSeesNothingOfTheLastOneInALiveStore) {
-  const StoreServer server({});
+  const StoreServer server({.secret = "token"});
   const auto join = [&](int rank) {
     return join_launch({.rank = rank,
                         .size = 2,
@@ -202,11 +203,11 @@ TEST(Join, OverAUnixSocket) {
 
 TEST(Join, NamesRankZeroWhenItNeverComes) {
   const ReservedPort port;
-  MemoryStore board;
+  MemoryStore outer;
   const JoinOptions hasty = options(Milliseconds(30));
   expect_error(error_from([&] { join_at(1, 2, port.address(), hasty); }), ErrorCode::timeout, port.address(),
                {0});
-  expect_error(error_from([&] { join_through(1, 2, board, hasty); }), ErrorCode::timeout, "rank 0", {0});
+  expect_error(error_from([&] { join_through(1, 2, outer, hasty); }), ErrorCode::timeout, "rank 0", {0});
 }
 
 TEST(Join, AllNameTheMissingRankWhenTheHostGivesUpFirst) {
@@ -240,33 +241,44 @@ TEST(Join, APortHeldByAnotherProgramIsAClearError) {
 }
 
 TEST(Join, ThroughAStoreSkipsAddressesThatAreUsedDeadOrUnreadable) {
-  MemoryStore board;
+  MemoryStore outer;
   const auto join_with_rank_zero_late = [&] {
-    const int reads = board.reads;
+    const int reads = outer.reads;
     auto world = on_threads(2, [&](int rank) {
-      if (rank == 0) await([&] { return board.reads > reads; });
-      return join_through(rank, 2, board, options());
+      if (rank == 0) await([&] { return outer.reads > reads; });
+      return join_through(rank, 2, outer, options());
     });
     expect_one_world(world);
     return world;
   };
-  board.set("collectives/store/", "nonsense");
+  outer.set("collectives/store/", "nonsense");
   auto first = join_with_rank_zero_late();
   EXPECT_NE(join_with_rank_zero_late()[0].secret, first[0].secret);
 
   const ReservedPort dead;
-  board.set("collectives/store/", fmt::format("collectives-1 ticket token network {}", dead.number()));
+  outer.set("collectives/store/", fmt::format("collectives-2 ticket network {}", dead.number()));
   join_with_rank_zero_late();
 }
 
 TEST(Join, ThroughAStoreKeepsTheUsersTokenOutOfIt) {
-  MemoryStore board;
-  auto host = in_background([&] { return join_through(0, 2, board, options(ample, "hunter2")); });
-  EXPECT_THAT(board.posting(), testing::Not(HasSubstr("hunter2")));
-  expect_error(error_from([&] { join_through(1, 2, board, options()); }), ErrorCode::invalid_argument,
+  MemoryStore outer;
+  auto host = in_background([&] { return join_through(0, 2, outer, options(ample, "hunter2")); });
+  EXPECT_THAT(outer.published(), testing::Not(HasSubstr("hunter2")));
+  expect_error(error_from([&] { join_through(1, 2, outer, options()); }), ErrorCode::invalid_argument,
                "COLLECTIVES_TOKEN");
-  const Admission guest = join_through(1, 2, board, options(ample, "hunter2"));
-  EXPECT_EQ(guest.secret, host.get().secret);
+  const Admission other = join_through(1, 2, outer, options(ample, "hunter2"));
+  EXPECT_EQ(other.secret, host.get().secret);
+}
+
+TEST(Join, BothSidesLearnThatTheirSecretsDiffer) {
+  const ReservedPort port;
+  const auto errors = on_threads(2, [&](int rank) {
+    return error_from([&] {
+      join_at(rank, 2, port.address(), rank == 0 ? options(Milliseconds(1500)) : options(ample, "other"));
+    });
+  });
+  expect_error(errors[0], ErrorCode::timeout, "secrets differ. Set COLLECTIVES_TOKEN", {1});
+  expect_error(errors[1], ErrorCode::invalid_argument, "secrets differ. Set COLLECTIVES_TOKEN");
 }
 
 TEST(Join, ThroughAStoreNoticesASecondRankZero) {
@@ -275,8 +287,8 @@ TEST(Join, ThroughAStoreNoticesASecondRankZero) {
     std::optional<std::string> get(const std::string&, Milliseconds) override {
       return "the other's address";
     }
-  } board;
-  expect_error(error_from([&] { join_through(0, 2, board, options(Milliseconds(10))); }),
+  } outer;
+  expect_error(error_from([&] { join_through(0, 2, outer, options(Milliseconds(10))); }),
                ErrorCode::contract_violation, "another process claims rank 0", {0});
 }
 

@@ -102,7 +102,9 @@ TEST_F(Launchers, DecideWhoHostsTheStore) {
 TEST_F(Launchers, AOneHostJobUsesLoopback) {
   EXPECT_EQ(store_with(torchrun_, {{"LOCAL_WORLD_SIZE", "2"}}), "head:29500");
   EXPECT_EQ(store_with(torchrun_, {{"LOCAL_WORLD_SIZE", "4"}}), "localhost:29500");
-  EXPECT_TRUE(launch_with(torchrun_, {{"MASTER_ADDR", "127.0.1.1"}}).one_host);
+  EXPECT_EQ(store_with(torchrun_, {{"MASTER_ADDR", "127.0.1.1"}}), "localhost:29500");
+  EXPECT_FALSE(launch_with(torchrun_, {{"MASTER_ADDR", "localhost"}}).one_host)
+      << "others may have a real one";
 }
 
 TEST_F(Launchers, MpiNeedsAnAddressOnlyAcrossHosts) {
@@ -153,7 +155,7 @@ TEST(Placement, AHostIdOnlyDividesWhatSharesANetwork) {
   Config config;
   config.host_id = "a";
   const Identity named = identify_self(config);
-  EXPECT_TRUE(named.host.starts_with(named.network));
+  EXPECT_EQ(named.network, identify_self({}).network);
   EXPECT_NE(named.host, identify_self({}).host);
 }
 
@@ -162,26 +164,6 @@ TEST(Placement, TheHostNameDoesNotMakeAHost) {
                                     {.host_name = "same", .host = "x"},
                                     {.host_name = "other", .host = "y"}};
   EXPECT_THAT(number_hosts(ranks), ElementsAre(0, 1, 0));
-}
-
-TEST(Placement, OneNetworkUsesLoopback) {
-  const std::vector<Identity> ranks(2, {.network = "a", .addresses = {"10.0.0.1"}});
-  EXPECT_THAT(choose_addresses(ranks), ElementsAre("127.0.0.1", "127.0.0.1"));
-}
-
-TEST(Placement, ARankBesideTheStoreIsReachedAsTheStoreWas) {
-  std::vector<Identity> ranks{{.network = "a"}, {.network = "b"}};
-  add_route(ranks[0], "127.0.0.1", "127.0.1.1");
-  add_route(ranks[1], "198.51.100.2", "198.51.100.1");
-  EXPECT_THAT(choose_addresses(ranks), ElementsAre("198.51.100.1", "198.51.100.2"));
-}
-
-TEST(Placement, AllUseOneFamily) {
-  std::vector<Identity> ranks{{.network = "a", .addresses = {"10.0.0.1", "fd00::1"}},
-                              {.network = "b", .addresses = {"fd00::2"}}};
-  EXPECT_THAT(choose_addresses(ranks), ElementsAre("fd00::1", "fd00::2"));
-  ranks[0].addresses.pop_back();
-  expect_error(error_from([&] { choose_addresses(ranks); }), ErrorCode::unavailable, "no IPv4 address", {1});
 }
 
 TEST(Placement, CrowdingCountsTheUnionOfAMachinesMasks) {

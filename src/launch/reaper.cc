@@ -1,4 +1,4 @@
-#include "launch/keeper.h"
+#include "launch/reaper.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -49,11 +49,11 @@ void for_each_number_in(const char* path, Visit visit) {
   }
 }
 
-/// The keeper's side. The launcher may have threads, so after the constructor this neither allocates nor
+/// The reaper's side. The launcher may have threads, so after the constructor this neither allocates nor
 /// takes a lock. It runs with signals blocked.
-class KeeperProcess {
+class ReaperProcess {
  public:
-  KeeperProcess(std::vector<std::string>& command, const std::string& directory,
+  ReaperProcess(std::vector<std::string>& command, const std::string& directory,
                 std::vector<ProcessSpec>& processes, int socket)
       : arguments_(null_terminated(command)),
         directory_(directory),
@@ -67,7 +67,7 @@ class KeeperProcess {
     // A session of its own keeps the terminal's signals, and those sent to the launcher's group, away.
     ::setsid();
     ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-    ::prctl(PR_SET_NAME, "rank-keeper");
+    ::prctl(PR_SET_NAME, "rank-reaper");
     for (int signal = 1; signal < NSIG; ++signal) {
       struct sigaction action{};
       ::sigaction(signal, nullptr, &action);
@@ -99,10 +99,10 @@ class KeeperProcess {
   }
 
   void start(std::size_t index) {
-    const pid_t keeper = ::getpid();
+    const pid_t reaper = ::getpid();
     const pid_t pid = ::fork();
     if (pid == 0) {
-      execute(index, keeper);
+      execute(index, reaper);
       tell(ProcessEvent::Kind::cannot_start, index, errno);
       ::_exit(127);
     }
@@ -116,11 +116,11 @@ class KeeperProcess {
   }
 
   /// Returns only on failure, with errno set.
-  void execute(std::size_t index, pid_t keeper) const {
+  void execute(std::size_t index, pid_t reaper) const {
     const ProcessSpec& process = processes_[index];
     ::setpgid(0, 0);
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (::getppid() != keeper) ::_exit(127);
+    if (::getppid() != reaper) ::_exit(127);
     // Binding only helps speed, so a sandbox that forbids it is no reason to fail.
     if (process.cores) ::sched_setaffinity(0, sizeof(cpu_set_t), &*process.cores);
     if (!process.reads_stdin && ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) < 0) return;
@@ -208,15 +208,15 @@ class KeeperProcess {
 
 }  // namespace
 
-Keeper::Keeper(std::vector<std::string> command, const std::string& directory,
+Reaper::Reaper(std::vector<std::string> command, const std::string& directory,
                std::vector<ProcessSpec> processes) {
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     throw_errno("make a socket pair");
   }
-  const Fd keepers_end(ends[1]);
+  const Fd reapers_end(ends[1]);
   socket_ = Fd::make_private(ends[0]);
-  KeeperProcess process(command, directory, processes, keepers_end.get());
+  ReaperProcess process(command, directory, processes, reapers_end.get());
 
   const SignalsBlocked blocked;
   pid_ = ::fork();
@@ -224,13 +224,13 @@ Keeper::Keeper(std::vector<std::string> command, const std::string& directory,
   if (pid_ == 0) process.run();
 }
 
-Keeper::~Keeper() {
+Reaper::~Reaper() {
   ::shutdown(socket_.get(), SHUT_RDWR);
   while (::waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
   }
 }
 
-std::optional<ProcessEvent> Keeper::next_event() {
+std::optional<ProcessEvent> Reaper::next_event() {
   ProcessEvent event;
   const ssize_t size = ::recv(socket_.get(), &event, sizeof event, MSG_DONTWAIT);
   if (size > 0) return event;
@@ -239,7 +239,7 @@ std::optional<ProcessEvent> Keeper::next_event() {
               pid_);
 }
 
-void Keeper::signal_all(int signal) noexcept {
+void Reaper::signal_all(int signal) noexcept {
   ::send(socket_.get(), &signal, sizeof signal, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 

@@ -1,7 +1,7 @@
 // The process that stands between a launcher and its ranks.
 //
 // A launcher that gets SIGKILL cannot clean up, and PR_SET_PDEATHSIG does not reach grandchildren. So the
-// ranks are children of a keeper, which adopts their orphans and kills all it has when its socket to the
+// ranks are children of a reaper, which adopts their orphans and kills all it has when its socket to the
 // launcher closes. It also leaves the launcher's own children and SIGCHLD alone.
 #pragma once
 
@@ -29,24 +29,24 @@ struct ProcessSpec {
 struct ProcessEvent {
   enum class Kind { started, cannot_start, ended };
   Kind kind = Kind::started;
-  /// Which of the keeper's processes.
+  /// Which of the reaper's processes.
   std::size_t index = 0;
   /// By kind: the pid, an errno value or a wait status.
   int value = 0;
 };
 
-class Keeper {
+class Reaper {
  public:
   /// Starts each process in a process group of its own. All share one new session.
-  Keeper(std::vector<std::string> command, const std::string& directory, std::vector<ProcessSpec> processes);
-  Keeper(const Keeper&) = delete;
-  Keeper& operator=(const Keeper&) = delete;
+  Reaper(std::vector<std::string> command, const std::string& directory, std::vector<ProcessSpec> processes);
+  Reaper(const Reaper&) = delete;
+  Reaper& operator=(const Reaper&) = delete;
   /// Kills the processes and their descendants, and waits for them.
-  ~Keeper();
+  ~Reaper();
 
   /// Readable when there is an event.
   int fd() const noexcept { return socket_.get(); }
-  /// Never waits. Throws `system` if the keeper was killed, which kills its processes too.
+  /// Never waits. Throws `system` if the reaper was killed, which kills its processes too.
   std::optional<ProcessEvent> next_event();
   /// Signals the group of every process that is still running.
   void signal_all(int signal) noexcept;
