@@ -1,7 +1,9 @@
 # The target cannot be called `collectives`: that is the library.
 collectives_add_program(collectives_cli doctor.cc machine_report.cc main.cc run.cc)
 set_target_properties(collectives_cli PROPERTIES OUTPUT_NAME collectives)
-target_link_libraries(collectives_cli PRIVATE collectives::collectives CLI11::CLI11 collectives_gloo_headers)
+target_link_libraries(collectives_cli PRIVATE collectives::collectives CLI11::CLI11
+  $<TARGET_NAME_IF_EXISTS:collectives_gloo_headers>)
+target_compile_definitions(collectives_cli PRIVATE COLLECTIVES_HAS_GLOO=$<TARGET_EXISTS:collectives_gloo_headers>)
 target_sources(collectives_cli PRIVATE analyze.cc)
 target_sources(collectives_cli PRIVATE generate.cc generate_job.cc generate_output.cc generate_prompts.cc
   generate_transcript.cc)

@@ -75,8 +75,7 @@ std::string try_backend(GroupCoordinator& world, BackendKind kind) {
 /// The worst of the ranks' findings.
 std::string check_backend(GroupCoordinator& world, BackendKind kind) {
   // Ranks that passed wait here for those that are running into the check's own deadline.
-  const auto patience =
-      3 * std::min(detail::Access::cpu_group_of(world).settings().timeout, detail::longest_timeout);
+  const auto patience = 3 * std::min(world.cpu_group().timeout(), detail::longest_timeout);
   const std::vector<std::string> findings =
       world.all_gather_bytes(try_backend(world, kind), {.timeout = patience});
   for (const std::string_view verdict : {failed, unusable}) {
@@ -87,19 +86,23 @@ std::string check_backend(GroupCoordinator& world, BackendKind kind) {
   return findings.front();
 }
 
+/// The public API has no use for addresses, so this alone looks inside.
+std::string own_address(GroupCoordinator& world) {
+  return detail::Access::cpu_group_of(world).team().member(world.rank()).addresses.front();
+}
+
 /// A section for each host, written by its first rank.
 std::string describe_hosts(GroupCoordinator& world) {
-  const auto& members = detail::Access::cpu_group_of(world).team().plane()->world().members;
-  const detail::Member& self = members[world.rank()];
+  const RankInfo self = world.rank_info(world.rank());
   std::vector<int> neighbours;
   for (int rank = 0; rank < world.size(); ++rank) {
-    if (members[rank].host == self.host) neighbours.push_back(rank);
+    if (world.rank_info(rank).host == self.host) neighbours.push_back(rank);
   }
   std::string section;
   if (neighbours.front() == world.rank()) {
     section =
         fmt::format("Host {}, {} of {}\n{}{}", self.host_name, detail::format_ranks(neighbours), world.size(),
-                    describe_machine(), report_line("Chosen", describe_interface(self.addresses.front())));
+                    describe_machine(), report_line("Chosen", describe_interface(own_address(world))));
   }
   const std::vector<std::string> sections = world.all_gather_bytes(section);
   return std::accumulate(sections.begin(), sections.end(), std::string());
@@ -126,8 +129,8 @@ void examine() {
   };
   report(describe_hosts(world) + "Backends\n");
   std::string problems;
-  for (const BackendKind kind :
-       {BackendKind::automatic, BackendKind::shm, BackendKind::gloo, BackendKind::nccl}) {
+  for (const BackendKind kind : {BackendKind::automatic, BackendKind::shm, BackendKind::tcp,
+                                 BackendKind::fabric, BackendKind::gloo, BackendKind::nccl}) {
     const std::string finding = check_backend(world, kind);
     report(report_line(to_string(kind), finding));
     if (finding.starts_with(failed)) problems += fmt::format("\n  {} failed", to_string(kind));

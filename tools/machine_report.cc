@@ -3,7 +3,9 @@
 #include <collectives/types.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#if COLLECTIVES_HAS_GLOO
 #include <gloo/config.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -59,6 +61,14 @@ std::string describe_library(std::string_view label, const detail::LibraryReport
   return report_line(label, text.empty() ? "not found" : text);
 }
 
+std::string describe_gloo() {
+#if COLLECTIVES_HAS_GLOO
+  return fmt::format("Gloo {}.{}.{}", GLOO_VERSION_MAJOR, GLOO_VERSION_MINOR, GLOO_VERSION_PATCH);
+#else
+  return "no Gloo";
+#endif
+}
+
 std::string describe_gpus() {
   const detail::GpuReport report = detail::gpu_report();
   std::string text = report.problem.empty() ? "" : report_line("GPUs", "none usable: " + report.problem);
@@ -91,8 +101,7 @@ std::string describe_machine() {
   }
   return describe_cpu() + describe_gpus() +
          report_line("Libraries",
-                     fmt::format("collectives {}, Gloo {}.{}.{}, {}", version(), GLOO_VERSION_MAJOR,
-                                 GLOO_VERSION_MINOR, GLOO_VERSION_PATCH, OTHER_LIBRARIES)) +
+                     fmt::format("collectives {}, {}, {}", version(), describe_gloo(), OTHER_LIBRARIES)) +
          report_line("Interfaces", fmt::format("{}", fmt::join(interfaces, ", ")));
 }
 
