@@ -1,10 +1,11 @@
 collectives_add_layer(collectives_backends
   backend.cc
   cpu/agreement.cc cpu/collectives.cc cpu/cpu_backend.cc cpu/matcher.cc cpu/messenger.cc
-  network/network_exchange.cc network/network_transport.cc network/two_level_transport.cc
+  network/network_exchange.cc network/network_transport.cc network/two_level_gather.cc
+  network/two_level_transport.cc
   shm/shm_transport.cc
   staging/staging_backend.cc)
-target_link_libraries(collectives_backends PUBLIC collectives_channels collectives_cuda collectives_reduce)
+target_link_libraries(collectives_backends PUBLIC collectives_algorithms collectives_channels collectives_cuda)
 
 if(TARGET collectives_nccl_headers)
   target_sources(collectives_backends PRIVATE

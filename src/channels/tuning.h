@@ -1,10 +1,9 @@
-// The sizes at which the CPU backends change algorithm or start a new chunk. Those that name no
+// The sizes at which shared memory and the channels change method or start a new chunk. Those that name no
 // measurement are chosen to bound memory, and are not tuned.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
-#include <vector>
 
 #include "base/sizes.h"
 
@@ -39,38 +38,10 @@ constexpr std::size_t shm_ring_bytes(int ranks) {
   return round_down(std::clamp(4 * mib / static_cast<std::size_t>(ranks), 1 * kib, 256 * kib), 256);
 }
 
-/// Inputs up to this size go with the signature over the network, and every rank receives them all.
-constexpr std::size_t network_inline_bytes(int ranks) {
-  return std::max(256 * kib / static_cast<std::size_t>(ranks), 256UL);
-}
-
 /// One message on Gloo.
 inline constexpr std::size_t network_chunk_bytes = 1 * mib;
 
-/// What a rank receives from each peer in one step of a reduction over the network. For two ranks on
-/// loopback, 2 MiB was 5 to 15% faster than 512 KiB, for messages of 2 MiB and more.
-constexpr std::size_t network_share_bytes(int ranks) {
-  return round_down(std::clamp(4 * mib / static_cast<std::size_t>(ranks), 4 * kib, 2 * mib), cache_line);
-}
-
 /// A point-to-point message up to this size is sent before its receive is posted.
 inline constexpr std::size_t eager_bytes = 64 * kib;
-
-/// What a host reduces before its partial result crosses the network. For two hosts on one EPYC, 1 MiB was
-/// about 1.2 times as fast as 512 KiB or 2 MiB. More hosts cut a chunk into more messages, so theirs is
-/// larger.
-constexpr std::size_t two_level_chunk_bytes(int hosts) { return hosts <= 2 ? 1 * mib : 2 * mib; }
-
-/// Every boundary above, for a whole buffer or for one rank's block, so that tests can straddle them.
-inline std::vector<std::size_t> size_boundaries(int ranks) {
-  std::vector<std::size_t> sizes = {
-      shm_inline_bytes(ranks),   shm_chunk_bytes(ranks),       shm_share_bytes(ranks),
-      shm_ring_bytes(ranks) / 4, shm_ring_bytes(ranks),        network_inline_bytes(ranks),
-      network_chunk_bytes,       network_share_bytes(ranks),   eager_bytes,
-      two_level_chunk_bytes(2),  two_level_chunk_bytes(ranks), least_given_back_bytes};
-  std::ranges::sort(sizes);
-  sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
-  return sizes;
-}
 
 }  // namespace collectives::detail

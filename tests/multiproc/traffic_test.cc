@@ -8,7 +8,7 @@
 #include <numeric>
 #include <thread>
 
-#include "channels/tuning.h"
+#include "algorithms/tuning.h"
 #include "groups/group.h"
 
 namespace collectives {
@@ -135,6 +135,47 @@ std::uint64_t check_collectives(Communicator& group, std::span<std::int32_t> in)
           [&] { group.scatter(in, out.first(block), root); }),
       check("all_to_all", out, from_block(mine), [&] { group.all_to_all(in, out); }),
   });
+}
+
+/// Ranks dealt to 7 hosts in turn. With so many, every call but all_to_all goes through the hosts' leaders,
+/// and they do not all talk to each other.
+testing::RankOptions on_seven_hosts() {
+  testing::RankOptions options = on(two_level);
+  options.environment = [environment = options.environment](int rank) {
+    auto variables = environment(rank);
+    variables["COLLECTIVES_HOST_ID"] = std::to_string(rank % 7);
+    return variables;
+  };
+  return options;
+}
+
+TEST(ManyHosts, CarryEveryCollective) {
+  const auto body = [] {
+    GroupCoordinator world = init({.device = Device::cpu()});
+    std::vector<std::int32_t> in(block * static_cast<std::size_t>(world.size()));
+    check_collectives(world, in);
+  };
+  // The root is the last rank: its host's leader in the first job, and not in the second.
+  testing::run_ranks(detail::most_direct_gather_ranks + 1, body, on(two_level));
+  testing::run_ranks(detail::most_direct_gather_ranks + 1, body, on_seven_hosts());
+}
+
+TEST(ManyHosts, NameTheRankWhoseCountsDiffer) {
+  const auto body = [] {
+    GroupCoordinator world = init({.device = Device::cpu()});
+    std::vector<std::size_t> counts(static_cast<std::size_t>(world.size()), 2);
+    if (world.rank() == 8) counts[0] = 3;
+    const std::vector<float> in(2);
+    std::vector<float> out(std::reduce(counts.begin(), counts.end()));
+    try {
+      world.all_gather_v(in, out, counts);
+      FAIL() << "the counts differ";
+    } catch (const Error& error) {
+      EXPECT_THAT(error.culprits(), ElementsAre(8));
+      EXPECT_THAT(error.what(), HasSubstr("the ranks disagree on the counts"));
+    }
+  };
+  testing::run_ranks(10, body, on_seven_hosts());
 }
 
 /// At a different offset on each rank.

@@ -91,7 +91,13 @@ T combine(ReduceOp op, T a, T b) {
 }
 
 template <class T>
-Wide<T> fold(ReduceOp op, std::span<const Bytes> inputs, std::size_t index, Wide<T> scale = 1) {
+Wide<T> fold(ReduceOp op, std::span<const Bytes> inputs, std::size_t index, std::size_t most_in_order,
+             Wide<T> scale = 1) {
+  if (inputs.size() > most_in_order) {
+    const std::size_t half = (inputs.size() + 1) / 2;
+    return combine(op, fold<T>(op, inputs.first(half), index, most_in_order, scale),
+                   fold<T>(op, inputs.subspan(half), index, most_in_order, scale));
+  }
   auto total = static_cast<Wide<T>>(get<T>(inputs[0], index) * scale);
   for (const Bytes& input : inputs.subspan(1)) {
     total = combine(op, total, static_cast<Wide<T>>(get<T>(input, index) * scale));
@@ -100,15 +106,16 @@ Wide<T> fold(ReduceOp op, std::span<const Bytes> inputs, std::size_t index, Wide
 }
 
 template <class T>
-T reduce_element(ReduceOp op, std::span<const Bytes> inputs, std::size_t index, double divisor) {
-  Wide<T> result = fold<T>(op, inputs, index);
+T reduce_element(ReduceOp op, std::span<const Bytes> inputs, std::size_t index, double divisor,
+                 std::size_t most_in_order) {
+  Wide<T> result = fold<T>(op, inputs, index, most_in_order);
   if constexpr (std::is_integral_v<T>) {
     using Largest = std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>;
     return op == ReduceOp::avg ? static_cast<T>(result / static_cast<Largest>(divisor)) : result;
   } else {
     if (op == ReduceOp::avg) {
       const Wide<T> scale = sizeof(T) == 2 && !std::isfinite(result) ? 0x1p-16F : 1;
-      result = fold<T>(op, inputs, index, scale) / (static_cast<Wide<T>>(divisor) * scale);
+      result = fold<T>(op, inputs, index, most_in_order, scale) / (static_cast<Wide<T>>(divisor) * scale);
     }
     return T(std::isnan(result) ? std::numeric_limits<Wide<T>>::quiet_NaN() : result);
   }
@@ -143,11 +150,12 @@ std::vector<ReduceOp> ops_for(DataType type) {
   return ops;
 }
 
-Bytes reference_reduce(DataType type, ReduceOp op, std::span<const Bytes> inputs, double divisor) {
+Bytes reference_reduce(DataType type, ReduceOp op, std::span<const Bytes> inputs, double divisor,
+                       std::size_t most_in_order) {
   Bytes out(inputs[0].size());
   with_type(type, [&]<class T>(T) {
     for (std::size_t index = 0; index < out.size() / sizeof(T); ++index) {
-      set(out, index, reduce_element<T>(op, inputs, index, divisor));
+      set(out, index, reduce_element<T>(op, inputs, index, divisor, most_in_order));
     }
   });
   return out;

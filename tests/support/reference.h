@@ -34,7 +34,10 @@ int fraction_bits(DataType type);
 std::vector<ReduceOp> ops_for(DataType type);
 
 /// Combines the inputs from first to last, one element at a time, as algorithms/reduce/reduce.h promises.
-Bytes reference_reduce(DataType type, ReduceOp op, std::span<const Bytes> inputs, double divisor);
+/// More than `most_in_order` inputs are cut in two, the first half taking the odd one, and the halves'
+/// results are combined, as on the network.
+Bytes reference_reduce(DataType type, ReduceOp op, std::span<const Bytes> inputs, double divisor,
+                       std::size_t most_in_order = SIZE_MAX);
 
 /// Uniform bits: for floats, every exponent and the odd NaN.
 Bytes random_bytes(std::size_t bytes, std::uint64_t seed);

@@ -1,4 +1,5 @@
 add_subdirectory(reduce)
+add_subdirectory(algorithms)
 add_subdirectory(base)
 add_subdirectory(bootstrap)
 add_subdirectory(network)

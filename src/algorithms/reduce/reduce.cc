@@ -177,12 +177,48 @@ template <class Format, class Avg = Average>
 constexpr KernelsByOp float_kernels = {kernel<Format, Sum>, kernel<Format, Product>, kernel<Format, Min>,
                                        kernel<Format, Max>, kernel<Format, Avg>};
 
+/// Converts whole vectors of `d` from `at` on, and returns where it stopped.
+template <class Format, class D>
+HWY_INLINE std::size_t widen_from(D d, std::size_t at, const std::byte* in, std::size_t count, float scale,
+                                  std::byte* out) {
+  for (; count - at >= hn::Lanes(d); at += hn::Lanes(d)) {
+    const auto wide = Format::load(d, reinterpret_cast<const typename Format::Stored*>(in) + at);
+    hn::StoreU(hn::Mul(wide, hn::Set(d, scale)), d, reinterpret_cast<float*>(out) + at);
+  }
+  return at;
+}
+
+template <class Format, class D>
+HWY_INLINE std::size_t narrow_from(D d, std::size_t at, const std::byte* in, std::size_t count,
+                                   std::byte* out) {
+  using Stored = typename Format::Stored;
+  for (; count - at >= hn::Lanes(d); at += hn::Lanes(d)) {
+    const auto wide = hn::LoadU(d, reinterpret_cast<const float*>(in) + at);
+    hn::StoreU(Format::encode(d, wide), hn::Rebind<Stored, D>(), reinterpret_cast<Stored*>(out) + at);
+  }
+  return at;
+}
+
+template <class Format>
+void widen_kernel(const std::byte* in, std::size_t count, float scale, std::byte* out) {
+  const std::size_t tail = widen_from<Format>(hn::ScalableTag<float>(), 0, in, count, scale, out);
+  widen_from<Format>(hn::CappedTag<float, 1>(), tail, in, count, scale, out);
+}
+
+template <class Format>
+void narrow_kernel(const std::byte* in, std::size_t count, std::byte* out) {
+  const std::size_t tail = narrow_from<Format>(hn::ScalableTag<float>(), 0, in, count, out);
+  narrow_from<Format>(hn::CappedTag<float, 1>(), tail, in, count, out);
+}
+
 constexpr KernelTable kernels = {
     HWY_TARGET,
     {integer_kernels<std::int8_t>, integer_kernels<std::uint8_t>, integer_kernels<std::int32_t>,
      integer_kernels<std::uint32_t>, integer_kernels<std::int64_t>, integer_kernels<std::uint64_t>,
      float_kernels<Half>, float_kernels<Brain, ScaledAverage>, float_kernels<Native<float>>,
-     float_kernels<Native<double>>}};
+     float_kernels<Native<double>>},
+    {widen_kernel<Half>, narrow_kernel<Half>},
+    {widen_kernel<Brain>, narrow_kernel<Brain>}};
 
 }  // namespace
 }  // namespace collectives::detail::HWY_NAMESPACE
@@ -225,6 +261,16 @@ void reduce(const Reduction& reduction, std::span<const std::byte* const> inputs
   } else {
     reduce_slowly(reduction, inputs, count, out);
   }
+}
+
+void widen(DataType type, const std::byte* in, std::size_t count, float scale, std::byte* out) noexcept {
+  const DefaultFloatMode mode;
+  choose_kernels().conversions(type).widen(in, count, scale, out);
+}
+
+void narrow(DataType type, const std::byte* in, std::size_t count, std::byte* out) noexcept {
+  const DefaultFloatMode mode;
+  choose_kernels().conversions(type).narrow(in, count, out);
 }
 
 std::vector<SimdTarget> simd_targets() {

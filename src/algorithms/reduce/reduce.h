@@ -27,4 +27,9 @@ struct Reduction {
 void reduce(const Reduction& reduction, std::span<const std::byte* const> inputs, std::size_t count,
             std::byte* out) noexcept;
 
+/// Converts 16-bit floats of `type` to float32, and multiplies them by `scale`.
+void widen(DataType type, const std::byte* in, std::size_t count, float scale, std::byte* out) noexcept;
+/// Rounds float32 to 16-bit floats of `type`, as reduce() does.
+void narrow(DataType type, const std::byte* in, std::size_t count, std::byte* out) noexcept;
+
 }  // namespace collectives::detail

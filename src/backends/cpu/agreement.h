@@ -1,6 +1,7 @@
 // Comparing the ranks' signatures, and saying how they differ.
 #pragma once
 
+#include "algorithms/algorithms.h"
 #include "backends/cpu/transport.h"
 
 namespace collectives::detail {
@@ -8,13 +9,7 @@ namespace collectives::detail {
 /// One signature that stands for all of `records`. It can be merged again with others.
 inline Signature merge(const Records& records) {
   Signature merged = *records.calls[0];
-  bool differ = false;
-  for (const Signature* call : std::span(records.calls).subspan(1)) {
-    Signature other = *call;
-    if (merged.kind == OpKind::all_to_all_v) other.count = merged.count += other.count;
-    differ |= other != merged;
-  }
-  merged.disputed |= static_cast<std::uint8_t>(differ);
+  for (const Signature* call : std::span(records.calls).subspan(1)) merged = algorithms::merge(merged, *call);
   return merged;
 }
 

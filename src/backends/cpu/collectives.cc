@@ -7,21 +7,24 @@
 namespace collectives::detail {
 namespace {
 
-/// Cuts a buffer into a block for each rank: by `counts`, or evenly if there are none.
-template <class AnyBuffer, class Span>
-void cut(const AnyBuffer& buffer, std::span<const std::size_t> counts, std::vector<Span>& blocks) {
-  Span rest = bytes_of(buffer);
-  const std::size_t even = rest.size() / blocks.size();
+/// Cuts `bytes` into a block for each rank: by `counts` of elements of `type`, or evenly if there are none.
+template <class Span>
+std::span<const Span> cut(Span bytes, int ranks, std::vector<Span>& blocks,
+                          std::span<const std::size_t> counts = {}, DataType type = DataType::uint8) {
+  blocks.resize(static_cast<std::size_t>(ranks));
+  const std::size_t even = bytes.size() / blocks.size();
   for (std::size_t rank = 0; rank < blocks.size(); ++rank) {
-    blocks[rank] = rest.first(counts.empty() ? even : counts[rank] * size_of(buffer.type()));
-    rest = rest.subspan(blocks[rank].size());
+    blocks[rank] = bytes.first(counts.empty() ? even : counts[rank] * size_of(type));
+    bytes = bytes.subspan(blocks[rank].size());
   }
+  return blocks;
 }
 
 template <class Span>
-void only_for(int root, Span bytes, std::vector<Span>& blocks) {
-  std::ranges::fill(blocks, Span());
+std::span<const Span> only_for(int root, Span bytes, int ranks, std::vector<Span>& blocks) {
+  blocks.assign(static_cast<std::size_t>(ranks), Span());
   blocks[root] = bytes;
+  return blocks;
 }
 
 /// Any collective can be finished by a rank that has everyone's input.
@@ -54,6 +57,16 @@ std::size_t own_offset(const Op& op, int rank, std::size_t ranks) {
   return std::reduce(op.in_counts.begin(), op.in_counts.begin() + rank) * size_of(op.in.type());
 }
 
+void Transport::gather(Bytes mine, MutableBytes all, int root, Watch& watch) {
+  all_to_all(only_for(root, mine, size(), call_blocks_.inputs), cut(all, size(), call_blocks_.outputs),
+             watch);
+}
+
+void Transport::scatter(Bytes all, MutableBytes mine, int root, Watch& watch) {
+  all_to_all(cut(all, size(), call_blocks_.inputs), only_for(root, mine, size(), call_blocks_.outputs),
+             watch);
+}
+
 bool FlatTransport::begin(const Op& op, Watch& watch) {
   const bool small = largest_input(watch.call(), size()) <= inline_limit_;
   Records& records = gather_records(watch.call(), small ? bytes_of(op.in) : Bytes(), watch);
@@ -74,6 +87,11 @@ void Collectives::run_bulk(const Op& op, Watch& watch) {
   const Bytes in = bytes_of(op.in);
   const MutableBytes out = bytes_of(op.out);
   const Reduction reduction = reduction_of(op, transport_.size());
+  Transport::Blocks& blocks = transport_.call_blocks();
+  const auto inputs = [&] { return cut(in, transport_.size(), blocks.inputs, op.in_counts, op.in.type()); };
+  const auto outputs = [&] {
+    return cut(out, transport_.size(), blocks.outputs, op.out_counts, op.out.type());
+  };
   switch (op.kind) {
     case OpKind::barrier:
       return;
@@ -83,26 +101,18 @@ void Collectives::run_bulk(const Op& op, Watch& watch) {
       return transport_.reduce(reduction, in, out, op.root, watch);
     case OpKind::reduce_scatter:
     case OpKind::reduce_scatter_v:
-      cut(op.in, op.in_counts, inputs_);
-      return transport_.reduce_scatter(reduction, inputs_, out, watch);
+      return transport_.reduce_scatter(reduction, inputs(), out, watch);
     case OpKind::broadcast:
       return transport_.broadcast(in, out, op.root, watch);
     case OpKind::gather:
-      only_for(op.root, in, inputs_);
-      cut(op.out, {}, outputs_);
-      return transport_.all_to_all(inputs_, outputs_, watch);
+      return transport_.gather(in, out, op.root, watch);
     case OpKind::scatter:
-      cut(op.in, {}, inputs_);
-      only_for(op.root, out, outputs_);
-      return transport_.all_to_all(inputs_, outputs_, watch);
+      return transport_.scatter(in, out, op.root, watch);
     case OpKind::all_to_all:
     case OpKind::all_to_all_v:
-      cut(op.in, op.in_counts, inputs_);
-      cut(op.out, op.out_counts, outputs_);
-      return transport_.all_to_all(inputs_, outputs_, watch);
+      return transport_.all_to_all(inputs(), outputs(), watch);
     default:  // all_gather, all_gather_v and split_group
-      cut(op.out, op.out_counts, outputs_);
-      return transport_.all_gather(in, outputs_, watch);
+      return transport_.all_gather(in, outputs(), watch);
   }
 }
 

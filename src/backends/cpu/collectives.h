@@ -24,10 +24,7 @@ std::size_t own_offset(const Op& op, int rank, std::size_t ranks);
 /// Runs collectives on a transport that spans a team.
 class Collectives {
  public:
-  explicit Collectives(Transport& transport)
-      : transport_(transport),
-        inputs_(static_cast<std::size_t>(transport.size())),
-        outputs_(static_cast<std::size_t>(transport.size())) {}
+  explicit Collectives(Transport& transport) : transport_(transport) {}
 
   void run(const Op& op, Watch& watch) {
     if (!transport_.begin(op, watch)) run_bulk(op, watch);
@@ -37,8 +34,6 @@ class Collectives {
   void run_bulk(const Op& op, Watch& watch);
 
   Transport& transport_;
-  std::vector<Bytes> inputs_;
-  std::vector<MutableBytes> outputs_;
 };
 
 }  // namespace collectives::detail

@@ -23,6 +23,14 @@ class Transport {
   int rank() const noexcept { return roster_.rank; }
   int size() const noexcept { return roster_.size; }
   int team_rank(int rank) const noexcept { return roster_.team_ranks[rank]; }
+  std::span<const int> team_ranks() const noexcept { return roster_.team_ranks; }
+
+  /// Room for a call's buffers, cut into a block for each rank. It is empty until a call needs it.
+  struct Blocks {
+    std::vector<Bytes> inputs;
+    std::vector<MutableBytes> outputs;
+  };
+  Blocks& call_blocks() noexcept { return call_blocks_; }
 
   /// Compares all ranks' signatures, and fails the group if they differ. A small call travels with its
   /// signature; the result says whether it did and so is finished.
@@ -35,13 +43,19 @@ class Transport {
                               Watch& watch) = 0;
   /// Copies the root's `in` to the `out` of the others. The unused one is empty.
   virtual void broadcast(Bytes in, MutableBytes out, int root, Watch& watch) = 0;
-  /// Copies rank r's `mine` to every rank's into[r]. A rank may leave its own entry empty.
+  /// Copies rank r's `mine` to every rank's into[r]. A transport that spans a team takes blocks that lie end
+  /// to end.
   virtual void all_gather(Bytes mine, std::span<const MutableBytes> into, Watch& watch) = 0;
+  /// Copies rank r's `mine` to block r of the root's `all`, which is empty elsewhere, and the reverse. Unless
+  /// overridden, they are an all_to_all().
+  virtual void gather(Bytes mine, MutableBytes all, int root, Watch& watch);
+  virtual void scatter(Bytes all, MutableBytes mine, int root, Watch& watch);
   /// Copies rank r's to[s] to rank s's from[r].
   virtual void all_to_all(std::span<const Bytes> to, std::span<const MutableBytes> from, Watch& watch) = 0;
 
  private:
   Roster roster_;
+  Blocks call_blocks_;
 };
 
 /// What each rank passed to gather_records(), indexed by rank.
@@ -56,7 +70,11 @@ struct Records {
 class FlatTransport : public Transport {
  public:
   FlatTransport(Roster roster, std::size_t inline_limit)
-      : Transport(std::move(roster)), inline_limit_(inline_limit) {}
+      : Transport(std::move(roster)), inline_limit_(inline_limit) {
+    // No call on shared memory allocates.
+    call_blocks().inputs.reserve(team_ranks().size());
+    call_blocks().outputs.reserve(team_ranks().size());
+  }
 
   /// An all-gather that is safe whatever the ranks pass, as long as payloads are within the inline
   /// limit. The result is valid until the next call of any kind, and the caller may change it. This

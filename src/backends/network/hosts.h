@@ -18,6 +18,8 @@ struct Hosts {
       index_of.push_back(static_cast<int>(ranks[entry->second].size()));
       ranks[entry->second].push_back(rank);
     }
+    for (const std::vector<int>& of_host : ranks)
+      starts.push_back(starts.back() + static_cast<int>(of_host.size()));
   }
 
   int count() const noexcept { return static_cast<int>(ranks.size()); }
@@ -25,6 +27,7 @@ struct Hosts {
   std::vector<std::vector<int>> ranks;  ///< By host.
   std::vector<int> of;                  ///< By rank: its host.
   std::vector<int> index_of;            ///< By rank: its place in its host's list.
+  std::vector<int> starts{0};           ///< By host, and one more: how many ranks the hosts before it have.
 };
 
 }  // namespace collectives::detail

@@ -2,30 +2,30 @@
 
 #include <bit>
 
+#include "algorithms/algorithms.h"
 #include "backends/cpu/agreement.h"
 #include "backends/cpu/collectives.h"
-#include "channels/tuning.h"
 
 namespace collectives::detail {
 
-TwoLevelTransport::TwoLevelTransport(Roster roster, Hosts hosts, const Segment& segment, Exchange& mesh,
+TwoLevelTransport::TwoLevelTransport(Roster roster, Hosts hosts, const Segment& segment, Exchange& exchange,
                                      Team& team)
     : Transport(std::move(roster)),
       hosts_(std::move(hosts)),
       host_(hosts_.of[rank()]),
       inline_limit_(network_inline_bytes(hosts_.count())),
       chunk_bytes_(two_level_chunk_bytes(hosts_.count())),
-      mesh_(mesh),
+      exchange_(exchange),
       local_(segment, team),
       local_to_(neighbours().size()),
       local_from_(neighbours().size()) {
-  std::vector<int> leaders;
   for (const std::vector<int>& ranks : hosts_.ranks) {
-    leaders.push_back(ranks[0]);
+    if (local_.rank() == 0) leader_ranks_.push_back(ranks[0]);
     largest_host_ = std::max(largest_host_, ranks.size());
+    smallest_host_ = std::min(smallest_host_, ranks.size());
   }
   inline_limit_ = std::min(inline_limit_, shm_inline_bytes(static_cast<int>(largest_host_)));
-  if (local_.rank() == 0) leaders_.emplace(mesh, Roster(leaders, rank()));
+  if (local_.rank() == 0) leaders_.emplace(exchange, leader_ranks_, host_);
 }
 
 TwoLevelTransport::Stages TwoLevelTransport::stages_of(const Reduction& reduction) const {
@@ -34,11 +34,6 @@ TwoLevelTransport::Stages TwoLevelTransport::stages_of(const Reduction& reductio
   // A host's sum may not fit 16 bits, so it crosses the network divided by a power of two.
   const auto scale = static_cast<double>(std::bit_ceil(largest_host_));
   return {{reduction.type, ReduceOp::avg, scale}, {reduction.type, ReduceOp::avg, reduction.divisor / scale}};
-}
-
-MutableBytes TwoLevelTransport::scratch(std::size_t bytes) {
-  if (!scratch_) scratch_ = std::make_unique_for_overwrite<std::byte[]>(chunk_bytes_);
-  return {scratch_.get(), bytes};
 }
 
 void TwoLevelTransport::all_to_all_locally(Watch& watch) {
@@ -52,18 +47,18 @@ bool TwoLevelTransport::begin(const Op& op, Watch& watch) {
   const bool small = is_reduction(op.kind) && op.in.size_bytes() <= inline_limit_;
   const Records& inside = local_.gather_records(watch.call(), small ? bytes_of(op.in) : Bytes(), watch);
   Signature verdict;
-  MutableBytes result;
+  Scratch result;
   if (leaders_) {
     const Stages stages = stages_of(reduction_of(op, size()));
-    const auto reduce_if_agreed = [&](const Reduction& reduction, const Records& records) {
-      verdict = merge(records);
-      result = scratch(small && verdict.disputed == 0 ? op.in.size_bytes() : 0);
-      if (!result.empty()) detail::reduce(reduction, records.payloads, op.in.count(), result.data());
-    };
-    reduce_if_agreed(stages.inside, inside);
-    reduce_if_agreed(stages.between, leaders_->gather_records(verdict, result, watch));
+    verdict = merge(inside);
+    if (small && verdict.disputed == 0 && op.in.count() != 0) {
+      result = Scratch(op.in.size_bytes());
+      detail::reduce(stages.inside, inside.payloads, op.in.count(), result.data());
+    }
+    verdict =
+        algorithms::merge_and_reduce(*leaders_, verdict, stages.between, result.bytes(), 0, result.bytes());
   }
-  const Records& announced = local_.gather_records(verdict, result, watch);
+  const Records& announced = local_.gather_records(verdict, result.bytes(), watch);
   if (!is_agreed(*announced.calls[0])) fail_on_disagreement(*this, op, watch);
   if (small) {
     const std::size_t offset = own_offset(op, rank(), static_cast<std::size_t>(size()));
@@ -77,14 +72,17 @@ void TwoLevelTransport::reduce(const Reduction& reduction, Bytes in, MutableByte
   const Stages stages = stages_of(reduction);
   const int root_host = root == everyone ? everyone : hosts_.of[root];
   const bool host_wants = root == everyone || root_host == host_;
+  const Scratch scratch(leaders_ && out.empty() ? std::min(in.size(), chunk_bytes_) : 0);
   for (std::size_t offset = 0; offset < in.size(); offset += chunk_bytes_) {
     const Bytes chunk = slice(in, offset, chunk_bytes_);
     const MutableBytes result = slice(out, offset, chunk_bytes_);
     MutableBytes partial;
-    if (leaders_) partial = result.empty() ? scratch(chunk.size()) : result;
+    if (leaders_) partial = result.empty() ? scratch.bytes().first(chunk.size()) : result;
     local_.reduce(stages.inside, chunk, partial, 0, watch);
-    if (leaders_)
-      leaders_->reduce(stages.between, partial, host_wants ? partial : MutableBytes(), root_host, watch);
+    if (leaders_) {
+      algorithms::reduce(*leaders_, stages.between, partial, host_wants ? partial : MutableBytes(),
+                         root_host);
+    }
     if (root == everyone) {
       local_.broadcast(partial, leaders_ ? MutableBytes() : result, 0, watch);
     } else if (host_wants) {
@@ -99,10 +97,12 @@ void TwoLevelTransport::reduce(const Reduction& reduction, Bytes in, MutableByte
 void TwoLevelTransport::reduce_scatter(const Reduction& reduction, std::span<const Bytes> blocks,
                                        MutableBytes out, Watch& watch) {
   const Stages stages = stages_of(reduction);
-  const std::size_t step = round_down(chunk_bytes_ / blocks.size(), sizeof(std::uint64_t));
+  const std::size_t step = piece_bytes(chunk_bytes_, size());
+  const std::size_t end = longest(blocks);
+  const Scratch scratch(std::min(step, end) * blocks.size());
   std::vector<Bytes> by_host(hosts_.ranks.size());
-  for (std::size_t offset = 0, end = longest(blocks); offset < end; offset += step) {
-    std::byte* const start = scratch(0).data();
+  for (std::size_t offset = 0; offset < end; offset += step) {
+    std::byte* const start = scratch.data();
     std::byte* cursor = start;
     MutableBytes ours;
     for (int host = 0; host < hosts_.count(); ++host) {
@@ -118,7 +118,7 @@ void TwoLevelTransport::reduce_scatter(const Reduction& reduction, std::span<con
     }
     const MutableBytes packed(start, cursor);
     local_.reduce(stages.inside, packed, leaders_ ? packed : MutableBytes(), 0, watch);
-    if (leaders_) leaders_->reduce_scatter(stages.between, by_host, ours, watch);
+    if (leaders_) algorithms::reduce_scatter(*leaders_, stages.between, by_host, ours);
     local_from_[0] = slice(out, offset, step);
     all_to_all_locally(watch);
   }
@@ -131,44 +131,13 @@ void TwoLevelTransport::broadcast(Bytes in, MutableBytes out, int root, Watch& w
     const MutableBytes wanted = slice(out, offset, chunk_bytes_);
     if (host_ == root_host) {
       local_.broadcast(given, wanted, hosts_.index_of[root], watch);
-      if (leaders_) leaders_->broadcast(rank() == root ? given : wanted, {}, root_host, watch);
+      if (leaders_) algorithms::broadcast(*leaders_, rank() == root ? given : wanted, {}, root_host);
     } else if (leaders_) {
-      leaders_->broadcast({}, wanted, root_host, watch);
+      algorithms::broadcast(*leaders_, {}, wanted, root_host);
       local_.broadcast(wanted, {}, 0, watch);
     } else {
       local_.broadcast({}, wanted, 0, watch);
     }
-  }
-}
-
-// A block goes to one rank of each other host, chosen in turn, which passes it to its neighbours.
-void TwoLevelTransport::all_gather(Bytes mine, std::span<const MutableBytes> into, Watch& watch) {
-  std::vector<int> strangers;
-  std::vector<std::size_t> neighbours_before(hosts_.ranks.size());  // ranks of each host below this one
-  for (int other = 0; other < size(); ++other) {
-    if (hosts_.of[other] != host_) strangers.push_back(other);
-    if (other < rank()) ++neighbours_before[hosts_.of[other]];
-  }
-  for (int host = 0; host < hosts_.count(); ++host) {
-    const std::vector<int>& ranks = hosts_.ranks[host];
-    const std::size_t place_among_its_strangers = static_cast<std::size_t>(rank()) - neighbours_before[host];
-    if (host != host_) mesh_.send(ranks[place_among_its_strangers % ranks.size()], mine);
-  }
-  const std::size_t width = neighbours().size();
-  const auto me = static_cast<std::size_t>(local_.rank());
-  for (std::size_t place = me; place < strangers.size(); place += width) {
-    mesh_.receive(strangers[place], into[strangers[place]]);
-  }
-  (mesh_.await_all(), watch.progressed());
-
-  std::vector<MutableBytes> wave(width);
-  for (std::size_t index = 0; index < width; ++index) wave[index] = into[neighbours()[index]];
-  local_.all_gather(mine, wave, watch);
-  for (std::size_t first = 0; first < strangers.size(); first += width) {
-    for (std::size_t index = 0; index < width; ++index) {
-      wave[index] = first + index < strangers.size() ? into[strangers[first + index]] : MutableBytes();
-    }
-    local_.all_gather(wave[me], wave, watch);
   }
 }
 
@@ -179,11 +148,11 @@ void TwoLevelTransport::all_to_all(std::span<const Bytes> to, std::span<const Mu
       local_to_[hosts_.index_of[other]] = to[other];
       local_from_[hosts_.index_of[other]] = from[other];
     } else {
-      mesh_.send(other, to[other]);
-      mesh_.receive(other, from[other]);
+      exchange_.send(other, to[other]);
+      exchange_.receive(other, from[other]);
     }
   }
-  (mesh_.await_all(), watch.progressed());
+  exchange_.await_all();
   all_to_all_locally(watch);
 }
 

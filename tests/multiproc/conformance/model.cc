@@ -255,7 +255,11 @@ Patterns make_patterns(const Rank& self, const Call& call, Values values) {
                                                         : random_values(call.type, pattern_length, seed));
     }
   }
-  if (reduces(call.kind)) patterns.reduced = reference_reduce(call.type, call.op, patterns.inputs, self.size);
+  if (reduces(call.kind)) {
+    // The network combines up to five ranks in order, and more by halves.
+    const std::size_t most_in_order = self.layout.backend == "shm" ? SIZE_MAX : 5;
+    patterns.reduced = reference_reduce(call.type, call.op, patterns.inputs, self.size, most_in_order);
+  }
   if (!reduces_floats) return patterns;
 
   const bool on_cpu = self.layout.traits.has_cpu_precision;

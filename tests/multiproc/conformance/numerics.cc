@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "algorithms/reduce/targets.h"
-#include "channels/tuning.h"
+#include "algorithms/tuning.h"
 #include "multiproc/conformance/model.h"
 
 namespace collectives::test {

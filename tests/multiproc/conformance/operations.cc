@@ -6,7 +6,7 @@
 #include <string_view>
 #include <thread>
 
-#include "channels/tuning.h"
+#include "algorithms/tuning.h"
 #include "multiproc/conformance/model.h"
 
 namespace collectives::test {

@@ -5,7 +5,7 @@
 #include <future>
 #include <limits>
 
-#include "channels/tuning.h"
+#include "algorithms/tuning.h"
 #include "multiproc/conformance/model.h"
 
 namespace collectives::test {

@@ -1,0 +1,81 @@
+// The sizes at which collectives over the network change algorithm or start a new chunk. Those that name no
+// measurement are chosen to bound memory or by counting rounds and bytes, and are not tuned.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "channels/tuning.h"
+
+namespace collectives::detail {
+
+/// Up to this many ranks all talk to each other. It fixes the order of additions, which the docs promise.
+/// With 4, a rank among 2^k + 1 would send 2.098 times a large allreduce's message; with 5 none sends more
+/// than 2.06 times.
+inline constexpr int most_direct_ranks = 5;
+
+/// The most that one message carries beside a signature.
+inline constexpr std::size_t most_inline_bytes = 256 * kib;
+
+/// Inputs up to this size go with the signature, if every rank then receives all of them.
+constexpr std::size_t network_inline_block_bytes(int ranks) {
+  return most_inline_bytes / static_cast<std::size_t>(ranks);
+}
+
+/// The same for inputs that are reduced on the way, or that only one rank has.
+constexpr std::size_t network_inline_bytes(int ranks) {
+  return std::max(network_inline_block_bytes(ranks), 8 * kib);
+}
+
+/// What the ranks reduce together in one pass. For two ranks on loopback, 4 MiB was 5 to 15% faster than
+/// 1 MiB, for messages of 2 MiB and more.
+inline constexpr std::size_t reduce_chunk_bytes = 4 * mib;
+
+/// What a rank passes on at a time, along a ring or a tree.
+inline constexpr std::size_t segment_bytes = 256 * kib;
+
+/// A broadcast of this size goes along a ring. Filling the ring then takes at most half as long as sending
+/// the message, whereas the tree sends it twice.
+constexpr std::size_t ring_broadcast_bytes(int ranks) {
+  return 2 * segment_bytes * static_cast<std::size_t>(ranks);
+}
+
+/// What a host reduces before its partial result crosses the network. For two hosts on one EPYC, 1 MiB was
+/// about 1.2 times as fast as 512 KiB or 2 MiB. More hosts cut a chunk into more messages, so theirs is
+/// larger.
+constexpr std::size_t two_level_chunk_bytes(int hosts) { return hosts <= 2 ? 1 * mib : 2 * mib; }
+
+/// An all_gather between a few hosts bypasses their leaders if no rank then receives more blocks than this.
+inline constexpr std::size_t most_direct_blocks = 8;
+/// In a gather or scatter among this many ranks or fewer, the root bypasses the hosts' leaders.
+inline constexpr int most_direct_gather_ranks = 16;
+
+/// The part of each rank's block that one chunk holds.
+constexpr std::size_t piece_bytes(std::size_t chunk_bytes, int ranks) {
+  return std::max(round_down(chunk_bytes / static_cast<std::size_t>(ranks), cache_line), cache_line);
+}
+
+/// Every boundary here and in channels/tuning.h, for a whole buffer or for one rank's block, so that tests
+/// can straddle them.
+inline std::vector<std::size_t> size_boundaries(int ranks) {
+  std::vector<std::size_t> sizes = {shm_inline_bytes(ranks),
+                                    shm_chunk_bytes(ranks),
+                                    shm_share_bytes(ranks),
+                                    shm_ring_bytes(ranks) / 4,
+                                    shm_ring_bytes(ranks),
+                                    least_given_back_bytes,
+                                    eager_bytes,
+                                    network_inline_block_bytes(ranks),
+                                    network_inline_bytes(ranks),
+                                    piece_bytes(reduce_chunk_bytes, ranks),
+                                    segment_bytes,
+                                    two_level_chunk_bytes(2),
+                                    two_level_chunk_bytes(ranks)};
+  if (ranks > most_direct_ranks) sizes.push_back(ring_broadcast_bytes(ranks));
+  std::ranges::sort(sizes);
+  sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
+  return sizes;
+}
+
+}  // namespace collectives::detail
