@@ -46,8 +46,8 @@ collectives_add_component(checkpoint FOLDERS src/checkpoint NEEDS libisal)
 
 if(COLLECTIVES_BUILD_TOOLS)
   collectives_find(CLI11 CLI11::CLI11)
-  add_subdirectory(src/models)
   add_subdirectory(tools)
+  add_subdirectory(apps/generate)
   add_subdirectory(bench)
 endif()
 

@@ -68,16 +68,21 @@ function(collectives_install_pkg_config library description requires)
   install(FILES "${PROJECT_BINARY_DIR}/package/${package}.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 endfunction()
 
-# collectives_install_library(component description): installs collectives::<component>, if it is built, as a
-# shared library with a pkg-config file. List the components from the lowest up.
+# collectives_install_library(component description [HELPERS layer...]): installs collectives::<component>, if it is
+# built, as a shared library with a pkg-config file. List the components from the lowest up.
+#
+# No library exports its internals. HELPERS are the layers of lower libraries that this one calls, and it gets a hidden
+# copy of them. That is safe because only public types pass between libraries: each copy has its own fork handlers,
+# for its own marks and descriptors, and opening CUDA again gives the one that the process has loaded.
 function(collectives_install_library component description)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "HELPERS")
   if(NOT TARGET collectives::${component})
     return()
   endif()
   collectives_find_contents(collectives::${component} layers uses links)
   set_property(TARGET ${layers} PROPERTY COLLECTIVES_COMPONENT ${component})
   # Some distributions turn on link-time optimisation for every package. In such objects nm cannot tell a variable
-  # from a function, so each library would keep its own copy of what VersionScripts.cmake must share.
+  # from a function, which VersionScripts.cmake needs.
   set_property(TARGET ${layers} PROPERTY INTERPROCEDURAL_OPTIMIZATION OFF)
   string(TOUPPER "${CMAKE_BUILD_TYPE}" build_type)
   if("${CMAKE_CXX_FLAGS} ${CMAKE_CXX_FLAGS_${build_type}}" MATCHES "-flto")
@@ -115,7 +120,7 @@ function(collectives_install_library component description)
   elseif(NOT COLLECTIVES_SANITIZE)
     target_link_options(${shared} PRIVATE LINKER:--no-undefined)
   endif()
-  target_link_libraries(${shared} PRIVATE ${links} fmt::fmt)
+  target_link_libraries(${shared} PRIVATE ${arg_HELPERS} ${links} fmt::fmt)
   if(COLLECTIVES_SANITIZE)
     target_link_options(${shared} PUBLIC -fsanitize=${COLLECTIVES_SANITIZE})
   endif()
@@ -143,8 +148,7 @@ function(collectives_write_version_scripts)
   set(writer "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/VersionScripts.cmake")
   add_custom_command(OUTPUT ${scripts} DEPENDS ${inputs} "${writer}"
     COMMAND "${CMAKE_COMMAND}" "-Dnm=${CMAKE_NM}" "-Dcomponents=${components}" ${arguments}
-            "-Dpublic_node=COLLECTIVES_${COLLECTIVES_ABI}" "-Dprivate_node=COLLECTIVES_PRIVATE_${PROJECT_VERSION}"
-            "-Dfolder=${PROJECT_BINARY_DIR}/package" -P "${writer}"
+            "-Dnode=COLLECTIVES_${COLLECTIVES_ABI}" "-Dfolder=${PROJECT_BINARY_DIR}/package" -P "${writer}"
     COMMENT "Listing what the shared libraries export" VERBATIM)
   add_custom_target(collectives_version_scripts DEPENDS ${scripts})
 endfunction()

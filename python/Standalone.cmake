@@ -22,17 +22,21 @@ message(STATUS "Building for PyTorch ${torch_version} of ${torch_python}")
 # CMAKE_PREFIX_PATH still chooses any.
 set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
 set(missing "")
-foreach(package Boost fmt Gloo hwy nlohmann_json)
+foreach(package Boost fmt hwy nlohmann_json)
   find_package(${package} CONFIG QUIET)
   if(NOT ${package}_FOUND)
     list(APPEND missing ${package})
   endif()
 endforeach()
+find_package(OpenSSL 3.0 QUIET)
+if(NOT OpenSSL_FOUND)
+  list(APPEND missing OpenSSL)
+endif()
 if(missing)
   list(JOIN missing ", " missing)
   message(FATAL_ERROR
     "These C++ libraries are missing: ${missing}. On Debian or Ubuntu:\n"
-    "  sudo apt-get install libboost-dev libfmt-dev libgloo-dev libhwy-dev nlohmann-json3-dev\n")
+    "  sudo apt-get install libboost-dev libfmt-dev libhwy-dev libssl-dev nlohmann-json3-dev\n")
 endif()
 set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH ON)
 

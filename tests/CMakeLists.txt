@@ -16,3 +16,7 @@ add_subdirectory(models)
 add_subdirectory(generate)
 add_subdirectory(checkpoint)
 add_subdirectory(python)
+
+find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+add_test(NAME Layers.IncludeOnlyLowerFolders
+         COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/check_layers.py" "${PROJECT_SOURCE_DIR}")

@@ -5,9 +5,8 @@ target_link_libraries(collectives_cli PRIVATE collectives::collectives CLI11::CL
   $<TARGET_NAME_IF_EXISTS:collectives_gloo_headers>)
 target_compile_definitions(collectives_cli PRIVATE COLLECTIVES_HAS_GLOO=$<TARGET_EXISTS:collectives_gloo_headers>)
 target_sources(collectives_cli PRIVATE analyze.cc)
-target_sources(collectives_cli PRIVATE generate.cc generate_job.cc generate_output.cc generate_prompts.cc
-  generate_transcript.cc)
+target_sources(collectives_cli PRIVATE generate.cc)
 target_sources(collectives_cli PRIVATE plan.cc plan_output.cc)
-target_link_libraries(collectives_cli PRIVATE collectives_models Boost::headers nlohmann_json::nlohmann_json)
+target_link_libraries(collectives_cli PRIVATE Boost::headers nlohmann_json::nlohmann_json)
 set_property(SOURCE machine_report.cc PROPERTY COMPILE_DEFINITIONS
   OTHER_LIBRARIES="Highway ${hwy_VERSION}, Boost ${Boost_VERSION}, fmt ${fmt_VERSION}")

@@ -1,12 +1,14 @@
-// The subcommands of `collectives`, one file each.
+// The subcommands of `collectives`, one file each. apps/generate has the rest of `generate`.
 //
 // A subcommand does its work in its callback and fails by throwing. main() prints the message, and exits
 // with 2 for an Error with ErrorCode::invalid_argument and with 1 for anything else.
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
+
+#include "command/flags.h"
+#include "command/program.h"
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;
@@ -21,12 +23,6 @@ void add_doctor_command(CLI::App& app);
 
 void add_analyze_command(CLI::App& app);
 
-/// Takes its prompts out of `arguments`, the command line that is about to be parsed.
-void add_generate_command(CLI::App& app, std::vector<std::string>& arguments);
-
 void add_plan_command(CLI::App& app);
-
-/// Writes "collectives: <text>" to stderr.
-void say(std::string_view text) noexcept;
 
 }  // namespace collectives::tools

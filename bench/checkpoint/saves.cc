@@ -8,8 +8,8 @@
 
 #include "base/errors.h"
 #include "base/memory.h"
+#include "base/pages.h"
 #include "base/text.h"
-#include "compute/cpu/pages.h"
 #include "modes.h"
 
 namespace collectives::bench {

@@ -64,6 +64,10 @@ struct PipelineOptions {
       around_forward{};
 };
 
+/// The indices in `layers` of those that `stage` runs, ascending, for loading weights before the Pipeline is
+/// made. Throws invalid_argument if the plan has no such stage, or does not fit the layers.
+std::vector<int> layers_of_stage(const std::vector<LayerSpec>& layers, const Plan& plan, int stage);
+
 /// This rank's stage. One thread at a time uses it, and makes no other call on the group while micro-batches
 /// are in flight.
 ///

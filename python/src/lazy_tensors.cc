@@ -34,7 +34,7 @@ at::Tensor resolved(const at::Tensor& tensor) {
   return tensor.resolve_conj().resolve_neg();
 }
 
-/// It takes the place of PyTorch's fallback for `key`, so other backends get copies from here.
+/// This kernel takes the place of PyTorch's fallback for `key`, so other backends get copies from here.
 template <c10::DispatchKey key>
 void pass_through(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());

@@ -10,7 +10,7 @@
 
 namespace collectives::pytorch {
 
-/// It holds on to its tensors.
+/// A call keeps alive its tensors.
 using Call = std::function<void(Communicator&, const CallOptions&)>;
 
 struct Place {

@@ -1,6 +1,6 @@
 collectives_add_layer(collectives_base
   config.cc errors.cc exit_hook.cc fd.cc fork.cc json.cc limits.cc log.cc memory.cc text.cc thread.cc types.cc
-  shared_library.cc wait.cc)
+  pages.cc shared_library.cc wait.cc)
 # Internal headers include fmt's, and public ones do not, so its flags reach only this project's targets.
 target_link_libraries(collectives_base
   INTERFACE $<$<BOOL:$<TARGET_PROPERTY:COLLECTIVES_INTERNAL>>:fmt::fmt>

@@ -258,10 +258,4 @@ void validate_rank(std::string_view what, int rank, int size) {
   if (rank < 0 || rank >= size) throw_invalid("{} is {}, but must be from 0 to {}", what, rank, size - 1);
 }
 
-void validate_timeout(Milliseconds timeout) {
-  if (timeout.count() <= 0) {
-    throw_invalid("the timeout is {} ms, but must be positive, or no_timeout", timeout.count());
-  }
-}
-
 }  // namespace collectives::detail

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/clock.h"
+#include "base/timeout.h"
 #include "call/op.h"
 
 namespace collectives::detail {
@@ -15,6 +16,5 @@ void validate(const Transfer& transfer, int size);
 void validate_together(std::span<const Transfer> transfers, int size);
 
 void validate_rank(std::string_view what, int rank, int size);
-void validate_timeout(Milliseconds timeout);
 
 }  // namespace collectives::detail

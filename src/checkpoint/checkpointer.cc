@@ -32,7 +32,7 @@ std::optional<Restored> Checkpointer::restore(const GroupCoordinator& survivors,
 std::optional<SavedState> Checkpointer::own_state() const {
   const std::optional<detail::Share> share = manager_->store().stored();
   if (!share) return std::nullopt;
-  if (digest_of(share->circle(), share->image.bytes()) != share->digests[share->rank]) {
+  if (digest_of(share->parity_group(), share->image.bytes()) != share->digests[share->rank]) {
     throw Error(ErrorCode::unavailable,
                 fmt::format("this rank's copy of version {} is corrupt", share->version),
                 {share->layout->world_ranks()[share->rank]});

@@ -26,7 +26,7 @@ std::vector<int> Damage::lost_members() const {
 
 bool Damage::has_corrupt_state() const {
   const std::vector<int>& positions = corrupt_[share_.rank];
-  return !positions.empty() && positions[0] < share_.circle().data_shards();
+  return !positions.empty() && positions[0] < share_.parity_group().data_shards();
 }
 
 bool Damage::is_missing(int member, int position) const {
@@ -40,21 +40,21 @@ std::optional<Error> Damage::objection() const {
     std::ranges::sort(members);
     return members;
   };
-  for (const Circle& circle : share_.layout->circles()) {
-    for (int stripe = 0; stripe < circle.width(); ++stripe) {
+  for (const ParityGroup& parity_group : share_.layout->parity_groups()) {
+    for (int stripe = 0; stripe < parity_group.width(); ++stripe) {
       std::vector<int> missing;
       std::vector<int> corrupt;
-      for (int position = 0; position < circle.width(); ++position) {
-        const int holder = circle.holder(stripe, position);
+      for (int position = 0; position < parity_group.width(); ++position) {
+        const int holder = parity_group.holder(stripe, position);
         if (!is_missing(holder, position)) continue;
         missing.push_back(holder);
         if (ranks_[holder] != gone) corrupt.push_back(holder);
       }
-      if (std::ssize(missing) <= circle.parity_shards) continue;
+      if (std::ssize(missing) <= parity_group.parity_shards) continue;
       std::string text = fmt::format(
           "cannot restore version {}: it could bear the loss of {} of world {}, but has lost {} (world {})",
-          share_.version, circle.parity_shards, format_ranks(world_ranks_of(circle.ranks)), missing.size(),
-          format_ranks(world_ranks_of(missing)));
+          share_.version, parity_group.parity_shards, format_ranks(world_ranks_of(parity_group.ranks)),
+          missing.size(), format_ranks(world_ranks_of(missing)));
       if (!corrupt.empty()) {
         text += fmt::format(", counting corrupt shards on world {}", format_ranks(world_ranks_of(corrupt)));
       }
@@ -65,19 +65,19 @@ std::optional<Error> Damage::objection() const {
   return std::nullopt;
 }
 
-RemoteStripe Damage::repair(const Circle& circle, int number, const std::map<int, int>& heirs,
+RemoteStripe Damage::repair(const ParityGroup& parity_group, int number, const std::map<int, int>& heirs,
                             const std::map<int, Storage>& images) const {
-  const std::size_t parity_bytes = share_.parity_shard_bytes(circle);
+  const std::size_t parity_bytes = share_.parity_shard_bytes(parity_group);
   RemoteStripe stripe;
-  for (int position = 0; position < circle.width(); ++position) {
-    const int holder = circle.holder(number, position);
-    const bool is_data = position < circle.data_shards();
+  for (int position = 0; position < parity_group.width(); ++position) {
+    const int holder = parity_group.holder(number, position);
+    const bool is_data = position < parity_group.data_shards();
     RemoteShard shard{.position = position,
                       .rank = ranks_[holder],
                       .size = is_data ? share_.shard_bytes[holder] : parity_bytes};
     if (holder == share_.rank) shard.bytes = share_.shard(position);
     if (!is_missing(holder, position)) {
-      if (std::ssize(stripe.sources) < circle.data_shards()) stripe.sources.push_back(shard);
+      if (std::ssize(stripe.sources) < parity_group.data_shards()) stripe.sources.push_back(shard);
     } else if (shard.rank != gone) {
       stripe.targets.push_back(shard);
     } else if (is_data) {
@@ -94,16 +94,17 @@ std::vector<RemoteStripe> Damage::repairs(const std::map<int, int>& heirs,
                                           const std::map<int, Storage>& images) const {
   std::vector<RemoteStripe> stripes;
   std::vector<int> load(ranks_.size());
-  for (const Circle& circle : share_.layout->circles()) {
-    const int most_for_a_worker = (circle.width() + circle.data_shards() - 1) / circle.data_shards();
-    for (int number = 0; number < circle.width(); ++number) {
-      RemoteStripe stripe = repair(circle, number, heirs, images);
+  for (const ParityGroup& parity_group : share_.layout->parity_groups()) {
+    const int most_for_a_worker =
+        (parity_group.width() + parity_group.data_shards() - 1) / parity_group.data_shards();
+    for (int number = 0; number < parity_group.width(); ++number) {
+      RemoteStripe stripe = repair(parity_group, number, heirs, images);
       if (stripe.targets.empty()) continue;
       stripe.worker = std::ranges::min(stripe.sources, {}, [&](const RemoteShard& shard) {
                         return load[shard.rank];
                       }).rank;
       ++load[stripe.worker];
-      stripe.chunk_bytes = chunk_bytes_for(circle.width() * most_for_a_worker);
+      stripe.chunk_bytes = chunk_bytes_for(parity_group.width() * most_for_a_worker);
       stripes.push_back(std::move(stripe));
     }
   }

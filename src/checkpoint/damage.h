@@ -33,7 +33,7 @@ class Damage {
   static constexpr int gone = -1;
 
   bool is_missing(int member, int position) const;
-  RemoteStripe repair(const Circle& circle, int number, const std::map<int, int>& heirs,
+  RemoteStripe repair(const ParityGroup& parity_group, int number, const std::map<int, int>& heirs,
                       const std::map<int, Storage>& images) const;
 
   Share share_;

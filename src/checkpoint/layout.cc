@@ -11,11 +11,11 @@ namespace collectives::detail {
 namespace {
 
 /// Memory first. Of equals, the code with fewer parity shards is quicker.
-std::pair<double, int> cost_of(const std::vector<Circle>& circles) {
+std::pair<double, int> cost_of(const std::vector<ParityGroup>& parity_groups) {
   std::pair<double, int> worst;
-  for (const Circle& circle : circles) {
-    worst =
-        std::max(worst, {static_cast<double>(circle.width()) / circle.data_shards(), circle.parity_shards});
+  for (const ParityGroup& parity_group : parity_groups) {
+    worst = std::max(worst, {static_cast<double>(parity_group.width()) / parity_group.data_shards(),
+                             parity_group.parity_shards});
   }
   return worst;
 }
@@ -40,30 +40,31 @@ CodeLayout::CodeLayout(std::vector<int> world_ranks, std::vector<int> hosts, che
   const int fewest = (ranks - 1) / checkpoint::ErasureCode::max_shards + 1;
   wanted.ranks = std::min(wanted.ranks, ranks / fewest - 1);
   wanted.hosts = std::min(wanted.hosts, static_cast<int>(sizes.size()) - 1);
-  for (; circles_.empty(); --wanted.hosts) {
-    // More circles help only by parting the ranks of a host.
+  for (; parity_groups_.empty(); --wanted.hosts) {
+    // More parity groups help only by parting the ranks of a host.
     const int most = wanted.hosts == 0 ? fewest : std::max(fewest, sizes[0]);
     for (int count = fewest; count <= most; ++count) {
-      std::vector<Circle> dealt = deal(count, wanted);
-      if (!dealt.empty() && (circles_.empty() || cost_of(dealt) < cost_of(circles_)))
-        circles_ = std::move(dealt);
+      std::vector<ParityGroup> candidate = distribute(count, wanted);
+      if (!candidate.empty() && (parity_groups_.empty() || cost_of(candidate) < cost_of(parity_groups_)))
+        parity_groups_ = std::move(candidate);
     }
   }
 }
 
-std::vector<Circle> CodeLayout::deal(int circles, checkpoint::Losses wanted) const {
+std::vector<ParityGroup> CodeLayout::distribute(int parity_groups, checkpoint::Losses wanted) const {
   std::vector<int> by_host(hosts_.size());
   std::iota(by_host.begin(), by_host.end(), 0);
   std::ranges::sort(by_host, {}, [this](int rank) { return std::pair(hosts_[rank], rank); });
-  std::vector<Circle> dealt(static_cast<std::size_t>(circles));
-  for (std::size_t at = 0; at < by_host.size(); ++at) dealt[at % dealt.size()].ranks.push_back(by_host[at]);
-  for (Circle& circle : dealt) {
-    std::vector<int> largest = host_sizes(circle.ranks);
+  std::vector<ParityGroup> candidate(static_cast<std::size_t>(parity_groups));
+  for (std::size_t at = 0; at < by_host.size(); ++at)
+    candidate[at % candidate.size()].ranks.push_back(by_host[at]);
+  for (ParityGroup& parity_group : candidate) {
+    std::vector<int> largest = host_sizes(parity_group.ranks);
     largest.resize(static_cast<std::size_t>(wanted.hosts));
-    circle.parity_shards = std::max(wanted.ranks, std::accumulate(largest.begin(), largest.end(), 0));
-    if (circle.data_shards() < 1) return {};
+    parity_group.parity_shards = std::max(wanted.ranks, std::accumulate(largest.begin(), largest.end(), 0));
+    if (parity_group.data_shards() < 1) return {};
   }
-  return dealt;
+  return candidate;
 }
 
 std::vector<int> CodeLayout::host_sizes(const std::vector<int>& ranks) const {
@@ -76,29 +77,31 @@ std::vector<int> CodeLayout::host_sizes(const std::vector<int>& ranks) const {
   return sizes;
 }
 
-const Circle& CodeLayout::circle_of(int rank) const {
-  return *std::ranges::find_if(
-      circles_, [rank](const Circle& circle) { return std::ranges::count(circle.ranks, rank) != 0; });
+const ParityGroup& CodeLayout::parity_group_of(int rank) const {
+  return *std::ranges::find_if(parity_groups_, [rank](const ParityGroup& parity_group) {
+    return std::ranges::count(parity_group.ranks, rank) != 0;
+  });
 }
 
-std::vector<int> CodeLayout::present_in(const Circle& circle, const std::vector<int>& present) const {
-  std::vector<int> ranks = circle.ranks;
+std::vector<int> CodeLayout::present_in(const ParityGroup& parity_group,
+                                        const std::vector<int>& present) const {
+  std::vector<int> ranks = parity_group.ranks;
   std::erase_if(ranks,
                 [&](int rank) { return std::ranges::find(present, world_ranks_[rank]) == present.end(); });
   return ranks;
 }
 
 bool CodeLayout::is_whole_with(const std::vector<int>& present) const {
-  return std::ranges::all_of(circles_, [&](const Circle& circle) {
-    return std::ssize(present_in(circle, present)) >= circle.data_shards();
+  return std::ranges::all_of(parity_groups_, [&](const ParityGroup& parity_group) {
+    return std::ssize(present_in(parity_group, present)) >= parity_group.data_shards();
   });
 }
 
 checkpoint::Losses CodeLayout::bearable_with(const std::vector<int>& present) const {
   checkpoint::Losses least{INT32_MAX, INT32_MAX};
-  for (const Circle& circle : circles_) {
-    const std::vector<int> ranks = present_in(circle, present);
-    int spare = std::max(static_cast<int>(ranks.size()) - circle.data_shards(), 0);
+  for (const ParityGroup& parity_group : parity_groups_) {
+    const std::vector<int> ranks = present_in(parity_group, present);
+    int spare = std::max(static_cast<int>(ranks.size()) - parity_group.data_shards(), 0);
     least.ranks = std::min(least.ranks, spare);
     int hosts = 0;
     for (const int size : host_sizes(ranks)) {

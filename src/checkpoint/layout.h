@@ -14,7 +14,7 @@ std::string describe_losses(checkpoint::Losses losses);
 /// Ranks that share one code. They make as many stripes as they are, and each holds one shard of every
 /// stripe, at a different position in each. So each has one shard at every position: its state, cut into the
 /// data shards, and as much parity as any other.
-struct Circle {
+struct ParityGroup {
   int width() const noexcept { return static_cast<int>(ranks.size()); }
   int data_shards() const noexcept { return width() - parity_shards; }
   int holder(int stripe, int position) const noexcept { return ranks[(stripe + position) % width()]; }
@@ -23,31 +23,31 @@ struct Circle {
   int parity_shards = 0;
 };
 
-/// Its ranks are those of the group that saves.
+/// Ranks here are ranks of the group that saves.
 class CodeLayout {
  public:
-  /// Bears as much of `wanted` as it can, in the number of circles that takes the least memory. `hosts`
+  /// Bears as much of `wanted` as it can, in the number of parity groups that takes the least memory. `hosts`
   /// gives each rank's.
   CodeLayout(std::vector<int> world_ranks, std::vector<int> hosts, checkpoint::Losses wanted);
 
   const std::vector<int>& world_ranks() const noexcept { return world_ranks_; }
-  const std::vector<Circle>& circles() const noexcept { return circles_; }
-  const Circle& circle_of(int rank) const;
+  const std::vector<ParityGroup>& parity_groups() const noexcept { return parity_groups_; }
+  const ParityGroup& parity_group_of(int rank) const;
 
   /// `present` holds the world ranks that are left.
   bool is_whole_with(const std::vector<int>& present) const;
   checkpoint::Losses bearable_with(const std::vector<int>& present) const;
 
  private:
-  std::vector<int> present_in(const Circle& circle, const std::vector<int>& present) const;
+  std::vector<int> present_in(const ParityGroup& parity_group, const std::vector<int>& present) const;
   /// How many of `ranks` each of their hosts has, largest first.
   std::vector<int> host_sizes(const std::vector<int>& ranks) const;
-  /// Empty if a circle would be left without data shards.
-  std::vector<Circle> deal(int circles, checkpoint::Losses wanted) const;
+  /// Empty if a parity group would be left without data shards.
+  std::vector<ParityGroup> distribute(int parity_groups, checkpoint::Losses wanted) const;
 
   std::vector<int> world_ranks_;
   std::vector<int> hosts_;
-  std::vector<Circle> circles_;
+  std::vector<ParityGroup> parity_groups_;
 };
 
 }  // namespace collectives::detail

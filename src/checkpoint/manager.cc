@@ -34,7 +34,7 @@ std::shared_ptr<const CodeLayout> lay_out(const GroupCoordinator& group, checkpo
   return std::make_shared<const CodeLayout>(group.ranks(), hosts, wanted);
 }
 
-/// It moves only CPU memory, so it is spared a device group on NCCL.
+/// The checkpoint's group moves only CPU memory, so it gets no NCCL communicator.
 GroupCoordinator split_off(GroupCoordinator parent) {
   std::vector<int> all(static_cast<std::size_t>(parent.size()));
   std::iota(all.begin(), all.end(), 0);
@@ -93,8 +93,9 @@ void CheckpointManager::save(std::uint64_t version, const std::vector<checkpoint
     share.version = version;
     share.layout = next_layout_;
     share.rank = group_->rank();
-    const Circle& circle = share.circle();
-    share.image.prepare(data_shard_bytes(circle, image->size()) * circle.data_shards(), image->device());
+    const ParityGroup& parity_group = share.parity_group();
+    share.image.prepare(data_shard_bytes(parity_group, image->size()) * parity_group.data_shards(),
+                        image->device());
     image->download(share.image.bytes());
     // Nothing else starts before the caller is released, because it would take cores and bandwidth from the
     // copy.

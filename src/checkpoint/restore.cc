@@ -91,7 +91,7 @@ std::map<int, Storage> rebuild_images(GroupCoordinator& group, const Damage& dam
   std::map<int, Storage> images;
   for (const auto& [member, heir] : heirs) {
     if (heir != group.rank()) continue;
-    images[member].prepare(share.shard_bytes[member] * share.layout->circle_of(member).data_shards());
+    images[member].prepare(share.shard_bytes[member] * share.layout->parity_group_of(member).data_shards());
   }
   compute_targets(group, damage.repairs(heirs, images));
   return images;
@@ -105,7 +105,7 @@ std::vector<int> find_wrongly_rebuilt(GroupCoordinator& group, const Damage& dam
   if (damage.has_corrupt_state()) images[share.rank] = share.image;
   std::vector<int> mine;
   for (const auto& [member, image] : images) {
-    if (digest_of(share.layout->circle_of(member), image.bytes()) == share.digests[member]) continue;
+    if (digest_of(share.layout->parity_group_of(member), image.bytes()) == share.digests[member]) continue;
     mine.push_back(share.layout->world_ranks()[member]);
   }
   std::vector<int> wrong;

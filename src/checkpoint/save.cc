@@ -40,17 +40,17 @@ void announce_save(GroupCoordinator& group, checkpoint::Losses wanted, Share& sh
 }
 
 std::vector<RemoteStripe> stripes_to_encode(Share& share, const Image* unwritten) {
-  const Circle& circle = share.circle();
-  const std::size_t parity_bytes = share.parity_shard_bytes(circle);
-  std::vector<RemoteStripe> stripes(circle.ranks.size());
-  for (int number = 0; number < circle.width(); ++number) {
+  const ParityGroup& parity_group = share.parity_group();
+  const std::size_t parity_bytes = share.parity_shard_bytes(parity_group);
+  std::vector<RemoteStripe> stripes(parity_group.ranks.size());
+  for (int number = 0; number < parity_group.width(); ++number) {
     RemoteStripe& stripe = stripes[number];
-    // It keeps one of the parity shards that it makes.
-    stripe.worker = circle.holder(number, circle.width() - 1);
-    stripe.chunk_bytes = chunk_bytes_for(circle.width());
-    for (int position = 0; position < circle.width(); ++position) {
-      const bool is_data = position < circle.data_shards();
-      const int holder = circle.holder(number, position);
+    // The worker keeps one of the parity shards that it makes.
+    stripe.worker = parity_group.holder(number, parity_group.width() - 1);
+    stripe.chunk_bytes = chunk_bytes_for(parity_group.width());
+    for (int position = 0; position < parity_group.width(); ++position) {
+      const bool is_data = position < parity_group.data_shards();
+      const int holder = parity_group.holder(number, position);
       RemoteShard& shard = (is_data ? stripe.sources : stripe.targets).emplace_back();
       shard = {
           .position = position, .rank = holder, .size = is_data ? share.shard_bytes[holder] : parity_bytes};
@@ -70,14 +70,14 @@ std::vector<RemoteStripe> stripes_to_encode(Share& share, const Image* unwritten
 
 void encode_share(GroupCoordinator& group, checkpoint::Losses wanted, Share share, const Image* unwritten,
                   ShareStore& store) {
-  const Circle& circle = share.circle();
+  const ParityGroup& parity_group = share.parity_group();
   announce_save(group, wanted, share);
-  share.parity.prepare(share.parity_shard_bytes(circle) * circle.parity_shards);
-  share.checksums.assign(circle.ranks.size(), 0);
+  share.parity.prepare(share.parity_shard_bytes(parity_group) * parity_group.parity_shards);
+  share.checksums.assign(parity_group.ranks.size(), 0);
   compute_targets(group, stripes_to_encode(share, unwritten));
 
   // A rank's checksums go with it. These are for checking its state once that has been rebuilt.
-  const std::uint64_t digest = digest_of(std::span(share.checksums).first(circle.data_shards()));
+  const std::uint64_t digest = digest_of(std::span(share.checksums).first(parity_group.data_shards()));
   share.digests.resize(share.shard_bytes.size());
   group.all_gather(std::span(&digest, 1), share.digests);
 

@@ -13,8 +13,8 @@ std::uint64_t add_to_checksum(std::uint64_t checksum, Bytes bytes) {
   return crc64_ecma_refl(checksum, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
 }
 
-std::size_t data_shard_bytes(const Circle& circle, std::size_t image_bytes) {
-  const std::size_t step = Image::alignment * circle.data_shards();
+std::size_t data_shard_bytes(const ParityGroup& parity_group, std::size_t image_bytes) {
+  const std::size_t step = Image::alignment * parity_group.data_shards();
   return (image_bytes + step - 1) / step * Image::alignment;
 }
 
@@ -22,22 +22,22 @@ std::uint64_t digest_of(std::span<const std::uint64_t> checksums) {
   return std::accumulate(checksums.begin(), checksums.end(), std::uint64_t{0}, mix);
 }
 
-std::uint64_t digest_of(const Circle& circle, Bytes image) {
-  const std::size_t size = image.size() / circle.data_shards();
+std::uint64_t digest_of(const ParityGroup& parity_group, Bytes image) {
+  const std::size_t size = image.size() / parity_group.data_shards();
   std::vector<std::uint64_t> checksums;
   for (; !image.empty(); image = image.subspan(size))
     checksums.push_back(add_to_checksum(0, image.first(size)));
   return digest_of(checksums);
 }
 
-std::size_t Share::parity_shard_bytes(const Circle& of) const {
+std::size_t Share::parity_shard_bytes(const ParityGroup& of) const {
   std::size_t longest = 0;
   for (const int member : of.ranks) longest = std::max<std::size_t>(longest, shard_bytes[member]);
   return longest;
 }
 
 MutableBytes Share::shard(int position) const {
-  const Circle& mine = circle();
+  const ParityGroup& mine = parity_group();
   const bool is_data = position < mine.data_shards();
   const MutableBytes all = (is_data ? image : parity).bytes();
   const std::size_t size = all.size() / (is_data ? mine.data_shards() : mine.parity_shards);

@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include "compute/cpu/pages.h"
+#include "base/pages.h"
 #include "cuda/device_task.h"
 
 namespace collectives::detail {

@@ -2,8 +2,8 @@
 
 #include <collectives/task_group.h>
 
+#include "base/pages.h"
 #include "checkpoint/combination.h"
-#include "compute/cpu/pages.h"
 
 namespace collectives::detail {
 namespace {

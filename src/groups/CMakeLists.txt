@@ -1,4 +1,4 @@
 collectives_add_layer(collectives_groups
-  child.cc communicator.cc failures.cc group.cc init.cc mesh.cc new_group.cc parcel.cc placement.cc settings.cc
+  byte_strings.cc child.cc communicator.cc failures.cc group.cc init.cc mesh.cc new_group.cc placement.cc settings.cc
   shared_memory.cc shrink.cc split.cc tensors.cc turn.cc untaken_errors.cc work.cc worker.cc)
 target_link_libraries(collectives_groups PUBLIC collectives_backends)

@@ -1,4 +1,5 @@
-// A dictionary travels as a parcel that lists its tensors, then as one message for each that is not empty.
+// A dictionary travels as a byte string that lists its tensors, then as one message for each that is not
+// empty.
 #include <collectives/tensor.h>
 #include <fmt/format.h>
 
@@ -8,7 +9,7 @@
 #include "base/wire.h"
 #include "call/validate.h"
 #include "cuda/runtime.h"
-#include "groups/parcel.h"
+#include "groups/byte_strings.h"
 
 namespace collectives {
 namespace detail {
@@ -147,8 +148,8 @@ struct Shipment {
 }  // namespace
 }  // namespace detail
 
+using detail::ByteStringKind;
 using detail::OpKind;
-using detail::ParcelKind;
 using detail::Shipment;
 
 void TensorDict::set(std::string_view name, Tensor tensor) {
@@ -177,8 +178,8 @@ TensorDict GroupCoordinator::broadcast_tensors(const TensorDict& tensors, int ro
                                                const TensorAllocator& allocate, const CallOptions& options) {
   const auto turn = detail::Access::take_turn(*this, OpKind::broadcast, options);
   const std::string manifest =
-      broadcast_parcel(*this, ParcelKind::broadcast_tensors,
-                       rank() == root ? detail::make_manifest(tensors, device()) : "", root, options);
+      broadcast_byte_string(*this, ByteStringKind::broadcast_tensors,
+                            rank() == root ? detail::make_manifest(tensors, device()) : "", root, options);
   const Shipment shipment{*this, "broadcast_tensors", OpKind::broadcast, root,
                           [&](ProcessGroup& over, Buffer data) { over.broadcast(data, root, options); }};
   if (rank() != root) return shipment.receive(manifest, allocate, options.stream);
@@ -189,7 +190,7 @@ TensorDict GroupCoordinator::broadcast_tensors(const TensorDict& tensors, int ro
 void GroupCoordinator::send_tensors(const TensorDict& tensors, int peer, const CallOptions& options) {
   const auto turn = detail::Access::take_turn(*this, OpKind::send, options);
   const std::string manifest = detail::make_manifest(tensors, device());
-  send_parcel(*this, ParcelKind::send_tensors, manifest, peer, 0, options);
+  send_byte_string(*this, ByteStringKind::send_tensors, manifest, peer, 0, options);
   const Shipment shipment{*this, "send_tensors", OpKind::send, rank(),
                           [&](ProcessGroup& over, Buffer data) { over.send(data, peer, 0, options); }};
   shipment.send(manifest, tensors);
@@ -200,8 +201,8 @@ TensorDict GroupCoordinator::recv_tensors(int peer, const TensorAllocator& alloc
   const auto turn = detail::Access::take_turn(*this, OpKind::recv, options);
   const Shipment shipment{*this, "recv_tensors", OpKind::recv, peer,
                           [&](ProcessGroup& over, Buffer data) { over.recv(data, peer, 0, options); }};
-  return shipment.receive(receive_parcel(*this, ParcelKind::send_tensors, peer, 0, options), allocate,
-                          options.stream);
+  return shipment.receive(receive_byte_string(*this, ByteStringKind::send_tensors, peer, 0, options),
+                          allocate, options.stream);
 }
 
 }  // namespace collectives

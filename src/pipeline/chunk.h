@@ -47,8 +47,8 @@ class LayerChunk {
     pipeline::Tensors gradients{};
     /// With full recompute, its inputs, by slot.
     std::vector<Packet> checkpoints{};
-    /// Likewise what it first computed. Reading that stalls the host of a GPU stage, which therefore checks
-    /// only the first slot, once.
+    /// Samples of the first forward pass's outputs. Reading one stalls the host of a GPU stage, which
+    /// therefore checks only the first slot, once.
     std::vector<OutputSample> samples{};
   };
   enum class Pass { factory, forward, recompute, backward };

@@ -1,5 +1,6 @@
 #include "pipeline/layout.h"
 
+#include <collectives/pipeline.h>
 #include <fmt/format.h>
 
 #include <numeric>
@@ -100,3 +101,20 @@ void check_same_model(GroupCoordinator& group, const std::vector<LayerSpec>& lay
 }
 
 }  // namespace collectives::detail
+
+namespace collectives::pipeline {
+
+std::vector<int> layers_of_stage(const std::vector<LayerSpec>& layers, const Plan& plan, int stage) {
+  const auto stages = static_cast<int>(plan.layers.size());
+  const auto parts = detail::place_layers(layers, plan, stages);
+  if (stage < 0 || stage >= stages) {
+    detail::throw_invalid("the stage is {}, but the plan has stages 0 to {}", stage, stages - 1);
+  }
+  std::vector<int> indices;
+  for (int part = stage; part < std::ssize(parts); part += stages) {
+    for (const detail::PlacedLayer& place : parts[part]) indices.push_back(place.index);
+  }
+  return indices;
+}
+
+}  // namespace collectives::pipeline

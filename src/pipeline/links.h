@@ -41,7 +41,7 @@ class StageLinks {
   /// Waits, with the deadline, for a stream and for all transfers on the GPU.
   void synchronize(Stream stream);
   void throw_if_failed() const;
-  /// Those that fail together.
+  /// The pipeline's own groups, which fail together.
   std::vector<GroupCoordinator> groups() const;
 
  private:

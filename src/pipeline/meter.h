@@ -21,7 +21,7 @@ class StageMeter {
   struct Span {
     std::string name{};
     std::string_view category{};
-    /// Their names and texts are literals.
+    /// The arguments' names and texts are literals.
     std::vector<TraceArgument> arguments{};
   };
 

@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t tensor_alignment = 256;
 constexpr std::size_t manifest_alignment = alignof(std::max_align_t);
 
-/// It is followed by the shape and, unless they are in the payload, by the elements.
+/// A record is followed by the shape and, unless they are in the payload, by the elements.
 struct TensorRecord {
   std::uint64_t count;
   std::uint64_t payload_offset;

@@ -3,7 +3,7 @@
 #include "base/blame.h"
 #include "base/errors.h"
 #include "base/text.h"
-#include "call/validate.h"
+#include "base/timeout.h"
 
 namespace collectives::detail {
 namespace {

@@ -33,7 +33,7 @@ inline constexpr std::string_view allowed_costs = "a number from 0 to 1e30";
 
 /// Throws invalid_argument, naming `what`, unless `value` is one of allowed_costs.
 void check_cost(std::string_view what, double value);
-/// Likewise for a speed or a bandwidth, which costs are divided by.
+/// Checks a speed or a bandwidth, which costs are divided by.
 void check_rate(std::string_view what, double value);
 
 /// "<field> of layer "<name>"".

@@ -14,7 +14,7 @@ namespace collectives::detail {
 
 class ExactSearch {
  public:
-  /// It replaces `best`, which is allowed, whenever it finds better.
+  /// The search replaces `best`, which is allowed, whenever it finds better.
   /// With `keeps_split` it chooses only what to recompute.
   ExactSearch(SplitSpace& space, Candidate& best, bool keeps_split);
 

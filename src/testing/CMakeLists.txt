@@ -1,7 +1,20 @@
-collectives_add_layer(collectives_testing report.cc testing.cc verdict.cc)
+collectives_add_layer(collectives_harness report.cc testing.cc verdict.cc)
+target_link_libraries(collectives_harness PUBLIC collectives::collectives GTest::gtest PRIVATE collectives_launch)
+
+collectives_add_layer(collectives_test_reference conformance/reference.cc)
+target_compile_options(collectives_test_reference PRIVATE -ffp-contract=off)
+target_link_libraries(collectives_test_reference PUBLIC collectives_base)
+
+collectives_add_layer(collectives_testing
+  conformance/bad_input.cc conformance/model.cc conformance/numerics.cc conformance/operations.cc
+  conformance/suite.cc conformance/transfers.cc conformance/user_layouts.cc conformance/work.cc)
 add_library(collectives::testing ALIAS collectives_testing)
-target_link_libraries(collectives_testing
-  PUBLIC collectives::collectives GTest::gtest
-  PRIVATE collectives_launch)
+# Nothing refers to a test, so a linker takes the suite from the archive whole only if it is one object.
+set_target_properties(collectives_testing PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(collectives_testing PRIVATE -O1)
+target_link_libraries(collectives_testing PUBLIC collectives_harness collectives_test_reference)
+
 # GoogleTest's macros would put the checkout's path into the installed library.
-target_compile_options(collectives_testing PRIVATE "-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
+foreach(target collectives_harness collectives_testing)
+  target_compile_options(${target} PRIVATE "-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
+endforeach()

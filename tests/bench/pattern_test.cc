@@ -8,7 +8,7 @@
 #include <set>
 
 #include "contenders/loop.h"
-#include "support/reference.h"
+#include "testing/conformance/reference.h"
 
 namespace collectives::bench {
 namespace {

@@ -8,8 +8,8 @@
 namespace collectives::checkpoint::test {
 namespace {
 
-using detail::Circle;
 using detail::CodeLayout;
+using detail::ParityGroup;
 
 CodeLayout lay_out(const std::vector<int>& hosts, Losses wanted) {
   std::vector<int> ranks(hosts.size());
@@ -55,10 +55,11 @@ TEST(CodeLayout, BearsWhatItSaysAndWhatWasAskedIfAnyCan) {
   }
 }
 
-/// "4 x 3+1" for four circles of 3 data shards and 1 parity shard.
+/// "4 x 3+1" for four parity groups of 3 data shards and 1 parity shard.
 std::string shapes_of(const CodeLayout& layout) {
   std::map<std::pair<int, int>, int> counts;
-  for (const Circle& circle : layout.circles()) ++counts[{circle.data_shards(), circle.parity_shards}];
+  for (const ParityGroup& parity_group : layout.parity_groups())
+    ++counts[{parity_group.data_shards(), parity_group.parity_shards}];
   std::string text;
   for (const auto& [shape, count] : counts) {
     text += (text.empty() ? "" : ", ") + std::to_string(count) + " x " + std::to_string(shape.first) + "+" +
@@ -79,7 +80,7 @@ TEST(CodeLayout, PartsGroupsBeyondTheCodesLimit) {
   EXPECT_EQ(shapes_of(lay_out(even_hosts(256, 1), {2, 0})), "1 x 254+2");
   EXPECT_EQ(shapes_of(lay_out(even_hosts(257, 1), {2, 0})), "1 x 126+2, 1 x 127+2");
   EXPECT_EQ(shapes_of(lay_out(even_hosts(512, 8), {1, 1})), "16 x 255+1");
-  // Its ranks fall in different circles, so a host is borne unasked.
+  // Its ranks fall in different parity groups, so a host is borne unasked.
   const CodeLayout layout = lay_out(even_hosts(128, 8), {2, 0});
   EXPECT_TRUE(layout.bearable_with(layout.world_ranks()) == (Losses{2, 1}));
 }

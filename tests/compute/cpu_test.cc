@@ -7,8 +7,8 @@
 #include <cfenv>
 
 #include "algorithms/reduce/targets.h"
+#include "base/pages.h"
 #include "compute/cpu/kernels.h"
-#include "compute/cpu/pages.h"
 #include "compute/operands.h"
 #include "compute/suite.h"
 

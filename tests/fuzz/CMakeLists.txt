@@ -17,10 +17,11 @@ target_compile_options(store_fuzz PRIVATE -O1 -g -fsanitize=fuzzer,address,undef
 target_link_options(store_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)
 target_link_libraries(store_fuzz PRIVATE collectives_base)
 
-set(files "${PROJECT_SOURCE_DIR}/src/models/files")
+set(files "${PROJECT_SOURCE_DIR}/apps/generate/models/files")
 collectives_add_program(weights_fuzz
   weights_fuzz.cc weights_script.cc "${files}/input_file.cc" "${files}/json_field.cc" "${files}/json_file.cc"
   "${files}/safetensors.cc" "${files}/unicode.cc")
+target_include_directories(weights_fuzz PRIVATE "${PROJECT_SOURCE_DIR}/apps/generate")
 target_compile_options(weights_fuzz PRIVATE -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 target_link_options(weights_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)
 target_link_libraries(weights_fuzz PRIVATE

@@ -1,7 +1,7 @@
 // The conformance suite on NCCL and through staging.
 #include "backends/gpu_report.h"
 #include "gpu/rig.h"
-#include "multiproc/conformance/suite.h"
+#include "testing/conformance/suite.h"
 
 namespace collectives::test {
 

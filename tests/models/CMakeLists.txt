@@ -1,6 +1,7 @@
 collectives_add_layer(collectives_tiny_model tiny_model.cc)
 # Most of its time to compile would go on optimising the JSON library.
 target_compile_options(collectives_tiny_model PRIVATE -O0)
+target_include_directories(collectives_tiny_model PUBLIC "${PROJECT_SOURCE_DIR}/tests")
 target_link_libraries(collectives_tiny_model PUBLIC collectives_test_reference PRIVATE nlohmann_json::nlohmann_json)
 
 collectives_add_program(tokenize_lines tokenize_lines.cc)

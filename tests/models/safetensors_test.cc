@@ -8,7 +8,7 @@
 #include "fuzz/weights_script.h"
 #include "models/refusal.h"
 #include "models/tiny_model.h"
-#include "support/reference.h"
+#include "testing/conformance/reference.h"
 
 namespace collectives::detail {
 namespace {

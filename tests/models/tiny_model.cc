@@ -10,7 +10,7 @@
 #include "base/errors.h"
 #include "base/hash.h"
 #include "base/wire.h"
-#include "support/reference.h"
+#include "testing/conformance/reference.h"
 
 namespace collectives::test {
 namespace {

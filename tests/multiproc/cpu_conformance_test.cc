@@ -2,7 +2,7 @@
 #include <set>
 
 #include "channels/tuning.h"
-#include "multiproc/conformance/model.h"
+#include "testing/conformance/model.h"
 
 namespace collectives::test {
 namespace {

@@ -1,6 +1,6 @@
 // The conformance suite between hosts that are network namespaces, so that the traffic crosses a real link.
-#include "multiproc/conformance/suite.h"
 #include "support/network_namespaces.h"
+#include "testing/conformance/suite.h"
 
 namespace collectives::test {
 namespace {

@@ -19,10 +19,10 @@ else()
     message(FATAL_ERROR "find_package succeeded without a component that is required")
   endif()
 
-  find_package(collectives REQUIRED COMPONENTS compute pipeline testing)
+  find_package(collectives REQUIRED COMPONENTS checkpoint compute pipeline testing)
   add_executable(components components.cc)
   target_link_libraries(components PRIVATE
-    collectives::compute collectives::pipeline collectives::testing GTest::gtest_main)
+    collectives::checkpoint collectives::compute collectives::pipeline collectives::testing GTest::gtest_main)
 endif()
 
 add_executable(core core.cc)

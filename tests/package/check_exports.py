@@ -60,10 +60,6 @@ def symbols(library: Path, which: str) -> list[tuple[str, str]]:
 def problems(include: Path, folder: Path) -> Iterator[str]:
     libraries = sorted(folder.glob("libcollectives*.so"))
     defined = {library: symbols(library, "--defined-only") for library in libraries}
-    mentioned = {
-        library: {name for name, _ in defined[library] + symbols(library, "--undefined-only")}
-        for library in libraries
-    }
     public = declared(include)
     if "collectives::version()" not in public:
         yield "the headers' declarations were not read"
@@ -72,18 +68,13 @@ def problems(include: Path, folder: Path) -> Iterator[str]:
         if not re.search(rf"SONAME +{re.escape(library.name)}\.\d", output_of("objdump", "-p", library)):
             yield f"{library.name} has no version in its soname"
         for name, version in defined[library]:
-            if version.startswith("COLLECTIVES_PRIVATE_"):
-                allowed = INTERNAL in name and any(
-                    name in mentioned[other] for other in libraries if other != library
-                )
-            else:
-                describes_type = re.fullmatch(
-                    r"(typeinfo|typeinfo name|vtable) for collectives::[\w:]+", name
-                )
-                is_public = name in public or (describes_type is not None and INTERNAL not in name)
-                allowed = is_public and re.fullmatch(r"COLLECTIVES_[\d.]+", version) is not None
-            if not allowed:
+            describes_type = re.fullmatch(r"(typeinfo|typeinfo name|vtable) for collectives::[\w:]+", name)
+            is_public = name in public or (describes_type is not None and not re.search(r"::(detail|test)::", name))
+            if not is_public or not re.fullmatch(r"COLLECTIVES_[\d.]+", version):
                 yield f"{library.name} exports {name} ({version or 'no version'}), which no header declares"
+        for name, _ in symbols(library, "--undefined-only"):
+            if name.startswith("collectives::") and name not in public:
+                yield f"{library.name} needs {name}, which no header declares"
 
     exported = {name for library in libraries for name, _ in defined[library]}
     for name in sorted(public - exported):

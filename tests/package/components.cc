@@ -1,7 +1,8 @@
 // What can only go wrong once the components are separate shared libraries.
+#include <collectives/checkpoint.h>
 #include <collectives/compute.h>
+#include <collectives/conformance.h>
 #include <collectives/pipeline.h>
-#include <collectives/testing.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -20,6 +21,21 @@ class Doubler : public pipeline::Layer {
 pipeline::Pipeline two_doublers(const collectives::GroupCoordinator& world) {
   const pipeline::LayerSpec layer{"double", [](const auto&) { return std::make_unique<Doubler>(); }};
   return {world, {layer, layer}, {.layers = {{1}, {1}}}};
+}
+
+void expect_refused_in_child(const std::function<void()>& call) {
+  const pid_t child = ::fork();
+  if (child == 0) {
+    try {
+      call();
+    } catch (const collectives::Error& error) {
+      ::_exit(std::string_view(error.what()).find("fork") == std::string_view::npos ? 2 : 0);
+    }
+    ::_exit(1);
+  }
+  int status = -1;
+  ::waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 TEST(Installed, ErrorsOfEachLibraryHaveOneType) {
@@ -50,19 +66,32 @@ COLLECTIVES_TEST(Installed, APipelineRunsOnTheCoresGroups, 2) {
 COLLECTIVES_TEST(Installed, APipelineKnowsAForkedChild, 2) {
   auto world = collectives::init({.device = collectives::Device::cpu()});
   pipeline::Pipeline stages = two_doublers(world);
-  const pid_t child = ::fork();
-  if (child == 0) {
-    try {
-      stages.gather_statistics();
-    } catch (const collectives::Error& error) {
-      ::_exit(std::string_view(error.what()).find("fork") == std::string_view::npos ? 2 : 0);
-    }
-    ::_exit(1);
-  }
-  int status = -1;
-  ::waitpid(child, &status, 0);
-  EXPECT_EQ(status, 0);
+  expect_refused_in_child([&] { stages.gather_statistics(); });
   EXPECT_EQ(stages.gather_statistics().size(), 2U);
+}
+
+COLLECTIVES_TEST(Installed, ACheckpointerKnowsAForkedChild, 2) {
+  auto world = collectives::init({.device = collectives::Device::cpu()});
+  collectives::checkpoint::Checkpointer checkpointer(world);
+  const std::vector<float> weights{1, 2};
+  checkpointer.save(1, {{"weights", weights}});
+  expect_refused_in_child([&] { checkpointer.wait(); });
+  EXPECT_EQ(checkpointer.restore(world).value().own.version(), 1U);
+}
+
+collectives::GroupOptions on_shared_memory() { return {.cpu_backend = collectives::BackendKind::shm}; }
+
+// The example in examples/own_backend runs the suite on several ranks.
+COLLECTIVES_CONFORMANCE_SUITE(Shm, on_shared_memory, {1});
+
+TEST(Installed, TheConformanceSuiteIsListedAndCannotGrowLater) {
+  const testing::UnitTest& tests = *testing::UnitTest::GetInstance();
+  int listed = 0;
+  for (int index = 0; index < tests.total_test_suite_count(); ++index) {
+    listed += std::string_view(tests.GetTestSuite(index)->name()).starts_with("Backend/") ? 1 : 0;
+  }
+  EXPECT_EQ(listed, 2);
+  EXPECT_THROW(collectives::testing::add_conformance_tests("Late", on_shared_memory), collectives::Error);
 }
 
 }  // namespace

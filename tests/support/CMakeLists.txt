@@ -1,8 +1,3 @@
-collectives_add_layer(collectives_test_reference reference.cc)
-target_include_directories(collectives_test_reference PUBLIC "${PROJECT_SOURCE_DIR}/tests")
-target_compile_options(collectives_test_reference PRIVATE -ffp-contract=off)
-target_link_libraries(collectives_test_reference PUBLIC collectives_base)
-
 collectives_add_layer(collectives_test_network network_namespaces.cc)
 target_include_directories(collectives_test_network PUBLIC "${PROJECT_SOURCE_DIR}/tests")
 target_link_libraries(collectives_test_network PUBLIC collectives_base)

@@ -7,8 +7,8 @@
 #include <cstring>
 
 #include "base/errors.h"
+#include "base/pages.h"
 #include "compute/cpu/kernels.h"
-#include "compute/cpu/pages.h"
 #include "compute/cpu/thread_pool.h"
 
 namespace collectives::detail {

@@ -79,7 +79,7 @@ struct CpuKernels {
   std::size_t (*arg_max)(const float* in, std::size_t count);
 };
 
-/// Those of the best target that this CPU runs.
+/// The kernels of the best target that this CPU runs.
 CpuKernels choose_cpu_kernels();
 
 }  // namespace collectives::detail

@@ -230,7 +230,7 @@ COLLECTIVES_KERNEL merge_shares(const float* partials, int shares, const std::in
   const float total = mine < used ? first[mine * stride + cache.head_size + 1] : 0;
   const float weight = std::exp(largest - across_block(largest, Largest(), largest_by_warp));
   weights[mine] = weight;
-  // Its barrier publishes the weights too.
+  // The barrier in across_block() publishes the weights too.
   const float whole = across_block(total * weight, Sum(), total_by_warp);
   for (int column = mine; column < cache.head_size; column += most_shares) {
     float sum = 0;

@@ -17,7 +17,7 @@ struct GpuCache : CacheStore {
   kernels::Cache layout{};
 };
 
-/// Its one workspace has a fixed size and address, and an operation that needs more works in pieces. So
+/// The one workspace has a fixed size and address, and an operation that needs more works in pieces. So
 /// nothing is allocated later, and no graph is left pointing at a workspace that has moved.
 class GpuOperations {
  public:

@@ -21,7 +21,7 @@ class GpuQueue : public std::enable_shared_from_this<GpuQueue> {
    public:
     explicit Turn(GpuQueue& queue) : scope_(*queue.gpu_), lock_(queue.mutex_), queue_(queue) {}
 
-    /// It is being captured if this thread is the one that records.
+    /// The stream is being captured if this thread is the one that records.
     Stream stream() const noexcept { return queue_.is_recording() ? queue_.stream() : running_stream(); }
     /// One that is not being captured.
     Stream running_stream() const noexcept;
@@ -46,7 +46,7 @@ class GpuQueue : public std::enable_shared_from_this<GpuQueue> {
 
   /// Memory that is made and freed in the order of the queue, which it keeps alive.
   std::shared_ptr<std::byte> reserve(std::size_t bytes);
-  /// The same, zeroed.
+  /// Zeroed device memory.
   std::shared_ptr<std::byte> allocate(std::size_t bytes);
   /// Waits for the work so far, without holding up other threads.
   void wait();

@@ -76,7 +76,7 @@ struct Label {
   bool is_scope = false;
   /// The enclosing scope, or the span that it was first seen in.
   LabelId parent = no_label;
-  /// Its place among the wanted names, or -1.
+  /// The label's place among the wanted names, or -1.
   int wanted = -1;
 
   // Of its forward spans.

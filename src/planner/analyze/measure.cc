@@ -312,7 +312,8 @@ class ProcessMeter {
     if (!backward.times.empty()) {
       layer.backward = rank_.average(times_per_micro_batch(backward));
     } else if (trains_) {
-      // It is frozen, or has no weights. Without a figure, the planner would take twice the forward time.
+      // The layer is frozen, or has no weights. Without a figure, the planner would take twice the forward
+      // time.
       layer.backward = 0;
     }
     return layer;

@@ -22,7 +22,8 @@ struct MeasuredLayer {
   double forward = 0;
   std::optional<double> backward{};
   std::optional<double> output_bytes{};
-  /// It stands for the operators before or after this rank's body layers that are in no head or tail.
+  /// Whether the entry stands for the operators before or after this rank's body layers that are in no head
+  /// or tail.
   bool is_remainder = false;
 };
 

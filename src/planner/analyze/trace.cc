@@ -21,7 +21,7 @@ struct EventRole {
   LayerPass pass = LayerPass::forward;
   /// A label, a correlation id or a sequence number.
   std::int64_t id = -1;
-  /// It is one of PyTorch's operators, whatever else it is.
+  /// Whether the event is one of PyTorch's operators, whatever else it is.
   bool computes = false;
 
   bool is_ignored() const { return kind == nothing && !computes; }

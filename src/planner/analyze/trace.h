@@ -18,7 +18,7 @@ using ThreadId = std::uint16_t;
 
 struct TraceThread {
   std::uint16_t process = 0;
-  /// Its tid, if that is a number. In a "Scope Layer" process it is the depth of the scope.
+  /// The thread's tid, if that is a number. In a "Scope Layer" process it is the depth of the scope.
   std::int64_t number = -1;
 };
 

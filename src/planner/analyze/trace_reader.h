@@ -12,7 +12,7 @@ struct TraceFile {
   /// Why the file is something else than a trace; empty if it is one.
   std::string not_a_trace;
   std::optional<std::int64_t> rank;
-  /// It ends between two events, without its closing brackets.
+  /// Whether the file ends between two events, without its closing brackets.
   bool is_open_ended = false;
 };
 

@@ -15,7 +15,7 @@
 #include <numeric>
 
 #include "algorithms/reduce/targets.h"
-#include "support/reference.h"
+#include "testing/conformance/reference.h"
 
 #if defined(__x86_64__)
 #include <pmmintrin.h>

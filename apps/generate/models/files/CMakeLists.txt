@@ -1,0 +1,16 @@
+find_package(PkgConfig REQUIRED)
+# 10.40 added the properties White_Space and Alphabetic.
+pkg_check_modules(COLLECTIVES_UNICODE REQUIRED QUIET IMPORTED_TARGET GLOBAL libpcre2-8>=10.40 libutf8proc)
+# Only their headers are needed to build. The libraries are loaded for a download.
+pkg_check_modules(COLLECTIVES_DOWNLOAD REQUIRED QUIET libcurl libcrypto>=3)
+
+collectives_add_layer(collectives_model_files
+  added_tokens.cc bpe.cc checksum.cc generation_config.cc http.cc hub.cc hub_cache.cc hub_client.cc hub_options.cc
+  input_file.cc json_field.cc json_file.cc model_config.cc pattern.cc progress_bar.cc safetensors.cc tokenizer.cc
+  tokenizer_config.cc unicode.cc)
+set_target_properties(collectives_model_files PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+target_include_directories(collectives_model_files SYSTEM PRIVATE ${COLLECTIVES_DOWNLOAD_INCLUDE_DIRS})
+target_include_directories(collectives_model_files PUBLIC "${PROJECT_SOURCE_DIR}/apps/generate")
+target_link_libraries(collectives_model_files
+  PUBLIC collectives_base
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::COLLECTIVES_UNICODE ${CMAKE_DL_LIBS})

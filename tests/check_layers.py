@@ -1,0 +1,60 @@
+"""Checks that a folder includes only the folders under it, and that the upper ones use the groups' public API.
+
+Usage: check_layers.py ROOT
+"""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# From the lowest up. Each may include those before it.
+CORE = "base call cuda net bootstrap control channels algorithms backends groups launch testing".split()
+
+# Each of these may include the helpers and the folders listed with it.
+UPPER = {
+    "src/compute": ["compute"],
+    "src/pipeline": ["pipeline"],
+    # The planner is part of the pipeline's library.
+    "src/planner": ["pipeline", "planner"],
+    "src/checkpoint": ["checkpoint"],
+    "apps/generate/models": ["models"],
+    "apps/generate/command": ["models", "command"],
+}
+HELPERS = ["base", "call", "cuda", "algorithms/reduce"]
+
+SOURCES = {".cc", ".h", ".cu", ".cuh"}
+# Highway's kernels name themselves in a macro.
+INCLUDE = re.compile(r'^\s*#\s*(?:include|define HWY_TARGET_INCLUDE)\s*["<]([^">]+)[">]', re.MULTILINE)
+
+
+def allowed_folders() -> dict[str, list[str]]:
+    allowed = {f"src/{name}": CORE[: index + 1] for index, name in enumerate(CORE)}
+    allowed |= {folder: HELPERS + own for folder, own in UPPER.items()}
+    return allowed | {"include": [], "python": [], "examples": []}
+
+
+def problems(root: Path) -> Iterator[str]:
+    allowed = allowed_folders()
+    internal = {folder.name for folder in [*root.glob("src/*/"), *root.glob("apps/*/*/")] if folder.is_dir()}
+    tops = sorted({folder.split("/")[0] for folder in allowed})
+    for file in sorted(file for top in tops for file in (root / top).rglob("*") if file.suffix in SOURCES):
+        name = file.relative_to(root).as_posix()
+        folder = next((folder for folder in allowed if name.startswith(folder + "/")), None)
+        if folder is None:
+            yield f"{name} is in no layer; add its folder to {Path(__file__).name}"
+            continue
+        text = file.read_text()
+        for header in INCLUDE.findall(text):
+            is_internal = header.split("/")[0] in internal and any(
+                (base / header).is_file() for base in [root / "src", *root.glob("apps/*")]
+            )
+            is_allowed = any(header.startswith(other + "/") for other in allowed[folder])
+            if ".." in header.split("/") or (is_internal and not is_allowed):
+                yield f"{name} includes {header}, which {folder} may not"
+        if folder != "include" and "groups" not in allowed[folder] and re.search(r"\bAccess\b", text):
+            yield f"{name} uses detail::Access"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(problems(Path(sys.argv[1]))) or 0)
