@@ -11,6 +11,7 @@ function(collectives_add_example name expected)
 endfunction()
 
 collectives_add_example(all_reduce "^the mean over 4 ranks is 1.5, by shm\n$" -n 4)
+collectives_add_example(survive "world rank 2 .*\n3 ranks learnt the weight 3\n" -n 4 --keep-going)
 collectives_add_example(elastic_training "3 ranks go on from step 40\n.*right, and identical on 3 ranks\n" -n 4 --keep-going)
 collectives_add_example(pipeline_training "every schedule learns, with one process's gradients\n$" -n 3)
 collectives_add_example(pipeline_tensor_parallel "^3 of 3 streams match one process\n$" -n 4)
