@@ -11,6 +11,8 @@
 #include "base/hash.h"
 #include "base/wire.h"
 #include "bootstrap/host.h"
+#include "channels/fabric/fabric_channels.h"
+#include "channels/gloo/gloo_channels.h"
 #include "cuda/runtime.h"
 
 namespace collectives::detail {
@@ -145,6 +147,8 @@ std::string why_unavailable(const BackendRequest& request, std::span<const Membe
     if (!request.for_device_group) return "nccl cannot serve a CPU group. Use auto.";
     if (!request.has_gpus) return fmt::format("nccl needs GPUs, but no rank has one: {}", request.why_cpu);
   }
+  if (request.kind == BackendKind::gloo) return why_no_gloo();
+  if (request.kind == BackendKind::fabric) return why_no_fabric();
   for (const int other : world_ranks) {
     if (request.kind == BackendKind::shm && members[other].host != members[world_ranks[0]].host) {
       return fmt::format(

@@ -128,7 +128,7 @@ TEST_P(LostRank, IsNamedWhenItExitsBeforeASubgroupsFirstCall) {
 TEST_P(LostRank, IsNamedWhileItsForkedChildLives) {
   for (const bool raw : {false, true}) {
     // Without fork()'s handlers the child keeps every socket open, and only a neighbour can see the death.
-    if (raw && GetParam() == "tcp") continue;
+    if (raw && !GetParam().starts_with("shm")) continue;
     run(4,
         [=](GroupCoordinator& world, int rank) {
           if (rank == 3) {

@@ -163,8 +163,10 @@ GroupCoordinator subgroup(GroupCoordinator& world, const std::vector<int>& ranks
 }
 
 Variables OnEachBackend::environment(int rank) {
-  const int host = GetParam() == "shm" ? 0 : rank / (GetParam() == "tcp" ? 1 : 2);
-  return {{"COLLECTIVES_HOST_ID", std::to_string(host)}};
+  const int host = GetParam() == "shm" ? 0 : rank / (GetParam() == "shm+tcp" ? 2 : 1);
+  Variables variables = asking_for(GetParam() == "gloo" || GetParam() == "fabric" ? GetParam() : "auto");
+  variables["COLLECTIVES_HOST_ID"] = std::to_string(host);
+  return variables;
 }
 
 void OnEachBackend::run(int ranks, const std::function<void(GroupCoordinator&, int)>& body,

@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "support/built_backends.h"
+
 namespace collectives::test {
 
 using namespace std::chrono_literals;
@@ -69,8 +71,8 @@ void expect_working(Communicator& group, std::source_location caller = std::sour
 /// A new group of the world's ranks in `ranks`, which alone call this.
 GroupCoordinator subgroup(GroupCoordinator& world, const std::vector<int>& ranks, const std::string& name);
 
-/// Its parameter is a backend's name. With "tcp" each rank has a host of its own, and with "shm+tcp"
-/// ranks 0 and 1 share one, as do 2 and 3, and so on.
+/// Its parameter is a backend's name. With "shm+tcp", ranks 0 and 1 share a host, as do 2 and 3, and so on.
+/// On a network alone, each rank has a host of its own.
 class OnEachBackend : public ::testing::TestWithParam<std::string> {
  protected:
   static Variables environment(int rank);
@@ -81,8 +83,8 @@ class OnEachBackend : public ::testing::TestWithParam<std::string> {
 
 }  // namespace collectives::test
 
-#define ON_EACH_BACKEND(suite)                                                                               \
-  using suite = OnEachBackend; /* NOLINT(bugprone-macro-parentheses): a type's name */                       \
-  INSTANTIATE_TEST_SUITE_P(Faults, suite, ::testing::Values("shm", "tcp", "shm+tcp"), [](const auto& test) { \
-    return test.param == "shm+tcp" ? "shm_tcp" : test.param;                                                 \
-  })
+#define ON_EACH_BACKEND(suite)                                                               \
+  using suite = OnEachBackend; /* NOLINT(bugprone-macro-parentheses): a type's name */       \
+  INSTANTIATE_TEST_SUITE_P(                                                                  \
+      Faults, suite, ::testing::ValuesIn(with_optional_backends({"shm", "tcp", "shm+tcp"})), \
+      [](const auto& test) { return test.param == "shm+tcp" ? "shm_tcp" : test.param; })

@@ -264,10 +264,10 @@ TEST(Doctor, AloneDescribesTheMachineAndTheBackends) {
   Process doctor({"env", "CUDA_VISIBLE_DEVICES=", COLLECTIVES_PROGRAM, "doctor"});
   EXPECT_EQ(doctor.wait(), 0);
   EXPECT_EQ(doctor.err(), "");
-  for (const char* line :
-       {"rank 0 of 1\n", "CPU features ", "SIMD target +[A-Z]", "GPUs +none usable: [^\n]", "NCCL +[^ \n]",
-        "Libraries +collectives [0-9.]+, Gloo [0-9.]+, Highway [0-9]", "Chosen +lo \\(127.0.0.1\\)",
-        "auto +usable; shm for the CPU group", "shm +usable", "gloo +usable", "nccl +unusable: [^\n]"}) {
+  for (const char* line : {"rank 0 of 1\n", "CPU features ", "SIMD target +[A-Z]", "GPUs +none usable: [^\n]",
+                           "NCCL +[^ \n]", "Libraries +collectives [0-9.]+, Gloo [0-9.]+, Highway [0-9]",
+                           "Chosen +lo \\(127.0.0.1\\)", "auto +usable; shm for the CPU group", "shm +usable",
+                           "tcp +usable", "gloo +usable", "nccl +unusable: [^\n]"}) {
     EXPECT_THAT(doctor.out(), ContainsRegex(line));
   }
 }
@@ -287,7 +287,7 @@ TEST(Doctor, FailsWhenTheEnvironmentAsksForAnUnusableBackend) {
                R"(COLLECTIVES_HOST_ID=$RANK exec "$0" doctor)", COLLECTIVES_PROGRAM});
   EXPECT_EQ(job.wait(), 1);
   EXPECT_THAT(job.out(), ContainsRegex("shm +unusable: the shm backend needs all ranks on one host"));
-  EXPECT_THAT(job.out(), ContainsRegex("gloo +ok"));
+  EXPECT_THAT(job.out(), ContainsRegex("tcp +ok"));
   EXPECT_THAT(job.err(), HasSubstr("COLLECTIVES_CPU_BACKEND asks for shm"));
 }
 
@@ -320,7 +320,7 @@ TEST_F(DoctorAcrossHosts, ShowsEachHostsInterface) {
   for (const int host : {0, 1}) {
     EXPECT_THAT(output, ContainsRegex("Chosen +eth0 \\(" + NetworkNamespaces::address(host)));
   }
-  EXPECT_THAT(output, ContainsRegex("gloo +ok"));
+  EXPECT_THAT(output, ContainsRegex("tcp +ok"));
 }
 
 TEST_F(DoctorAcrossHosts, FindsALinkThatDropsLargePackets) {
@@ -332,7 +332,7 @@ TEST_F(DoctorAcrossHosts, FindsALinkThatDropsLargePackets) {
   const auto [status, output] = examine("2");
   EXPECT_EQ(status, 1) << output;
   EXPECT_THAT(output, HasSubstr("SIMD target"));
-  EXPECT_THAT(output, ::testing::Not(ContainsRegex("gloo +ok")));
+  EXPECT_THAT(output, ::testing::Not(ContainsRegex("tcp +ok")));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "channels/tuning.h"
+#include "support/built_backends.h"
 #include "testing/conformance/model.h"
 
 namespace collectives::test {
@@ -12,11 +13,11 @@ Layout layout(const std::string& name, const std::string& asked_for, const std::
   const std::size_t host_count = std::set(hosts.begin(), hosts.end()).size();
   const char* const chosen = host_count == 1 ? "shm" : host_count == hosts.size() ? "tcp" : "shm+tcp";
   const auto environment = [=](int rank) {
-    return std::map<std::string, std::string>{{"COLLECTIVES_CPU_BACKEND", asked_for},
-                                              {"COLLECTIVES_DEVICE_BACKEND", asked_for},
-                                              {"COLLECTIVES_HOST_ID", "host-" + std::to_string(hosts[rank])},
-                                              {"COLLECTIVES_SOCKET_IFNAME", "lo"},
-                                              {"COLLECTIVES_TIMEOUT", "60"}};
+    auto variables = asking_for(asked_for);
+    variables.insert({{"COLLECTIVES_HOST_ID", "host-" + std::to_string(hosts[rank])},
+                      {"COLLECTIVES_SOCKET_IFNAME", "lo"},
+                      {"COLLECTIVES_TIMEOUT", "60"}});
+    return variables;
   };
   return {.name = name,
           .hosts = hosts,
@@ -44,6 +45,15 @@ std::vector<Layout> layouts() {
   all.push_back(layout("device_group", "auto", {0, 0, 0}, Layout::Group::device_group));
   all.back().traits.has_tags = false;
   for (const int ranks : {1, 2, 3, 4, 7}) all.insert(all.end(), {shm(ranks), tcp(ranks)});
+  for (const std::string& backend : with_optional_backends({})) {
+    for (const int ranks : {2, 3, 7}) all.push_back(layout(backend, backend, std::vector(ranks, 0)));
+  }
+  Layout& unencrypted = all.emplace_back(layout("unencrypted", "auto", {0, 1, 2}));
+  unencrypted.environment = [environment = unencrypted.environment](int rank) {
+    auto variables = environment(rank);
+    variables["COLLECTIVES_ENCRYPT"] = "off";
+    return variables;
+  };
   return all;
 }
 

@@ -27,8 +27,8 @@ struct Layout {
 };
 
 constexpr Layout shm{"shm", "shm", 0};
-constexpr Layout gloo{"gloo", "gloo", 0};
-constexpr Layout two_level{"shm+gloo", "auto", 2};
+constexpr Layout tcp{"tcp", "tcp", 0};
+constexpr Layout two_level{"shm+tcp", "auto", 2};
 
 testing::RankOptions on(const Layout& layout) {
   return {.timeout = std::chrono::seconds(240), .environment = [layout](int rank) {
@@ -76,7 +76,7 @@ void check_scaling(const Layout& layout, int ranks) {
 class Scaling : public ::testing::TestWithParam<int> {};
 
 TEST_P(Scaling, OnSharedMemory) { check_scaling(shm, GetParam()); }
-TEST_P(Scaling, OnTheNetwork) { check_scaling(gloo, GetParam()); }
+TEST_P(Scaling, OnTheNetwork) { check_scaling(tcp, GetParam()); }
 TEST_P(Scaling, OnTwoLevels) { check_scaling(two_level, GetParam()); }
 
 INSTANTIATE_TEST_SUITE_P(Ranks, Scaling, ::testing::Values(4, 16, 64));
@@ -221,7 +221,7 @@ TEST(SharedMemory, WorksOnEveryBackend) {
     check_collectives(world, allocate_blocks(world, memory));
   };
   testing::run_ranks(1, body, on(shm));
-  testing::run_ranks(3, body, on(gloo));
+  testing::run_ranks(3, body, on(tcp));
   testing::run_ranks(5, body, on(two_level));
 }
 

@@ -385,7 +385,7 @@ class Groups(unittest.TestCase):
     def test_device_mesh_over_two_hosts(self, rank: int) -> None:
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         self.assertEqual(transport(), "shm+tcp")
-        for axis, name, total in (("dp", "gloo", [2, 4, 2, 4]), ("tp", "shm", [1, 1, 5, 5])):
+        for axis, name, total in (("dp", "tcp", [2, 4, 2, 4]), ("tp", "shm", [1, 1, 5, 5])):
             self.assertEqual(transport(mesh.get_group(axis)), name)
             tensor = torch.tensor([rank])
             dist.all_reduce(tensor, group=mesh.get_group(axis))

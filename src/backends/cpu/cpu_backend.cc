@@ -7,7 +7,8 @@
 #include "backends/network/network_transport.h"
 #include "backends/network/two_level_transport.h"
 #include "backends/shm/shm_transport.h"
-#include "base/errors.h"
+#include "channels/fabric/fabric_channels.h"
+#include "channels/gloo/gloo_channels.h"
 #include "channels/lane_pipe.h"
 #include "channels/provided_network.h"
 #include "channels/shm/shm_pipe.h"
@@ -19,8 +20,8 @@ namespace {
 Network& choose_network(const BackendRequest& request, ControlPlane& plane) {
   if (request.channels)
     return provided_network(plane, request.channels->name(), [&] { return request.channels; });
-  if (request.kind == BackendKind::gloo || request.kind == BackendKind::fabric)
-    throw_error(ErrorCode::unavailable, "this build has no {} backend", to_string(request.kind));
+  if (request.kind == BackendKind::gloo) return provided_network(plane, "gloo", make_gloo_channels);
+  if (request.kind == BackendKind::fabric) return provided_network(plane, "fabric", make_fabric_channels);
   return tcp_network(plane);
 }
 

@@ -6,7 +6,7 @@
 #include <random>
 
 #include "algorithms/algorithms.h"
-#include "support/reference.h"
+#include "testing/conformance/reference.h"
 #include "unit/algorithms/memory_network.h"
 
 namespace collectives::test {

@@ -1,7 +1,6 @@
 collectives_add_test(channel_test SOURCES contract_test.cc message_channel_test.cc
                      LIBRARIES collectives_fabric collectives_gloo LABELS unit)
 target_include_directories(channel_test PRIVATE "${PROJECT_SOURCE_DIR}/examples")
-target_link_libraries(channel_test PRIVATE collectives_test_backends)
 if(TARGET collectives_fabric_headers)
   target_sources(channel_test PRIVATE fabric_test.cc)
 endif()
