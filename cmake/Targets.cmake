@@ -104,10 +104,6 @@ function(collectives_add_test target)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/tests")
   target_compile_options(${target} PRIVATE ${collectives_test_optimisation})
-  # For support/built_backends.h.
-  target_compile_definitions(${target} PRIVATE
-    COLLECTIVES_HAS_GLOO=$<TARGET_EXISTS:collectives_gloo_headers>
-    COLLECTIVES_HAS_FABRIC=$<TARGET_EXISTS:collectives_fabric_headers>)
   target_link_libraries(${target} PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES TIMEOUT 300 LABELS "${arg_LABELS}")

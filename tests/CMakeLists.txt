@@ -1,3 +1,7 @@
+# For support/built_backends.h.
+add_compile_definitions(COLLECTIVES_HAS_GLOO=$<TARGET_EXISTS:collectives_gloo_headers>
+                        COLLECTIVES_HAS_FABRIC=$<TARGET_EXISTS:collectives_fabric_headers>)
+
 add_subdirectory(support)
 add_subdirectory(unit)
 add_subdirectory(multiproc)
