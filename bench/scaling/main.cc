@@ -55,7 +55,8 @@ bool work(const JobShape& shape) {
     std::vector<GroupCoordinator> children;
     for (int number = 0; number < 20; ++number) {
       check_sum(children.emplace_back(*world.split_group(split_lists(world.size(), number))), 8);
-      check_sum(children.back(), 1 << 20);
+      // Each group keeps the shared memory that it has used, and this machine holds that of every host.
+      if (number % 7 == 0) check_sum(children.back(), 1 << 20);
     }
     findings.descriptors = descriptors();
     findings.private_mib =
@@ -111,7 +112,7 @@ bool fault(JobShape shape, bool is_cut_off) {
           std::raise(SIGKILL);
         }
         std::array<float, 2> data{};
-        world.all_reduce(data, ReduceOp::sum, {.timeout = is_cut_off && step > 0 ? 5s : 300s});
+        world.all_reduce(data, ReduceOp::sum, {.timeout = is_cut_off && step >= 10 ? 1s : 300s});
       }
     } catch (const Error& error) {
       findings.error_time = steady_seconds();
@@ -132,7 +133,7 @@ bool fault(JobShape shape, bool is_cut_off) {
       "{} of {} survivors named it{}: the first after {:.2f} s, the last after {:.2f} s; shrink() took "
       "{:.1f} s\n",
       std::ranges::count(all, true, &Findings::named_the_victim), all.size(),
-      is_cut_off ? ", with a timeout of 5 s" : "", quantile(all, &Findings::error_time, 0) - fault_time,
+      is_cut_off ? ", with a timeout of 1 s" : "", quantile(all, &Findings::error_time, 0) - fault_time,
       quantile(all, &Findings::error_time, 1) - fault_time, quantile(all, &Findings::seconds, 1));
   return std::ranges::all_of(all, &Findings::finished);
 }

@@ -27,6 +27,8 @@ class Joiner {
         interfaces_(options.config.interface_name),
         self_(identify_self(options.config)) {
     self_.note = options.note;
+    // Such ranks reach their store over loopback, even where a sandbox gives each another boot id.
+    if (launch_.one_host) self_.network = "one host";
   }
 
   /// `outer` is the caller's store, if there is one.

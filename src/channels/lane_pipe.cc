@@ -20,7 +20,13 @@ class LanePipe final : public Pipe, private DataStream {
       written_ += frames_.write(std::array{slice(header, written_, SIZE_MAX),
                                            payload.subspan(written_ - std::min(written_, header.size()))});
     }
-    if (written_ < header.size() + payload.size() || !frames_.has_sent()) return false;
+    if (written_ < header.size() + payload.size()) return false;
+    if (frame.kind != Frame::Kind::eager) {
+      // It ends no request, and its answer can come before the channel reports it as sent.
+      frames_.let_go();
+    } else if (!frames_.has_sent()) {
+      return false;
+    }
     written_ = 0;
     return true;
   }

@@ -139,6 +139,7 @@ std::size_t Multiplexer::read(LaneId id, MutableBytes into) {
   const std::lock_guard lock(mutex_);
   was_used_ = true;
   Lane& lane = lanes_[id];
+  push();  // the peer may be waiting for that
   const Bytes kept = slice(Bytes(lane.inbox), lane.inbox_start, into.size());
   copy_bytes(into.data(), kept);
   std::size_t filled = kept.size();

@@ -70,7 +70,11 @@ void ControlPlane::start() {
 
 ControlPlane::~ControlPlane() {
   // Last words tell the others that this rank left in good order, but a stopped peer must not keep it.
-  const TimePoint deadline = deadline_after(std::chrono::seconds(1));
+  const TimePoint deadline = deadline_after(Milliseconds(1000 + 10 * size()));
+  {
+    const std::lock_guard lock(mutex_);
+    tell_departures();
+  }
   for (DataNetwork* network : networks()) {
     while (!network->can_close() && Clock::now() < deadline) std::this_thread::sleep_for(Milliseconds(1));
   }
@@ -96,7 +100,21 @@ void ControlPlane::attach(Team& team) {
 void ControlPlane::detach(Team& team) noexcept {
   const std::lock_guard lock(mutex_);
   teams_.erase(team.id());
+  // Each notice floods the world, and when a large job ends all its ranks drop all their groups at once.
+  constexpr int most_floods_per_tick = 2;
+  const Departure departure{team.id(), team.status().completed()};
+  if (is_large() && !overlay_->are_local(team.world_ranks()) && ++recent_departures_ > most_floods_per_tick)
+    return untold_departures_.push_back(departure);
+  overlay_->announce(team.world_ranks(), {MessageKind::left, departure.team, departure.completed});
 }
+
+void ControlPlane::tell_departures() {
+  recent_departures_ = 0;
+  if (!untold_departures_.empty())
+    overlay_->broadcast({.kind = MessageKind::left_several}, encode(std::exchange(untold_departures_, {})));
+}
+
+bool ControlPlane::is_large() const noexcept { return size() > 16 && overlay_->spans_hosts(); }
 
 std::shared_ptr<void> ControlPlane::every_tick(std::function<void()> chore) {
   const std::lock_guard lock(mutex_);
@@ -153,6 +171,10 @@ void ControlPlane::dispatch(int from, Message message) {
       }
       peer.last_error = body.done() ? std::nullopt : std::optional(decode_failure(message.body, size()));
       return;
+    case MessageKind::left_several:
+      for (const auto [team, completed] : body.get<std::vector<Departure>>())
+        dispatch(from, {.envelope = {MessageKind::left, team, completed}});
+      return;
     case MessageKind::answer:
       return take_answer(from, message);
     case MessageKind::heartbeat:
@@ -208,6 +230,7 @@ void ControlPlane::tick() {
   const std::lock_guard lock(mutex_);
   if (!open_) return;
   for (const auto& chore : chores_) chore();
+  tell_departures();
   send_heartbeat();
 }
 

@@ -52,7 +52,8 @@ class ControlPlane {
   Overlay& overlay() noexcept { return *overlay_; }
   EventLoop& loop() noexcept { return loop_; }
 
-  /// A team gets its messages between these two calls. Messages for no team are dropped.
+  /// A team gets its messages between these two calls. Messages for no team are dropped. detach() tells the
+  /// other members.
   void attach(Team& team);
   void detach(Team& team) noexcept;
   /// Runs `chore` on the control thread for as long as the result lives. It holds the plane's lock, so it may
@@ -101,7 +102,14 @@ class ControlPlane {
     TimePoint recovered{};
   };
 
+  struct Departure {
+    std::uint64_t team;
+    std::uint64_t completed;
+  };
+
   void start();
+  /// Whether floods are worth saving.
+  bool is_large() const noexcept;
   void on_message(int from, Message message);
   void tick();
   DataNetwork* find_network(std::uint64_t id);
@@ -115,6 +123,7 @@ class ControlPlane {
   void ask_everyone();
   void take_answer(int from, const Message& answer);
   void send_heartbeat();
+  void tell_departures();
 
   Admission world_;
   Config config_;
@@ -134,6 +143,8 @@ class ControlPlane {
   std::deque<std::pair<int, std::optional<Message>>> held_;  // no message: the rank is gone
   std::unordered_map<std::uint64_t, Team*> teams_;
   std::list<std::function<void()>> chores_;
+  int recent_departures_ = 0;
+  std::vector<Departure> untold_departures_;
   std::uint64_t queries_ = 0;
   std::string last_heartbeat_;
   std::atomic<TimePoint> others_last_query_{};

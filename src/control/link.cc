@@ -9,6 +9,7 @@
 
 #include "base/errors.h"
 #include "net/socket.h"
+#include "net/tcp_health.h"
 
 namespace collectives::detail {
 namespace {
@@ -147,6 +148,10 @@ void Link::flush() {
   loop_->post([this] {
     if (socket_watcher_) socket_watcher_->once_writable(on_writable_);
   });
+}
+
+bool Link::has_backlog() const {
+  return !outbox_.empty() || awaits_room_ || (!is_local_ && is_connected() && has_unsent_bytes(socket()));
 }
 
 void Link::resume() {

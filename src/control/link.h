@@ -29,7 +29,8 @@ class Link {
   void queue(std::string_view frame, int fd = -1);
   /// Writes until the socket is full. Never waits.
   void flush();
-  bool has_backlog() const noexcept { return !outbox_.empty() || awaits_room_; }
+  /// Whether something would be lost if the process ended now.
+  bool has_backlog() const;
   /// For the callback that says that the socket has room.
   void resume();
 

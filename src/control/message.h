@@ -13,6 +13,7 @@ enum class MessageKind : std::uint16_t {
   mail,             ///< For a team's mailbox.
   nudge,            ///< Wakes whoever sleeps in a team.
   left,             ///< The sender dropped a team, having completed `topic` calls.
+  left_several,     ///< The same for a list of teams.
   failure,          ///< A team failed.
   last_error,       ///< The sender's last call threw this failure. With no body, it has since made another.
   query,            ///< Asks for the receiver's status and for what it knows of silent ranks.

@@ -26,8 +26,7 @@ void ControlPlane::send_heartbeat() {
 }
 
 bool ControlPlane::is_turn_to_survey(TimePoint due) const noexcept {
-  constexpr int most_ranks_without_turns = 16;
-  if (size() <= most_ranks_without_turns || !overlay_->spans_hosts()) return true;
+  if (!is_large()) return true;
   // Twice as many ranks follow at each step, in case the first ones are in no such wait.
   const TimePoint own_turn =
       due + tick_period * static_cast<int>(std::bit_width(static_cast<unsigned>(rank())));

@@ -23,7 +23,6 @@ Team::Team(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::string la
 
 Team::~Team() {
   plane_->detach(*this);
-  plane_->overlay().announce(world_ranks_, {MessageKind::left, id_, slot_.completed()});
   slot_.release();
 }
 

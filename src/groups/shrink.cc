@@ -243,7 +243,10 @@ class Shrink {
       }
       decision = std::move(mail->second.body);
     }
-    if (!team_.mailbox().try_receive(ranks, topic(step), {})) team_.multicast(ranks, topic(step), decision);
+    // The list of members is long, and whoever misses it while the store runs can still ask for it.
+    const bool passes_on = step == "outcome" || team_.plane()->world().server;
+    if (passes_on && !team_.mailbox().try_receive(ranks, topic(step), {}))
+      team_.multicast(ranks, topic(step), decision);
     return decision;
   }
 

@@ -126,6 +126,20 @@ TEST(Relays, AreReplacedWhenAllThatJoinedTwoRanksHaveLeft) {
   stage::run_staged(circle, body, hosts_of(1));
 }
 
+TEST(Relays, TellOfEveryGroupThatARankDropsAtOnce) {
+  const auto body = [] {
+    GroupCoordinator world = init({.device = Device::cpu()});
+    std::vector<GroupCoordinator> groups;
+    while (groups.size() < 5) groups.push_back(*world.split_group({world.ranks()}));
+    stage::meet(0, circle);
+    if (world.rank() == 9) groups.clear();
+    for (GroupCoordinator& group : groups)
+      expect_error(error_of([&] { group.barrier(); }), ErrorCode::peer_lost, {9}, {"left the group"});
+    expect_working(world);
+  };
+  stage::run_staged(circle, body, hosts_of(1));
+}
+
 /// Host 2 stops taking some of host 1's packets, and has two ranks to its one.
 void expect_broken_link(const std::string& rule, bool connects_first) {
   const NetworkNamespaces network(3);

@@ -20,7 +20,7 @@ constexpr const char* stage_variable = "FAULT_TEST_STAGE";
 struct Shared {
   std::atomic<Clock::rep> fault;
   std::array<std::atomic<int>, 64> cues;
-  std::array<std::atomic<int>, 16> pids;
+  std::array<std::atomic<int>, 32> pids;
   std::atomic<std::size_t> text_length;
   std::array<char, 1024> text;
 };

@@ -196,6 +196,8 @@ std::size_t shared_bytes() {
 }
 
 TEST_P(Lifetime, AThousandGroupsLeaveNothingBehind) {
+  // mallinfo2() counts the freed blocks that a thread keeps as being in use. The ranks inherit this.
+  ::setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0", 1);
   on_ranks(3, [](GroupCoordinator& outer) {
     FolderStore store(outer);
     GroupCoordinator world = init(outer.rank(), 3, store, {.device = Device::cpu()});

@@ -3,6 +3,7 @@
 #include <collectives/types.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <functional>
 #include <limits>
 #include <mutex>
@@ -21,7 +22,9 @@ namespace collectives::detail {
 namespace {
 
 /// The server ends waits, so that the connection stays in step. Its answer gets this long to arrive.
-constexpr Milliseconds reply_slack = std::chrono::seconds(2);
+constexpr Milliseconds least_reply_slack = std::chrono::seconds(2);
+/// The ranks of a world turn to the store at once, as when they shrink, and each may need a handshake.
+constexpr Milliseconds reply_slack_per_rank{50};
 /// How long an address may drop packets before the attempt is given up.
 constexpr Milliseconds connect_limit = std::chrono::seconds(2);
 /// The bounds on one of the constructor's attempts. A connection may wait long in a busy store's backlog.
@@ -60,6 +63,8 @@ class StoreClient::Impl {
   const std::string& own_address() const noexcept { return own_address_; }
   const std::string& server_address() const noexcept { return address_.host; }
 
+  void expect_clients(int count) noexcept { reply_slack_ = least_reply_slack + count * reply_slack_per_rank; }
+
   void connect_first(TimePoint connect_deadline, TimePoint deadline) {
     Greeting greeting;
     try {
@@ -85,7 +90,7 @@ class StoreClient::Impl {
   std::optional<std::string> call(const std::function<std::string()>& request, TimePoint deadline,
                                   bool stay_connected = true) {
     const TimePoint start = Clock::now();
-    const TimePoint limit = deadline_after(time_left(deadline)) + reply_slack;
+    const TimePoint limit = deadline_after(time_left(deadline)) + reply_slack_.load();
     while (Clock::now() < limit) {
       std::string reply = exchange(request, limit, stay_connected);
       WireReader reader(reply);
@@ -187,6 +192,7 @@ class StoreClient::Impl {
   std::optional<TlsKey> key_;
   std::uint64_t instance_ = 0;
   std::string own_address_;
+  std::atomic<Milliseconds> reply_slack_{least_reply_slack};
   std::mutex mutex_;
   std::vector<Connection> idle_;
   std::string silent_;  // the error of the call that ran into its deadline
@@ -261,6 +267,7 @@ Rendezvous StoreClient::rendezvous(std::string_view key, int rank, int size, std
   if (std::ssize(result.payloads) != size) {
     throw_error(ErrorCode::system, "the store sent {} payloads for {} ranks", result.payloads.size(), size);
   }
+  impl_->expect_clients(size);
   return result;
 }
 
