@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(collectives VERSION 0.1.0 LANGUAGES CXX
+project(collectives VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "Process groups and collective communication for ML frameworks")
 
 option(COLLECTIVES_BUILD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})

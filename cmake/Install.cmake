@@ -28,11 +28,8 @@ endif()
 get_property(components GLOBAL PROPERTY COLLECTIVES_INSTALLED_COMPONENTS)
 set(config "${PROJECT_BINARY_DIR}/package/collectives-config")
 configure_file("${CMAKE_CURRENT_LIST_DIR}/collectives-config.cmake.in" "${config}.cmake" @ONLY)
-if(PROJECT_VERSION_MAJOR EQUAL 0)
-  write_basic_package_version_file("${config}-version.cmake" COMPATIBILITY SameMinorVersion)
-else()
-  write_basic_package_version_file("${config}-version.cmake" COMPATIBILITY SameMajorVersion)
-endif()
+# A program's source keeps working with later versions, though its binary may not.
+write_basic_package_version_file("${config}-version.cmake" COMPATIBILITY SameMajorVersion)
 install(FILES "${config}.cmake" "${config}-version.cmake" DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/collectives")
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -50,8 +47,8 @@ if(PROJECT_IS_TOP_LEVEL)
   # Without it the package would not have ldconfig run.
   set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
   # Loaded at run time, to download a model.
-  set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "ca-certificates, libcurl4, libssl3")
+  set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "ca-certificates, libcurl4")
   # NVIDIA's libraries are loaded too, but apt installs what is recommended, and would bring a driver to every machine.
-  set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libcuda1, libgtest-dev, libnccl2")
+  set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libcuda1, libfabric1, libgtest-dev, libnccl2")
   include(CPack)
 endif()

@@ -182,13 +182,14 @@ int main() {
   try {
     collectives::GroupCoordinator world = collectives::init();
     std::random_device random;
-    std::array<int, 2> doom = {static_cast<int>(random() % world.size()), static_cast<int>(random() % steps)};
-    world.broadcast(doom, 0);
-    const auto [doomed_rank, fatal_step] = doom;
+    std::array<int, 2> choice = {static_cast<int>(random() % world.size()),
+                                 static_cast<int>(random() % steps)};
+    world.broadcast(choice, 0);
+    const auto [victim, fatal_step] = choice;
 
     const Floats undisturbed = Trainer(world).train();
     Trainer trainer(world);
-    const Floats weights = trainer.train_with_checkpoints(world.rank() == doomed_rank ? fatal_step : -1);
+    const Floats weights = trainer.train_with_checkpoints(world.rank() == victim ? fatal_step : -1);
     bool right = true;
     for (std::size_t i = 0; i < weights.size(); ++i) right = right && std::abs(weights[i] - truth(i)) < 0.05F;
     if (trainer.group().is_first_rank()) {

@@ -5,11 +5,11 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "base/config.h"
 #include "base/errors.h"
 #include "base/text.h"
 #include "bootstrap/launcher_env.h"
 #include "commands.h"
-#include "groups/group.h"
 #include "machine_report.h"
 #include "net/address.h"
 
@@ -86,11 +86,6 @@ std::string check_backend(GroupCoordinator& world, BackendKind kind) {
   return findings.front();
 }
 
-/// The public API has no use for addresses, so this alone looks inside.
-std::string own_address(GroupCoordinator& world) {
-  return detail::Access::cpu_group_of(world).team().member(world.rank()).addresses.front();
-}
-
 /// A section for each host, written by its first rank.
 std::string describe_hosts(GroupCoordinator& world) {
   const RankInfo self = world.rank_info(world.rank());
@@ -102,7 +97,7 @@ std::string describe_hosts(GroupCoordinator& world) {
   if (neighbours.front() == world.rank()) {
     section =
         fmt::format("Host {}, {} of {}\n{}{}", self.host_name, detail::format_ranks(neighbours), world.size(),
-                    describe_machine(), report_line("Chosen", describe_interface(own_address(world))));
+                    describe_machine(), report_line("Chosen", describe_interface(self.address)));
   }
   const std::vector<std::string> sections = world.all_gather_bytes(section);
   return std::accumulate(sections.begin(), sections.end(), std::string());

@@ -34,6 +34,8 @@ struct RankInfo {
   int machine = 0;
   int pid = 0;
   std::string host_name{};
+  /// The IP address at which this rank tries first to reach it.
+  std::string address{};
 };
 
 /// The operations of a group. Every root and peer is a rank of this group.
@@ -154,6 +156,8 @@ class Communicator {
   /// Adds work that the caller has timed, on a GPU for example. Without a trace it does nothing.
   void trace_event(const TraceEvent& event) const;
   bool is_tracing() const noexcept;
+  /// The totals so far; on a coordinator, its CPU group's. No call may be in progress or queued.
+  Traffic traffic() const noexcept;
 
  protected:
   /// Calls on CUDA buffers go to `cuda`, and all others to `cpu`. They may be one group.

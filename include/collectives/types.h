@@ -111,4 +111,15 @@ struct CallOptions {
   std::optional<std::chrono::milliseconds> timeout{};
 };
 
+/// What one rank has moved for a group's collectives on CPU buffers.
+struct Traffic {
+  /// Sent, without the network's own headers.
+  std::uint64_t network_bytes = 0;
+  /// How often it has waited for the network.
+  std::uint64_t network_rounds = 0;
+  /// Copied into shared memory, and read from there. Messages of a few KiB are not counted.
+  std::uint64_t shared_bytes_written = 0;
+  std::uint64_t shared_bytes_read = 0;
+};
+
 }  // namespace collectives

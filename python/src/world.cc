@@ -63,8 +63,8 @@ std::shared_ptr<World> World::join(const c10::intrusive_ptr<c10d::Store>& store,
       .name = name, .device_backend = BackendKind::automatic, .timeout = timeout, .device = Device::cpu()};
   const std::string note = note_on(global_ranks);
   return interruptibly(note, [=] {
-    TorchStore board(*store);
-    return std::make_shared<World>(init(rank, size, board, options), note);
+    TorchStore adapter(*store);
+    return std::make_shared<World>(init(rank, size, adapter, options), note);
   });
 }
 

@@ -1,10 +1,10 @@
 // The sizes at which collectives over the network change algorithm or start a new chunk. Those that name no
-// measurement are chosen to bound memory or by counting rounds and bytes, and are not tuned.
+// measurement are chosen to bound memory or by counting rounds and bytes, and are not tuned. List a new one
+// in testing/conformance/boundaries.h.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
-#include <vector>
 
 #include "channels/tuning.h"
 
@@ -54,28 +54,6 @@ inline constexpr int most_direct_gather_ranks = 16;
 /// The part of each rank's block that one chunk holds.
 constexpr std::size_t piece_bytes(std::size_t chunk_bytes, int ranks) {
   return std::max(round_down(chunk_bytes / static_cast<std::size_t>(ranks), cache_line), cache_line);
-}
-
-/// Every boundary here and in channels/tuning.h, for a whole buffer or for one rank's block, so that tests
-/// can straddle them.
-inline std::vector<std::size_t> size_boundaries(int ranks) {
-  std::vector<std::size_t> sizes = {shm_inline_bytes(ranks),
-                                    shm_chunk_bytes(ranks),
-                                    shm_share_bytes(ranks),
-                                    shm_ring_bytes(ranks) / 4,
-                                    shm_ring_bytes(ranks),
-                                    least_given_back_bytes,
-                                    eager_bytes,
-                                    network_inline_block_bytes(ranks),
-                                    network_inline_bytes(ranks),
-                                    piece_bytes(reduce_chunk_bytes, ranks),
-                                    segment_bytes,
-                                    two_level_chunk_bytes(2),
-                                    two_level_chunk_bytes(ranks)};
-  if (ranks > most_direct_ranks) sizes.push_back(ring_broadcast_bytes(ranks));
-  std::ranges::sort(sizes);
-  sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
-  return sizes;
 }
 
 }  // namespace collectives::detail

@@ -13,7 +13,7 @@ bool has_address(const Addresses& addresses, const std::string& address) {
 
 /// A rank that reached the store over loopback cannot tell which of its networks connects the hosts.
 /// `witness` is on another machine, and reached the store over that network.
-void order_by_witness(Addresses& addresses, const Identity& witness) {
+void order_by_witness(Addresses& addresses, const Identity& witness, bool user_chose) {
   const auto likeness = [&](const std::string& address) {
     constexpr int best = 256;
     constexpr int shortest_prefix = 8;
@@ -24,7 +24,8 @@ void order_by_witness(Addresses& addresses, const Identity& witness) {
   };
   std::ranges::stable_sort(addresses, std::greater(), likeness);
   // Behind address translation, the address that the witness dialled is on no interface.
-  if (!has_address(addresses, witness.store_address)) addresses.push_back(witness.store_address);
+  if (!user_chose && !has_address(addresses, witness.store_address))
+    addresses.push_back(witness.store_address);
 }
 
 /// The same on all ranks.
@@ -41,7 +42,8 @@ std::vector<Addresses> order_offers(std::span<const Identity> ranks) {
     Addresses& offer = offers.emplace_back(rank.addresses);
     const auto witness = std::ranges::find_if(
         witnesses, [&](const Identity* other) { return other->network != rank.network; });
-    if (rank.knows_best_address == 0 && witness != witnesses.end()) order_by_witness(offer, **witness);
+    if (rank.knows_best_address == 0 && witness != witnesses.end())
+      order_by_witness(offer, **witness, rank.user_chose_interfaces != 0);
     if (offer.empty()) offer.emplace_back(loopback_address);
   }
   return offers;
@@ -91,6 +93,7 @@ void Interfaces::describe(Identity& identity, const std::string& own_address,
   const bool chose_one = user_chose_ && !selected_.empty() && std::ranges::all_of(selected_, on_first);
   identity.addresses = offer(has_route ? own_address : "");
   identity.store_address = has_route ? store_address : "";
+  identity.user_chose_interfaces = user_chose_ ? 1 : 0;
   identity.knows_best_address = has_route || chose_one ? 1 : 0;
 }
 

@@ -53,8 +53,8 @@ Identity identify_self(const Config& config) {
 std::string encode_identity(const Identity& identity) {
   return encode(identity.pid, identity.host_name, identity.machine, identity.network, identity.host,
                 identity.cores, identity.quotas, identity.addresses, identity.knows_best_address,
-                identity.store_address, identity.loopback_port, identity.network_port, identity.local_socket,
-                identity.note);
+                identity.user_chose_interfaces, identity.store_address, identity.loopback_port,
+                identity.network_port, identity.local_socket, identity.note);
 }
 
 Identity decode_identity(std::string_view bytes) {
@@ -68,6 +68,7 @@ Identity decode_identity(std::string_view bytes) {
           .quotas = reader.get<std::vector<CpuQuota>>(),
           .addresses = reader.get<std::vector<std::string>>(),
           .knows_best_address = reader.get<std::uint8_t>(),
+          .user_chose_interfaces = reader.get<std::uint8_t>(),
           .store_address = reader.get<std::string>(),
           .loopback_port = reader.get<std::uint16_t>(),
           .network_port = reader.get<std::uint16_t>(),

@@ -27,6 +27,8 @@ struct Identity {
   std::vector<std::string> addresses{};
   /// Whether the first of them is known to be the best. It is not after reaching the store over loopback.
   std::uint8_t knows_best_address = 0;
+  /// Whether no other address may be used.
+  std::uint8_t user_chose_interfaces = 0;
   /// The address at which it reached the store, unless that was loopback.
   std::string store_address{};
   /// The ports of its two TCP listeners, of which the world uses one.

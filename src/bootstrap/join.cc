@@ -28,14 +28,14 @@ class Joiner {
         self_(identify_self(options.config)) {
     self_.note = options.note;
     // Such ranks reach their store over loopback, even where a sandbox gives each another boot id.
-    if (launch_.one_host) self_.network = "one host";
+    if (launch_.one_host) self_.network = "one-host";
   }
 
   /// `outer` is the caller's store, if there is one.
   Admission join(Store* outer) const {
     if (launch_.size == 1) return describe({self_}, random_hex(16));
     try {
-      const StoreAccess access{.secret = find_secret(options_.config, launch_),
+      const StoreAccess access{.secret = find_secret(options_.config, launch_, outer != nullptr),
                                .deadline = deadline_,
                                .logger = {options_.config.log_level, launch_.rank}};
       // A framework that passes its store has usually found that at MASTER_ADDR.

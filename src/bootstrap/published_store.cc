@@ -73,7 +73,7 @@ bool PublishedStore::overwritten() {
 StoreHandle PublishedStore::host(bool one_host, const StoreAccess& access) {
   using Scope = StoreServerOptions::Scope;
   PublishedAddress own{.ticket = random_hex(8), .network = options_.network};
-  if (!one_host) own.addresses = interfaces_.offer();
+  if (!one_host) own.addresses = interfaces_.offer(route_to_outer_store().own_address);
   auto server = std::make_shared<StoreServer>(
       StoreServerOptions{.scope = own.addresses.empty() ? Scope::loopback : Scope::all_interfaces,
                          .secret = access.secret,
@@ -108,19 +108,24 @@ std::shared_ptr<StoreClient> PublishedStore::connect(const PublishedAddress& pub
   throw refusal.value_or(Error(ErrorCode::unavailable, failures));
 }
 
-std::vector<std::string> PublishedStore::best_first(std::vector<std::string> addresses) const {
-  std::string outer_address;
-  std::string own_address;
+PublishedStore::Route PublishedStore::route_to_outer_store() const {
+  Route route;
   try {
-    if (!options_.outer_host.empty()) outer_address = resolve_host(options_.outer_host).at(0);
-    if (!outer_address.empty()) own_address = source_address_for(outer_address);
+    if (!options_.outer_host.empty()) route.outer_address = resolve_host(options_.outer_host).at(0);
+    if (!route.outer_address.empty() && !is_loopback(route.outer_address))
+      route.own_address = source_address_for(route.outer_address);
   } catch (const Error&) {
     // Best effort: the outer store's host is only a hint.
   }
+  return route;
+}
+
+std::vector<std::string> PublishedStore::best_first(std::vector<std::string> addresses) const {
+  const Route route = route_to_outer_store();
   std::ranges::stable_partition(addresses,
                                 [this](const auto& other) { return interfaces_.is_neighbour(other); });
-  interfaces_.order_for_dialling(addresses, own_address);
-  std::ranges::stable_partition(addresses, [&](const auto& other) { return other == outer_address; });
+  interfaces_.order_for_dialling(addresses, route.own_address);
+  std::ranges::stable_partition(addresses, [&](const auto& other) { return other == route.outer_address; });
   return addresses;
 }
 

@@ -42,6 +42,13 @@ class PublishedStore {
   bool overwritten();
 
  private:
+  /// Empty where unknown.
+  struct Route {
+    std::string own_address;
+    std::string outer_address;
+  };
+
+  Route route_to_outer_store() const;
   StoreHandle host(bool one_host, const StoreAccess& access);
   std::shared_ptr<StoreClient> connect(const PublishedAddress& published, const StoreAccess& access) const;
   std::vector<std::string> best_first(std::vector<std::string> addresses) const;

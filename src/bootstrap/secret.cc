@@ -27,13 +27,20 @@ std::string home_folder() {
   return found != nullptr && found->pw_dir != nullptr ? found->pw_dir : "";
 }
 
+bool is_private_file(const struct stat& status) {
+  return S_ISREG(status.st_mode) && status.st_uid == ::geteuid() && (status.st_mode & 077U) == 0;
+}
+
 /// The file appears whole or not at all, and never replaces another. link() does that on NFS too.
 void create_secret(const Fd& folder) {
   const std::string draft = fmt::format("{}.{}", secret_file, random_hex(8));
   const std::string line = random_hex(32) + '\n';
   const Fd file(::openat(folder.get(), draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file) return;
-  if (::write(file.get(), line.data(), line.size()) == std::ssize(line) && ::fsync(file.get()) == 0 &&
+  // Some file systems, such as CIFS, keep no modes.
+  struct stat status{};
+  if (::fstat(file.get(), &status) == 0 && is_private_file(status) &&
+      ::write(file.get(), line.data(), line.size()) == std::ssize(line) && ::fsync(file.get()) == 0 &&
       ::linkat(folder.get(), draft.c_str(), folder.get(), secret_file, 0) != 0 && errno != EEXIST) {
     ::renameat2(folder.get(), draft.c_str(), folder.get(), secret_file, RENAME_NOREPLACE);
   }
@@ -43,7 +50,7 @@ void create_secret(const Fd& folder) {
 std::string read_secret(const Fd& file, const std::string& path) {
   struct stat status{};
   if (::fstat(file.get(), &status) != 0) throw_errno("examine " + path);
-  if (!S_ISREG(status.st_mode) || status.st_uid != ::geteuid() || (status.st_mode & 077U) != 0) {
+  if (!is_private_file(status)) {
     throw_invalid(
         "{} holds the secret of your jobs, so it must be a file of your own that nobody else can read or "
         "write. Delete it to get a new one, run `chmod 600` on it, or set COLLECTIVES_TOKEN.",
@@ -86,15 +93,17 @@ std::string secret_in(const std::string& path) {
 
 }  // namespace
 
-std::string find_secret(const Config& config, const Launch& launch) {
+std::string find_secret(const Config& config, const Launch& launch, bool may_be_part) {
   // A Unix socket admits only its own user.
   if (!config.token.empty() || !launch.store.local_socket.empty()) return config.token;
-  std::string offered = launch.store_host == StoreHost::launcher ? "" : launcher_secret(launch.size);
+  std::string offered =
+      launch.store_host == StoreHost::launcher ? "" : launcher_secret(launch.size, may_be_part);
   return offered.empty() ? user_secret() : std::move(offered);
 }
 
-std::string launcher_secret(int world_size, const Environment& environment) {
-  if (environment("OMPI_COMM_WORLD_SIZE") != std::to_string(world_size)) return {};
+std::string launcher_secret(int world_size, bool may_be_part, const Environment& environment) {
+  const std::int64_t started = parse_integer(environment("OMPI_COMM_WORLD_SIZE").value_or("")).value_or(0);
+  if (started < world_size || (started > world_size && !may_be_part)) return {};
   // mpirun makes it of two random 64-bit numbers. MPI_Init() makes up for a missing one from the job's id,
   // which leaves zeros at the start of each number.
   std::string key = environment("OMPI_MCA_orte_precondition_transports").value_or("");

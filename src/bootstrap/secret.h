@@ -14,12 +14,15 @@ inline constexpr std::string_view different_secrets =
     "the secrets differ. Set COLLECTIVES_TOKEN to one random value, such as the output of `openssl rand -hex "
     "16`, for the whole job, or give all hosts the same ~/.collectives/token";
 
-/// COLLECTIVES_TOKEN, or else the launcher's secret, or else the user's.
-std::string find_secret(const Config& config, const Launch& launch);
+/// COLLECTIVES_TOKEN, or else the launcher's secret, or else the user's. A world that a framework forms
+/// `may_be_part` of the launcher's job.
+std::string find_secret(const Config& config, const Launch& launch, bool may_be_part = false);
 
-/// The random key that Open MPI's mpirun gives to the ranks of a job, if it started `world_size` ranks. Empty
-/// otherwise: MPICH, Slurm and torchrun give only names and numbers that other users can see.
-std::string launcher_secret(int world_size, const Environment& environment = environment_variable);
+/// The random key that Open MPI's mpirun gives to the ranks of a job, if it started `world_size` ranks, or
+/// more where that `may_be_part`. Empty otherwise: MPICH, Slurm and torchrun give only names and numbers that
+/// other users can see.
+std::string launcher_secret(int world_size, bool may_be_part,
+                            const Environment& environment = environment_variable);
 
 /// Where the user's secret may lie, best first. The home folder serves all hosts that share it, and the rest
 /// serve one host.

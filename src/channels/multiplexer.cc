@@ -44,10 +44,11 @@ std::size_t Multiplexer::write(LaneId id, std::span<const Bytes> parts) {
   const std::lock_guard lock(mutex_);
   was_used_ = true;
   Lane& lane = lanes_[id];
-  if (lane.last_frame > written_) push();
+  const auto must_wait = [&] { return lane.last_frame > written_ || awaited_flush_ > flushed_; };
+  if (must_wait()) push();
   if (lane.credit == 0) pull(nullptr, {});
   if (write_error_) std::rethrow_exception(write_error_);
-  if (lane.last_frame > written_ || lane.credit == 0) return 0;
+  if (must_wait() || lane.credit == 0) return 0;
 
   Outgoing& frame = queue_.emplace_back();
   const std::size_t room = std::min(lane.credit, longest_frame);
@@ -107,6 +108,7 @@ bool Multiplexer::has_sent(LaneId id, bool answered) {
   if (lane.last_frame > flushed_) push();
   if (lane.last_frame > flushed_) {
     if (write_error_) std::rethrow_exception(write_error_);
+    if (queued_ > lane.last_frame) awaited_flush_ = std::max(awaited_flush_, lane.last_frame);
     return false;
   }
   if (answered && lane.has_asked) pull(nullptr, {});
@@ -175,7 +177,10 @@ std::size_t Multiplexer::pull(Lane* wanted, MutableBytes into) {
     stop_writing(read_error_);
   }
   // What this has left in a buffer, here or in the channel, no longer makes the descriptor readable.
-  if (std::exchange(has_news_, false)) wake_();
+  if (std::exchange(has_news_, false)) {
+    has_arrivals_.store(true, std::memory_order_relaxed);
+    wake_();
+  }
   return filled;
 }
 

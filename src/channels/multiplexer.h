@@ -3,6 +3,7 @@
 #include <collectives/channel.h>
 
 #include <array>
+#include <atomic>
 #include <exception>
 #include <mutex>
 #include <stdexcept>
@@ -65,6 +66,8 @@ class Multiplexer {
   /// For a thread of the library: writes what is queued, and with `also_read` empties a channel that nobody
   /// has used since the last such call.
   void tend(bool also_read);
+  /// Whether anything has been read since the last such call.
+  bool take_arrivals() noexcept { return has_arrivals_.exchange(false, std::memory_order_relaxed); }
   /// Whether nothing is queued.
   bool is_idle();
   bool is_broken();
@@ -115,6 +118,8 @@ class Multiplexer {
   std::uint64_t queued_ = 0;
   std::uint64_t written_ = 0;
   std::uint64_t flushed_ = 0;
+  /// A channel flushes all or nothing, so no frame is added while a lane waits for this one.
+  std::uint64_t awaited_flush_ = 0;
   bool was_blocked_ = false;
 
   std::unique_ptr<std::byte[]> staging_;
@@ -122,6 +127,7 @@ class Multiplexer {
   Lane* incoming_lane_ = nullptr;  // null if the frame is to be dropped
   std::size_t incoming_bytes_ = 0;
   bool has_news_ = false;
+  std::atomic<bool> has_arrivals_{false};
 };
 
 }  // namespace collectives::detail

@@ -90,7 +90,16 @@ void Network::on_ready() {
 // A peer whose socket is full of what this rank has yet to ask for could send nothing in any other group.
 void Network::tick() {
   const bool also_read = ++ticks_ % 4 == 0;
-  for (Peer* peer : all_peers()) peer->multiplexer.tend(also_read);
+  for (Peer* peer : all_peers()) {
+    peer->multiplexer.tend(also_read);
+    if (peer->multiplexer.take_arrivals()) peer->last_arrival = Clock::now();
+  }
+}
+
+TimePoint Network::last_arrival(int peer) {
+  const std::lock_guard lock(mutex_);
+  const auto found = peers_.find(peer);
+  return found == peers_.end() ? TimePoint() : found->second.last_arrival.load();
 }
 
 std::vector<int> Network::unreachable_peers() {

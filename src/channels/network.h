@@ -24,6 +24,7 @@ class Network : public DataNetwork {
 
   void tick() override;
   std::vector<int> unreachable_peers() override;
+  TimePoint last_arrival(int peer) override;
   bool can_close() override;
 
  protected:
@@ -48,6 +49,7 @@ class Network : public DataNetwork {
     std::atomic<bool> has_sleepers{false};
     std::vector<Doorbell*> sleepers;
     std::atomic<bool> is_requested{false};
+    std::atomic<TimePoint> last_arrival{};
     Multiplexer multiplexer;  // last, since its channel may wake the sleepers until it is gone
   };
   struct Interest {

@@ -18,11 +18,13 @@ void call_members(Watch& watch) {
   std::vector<int> missing(static_cast<std::size_t>(team.size() - 1));
   std::iota(missing.begin(), missing.end(), 1);
   TimePoint next_call{};
+  int repeats = 0;
   for (Milliseconds nap(0); !missing.empty();) {
     if (Clock::now() >= next_call) {
       std::vector<int> remote = missing;
       std::erase_if(remote, [&](int rank) { return team.plane()->is_local(team.world_ranks()[rank]); });
       team.multicast(remote, meeting_topic);
+      if (next_call != TimePoint{} && !remote.empty() && ++repeats % 4 == 0) team.plane()->check_reach();
       next_call = deadline_after(ControlPlane::patience);
     }
     if (const auto answer = team.mailbox().try_receive(missing, meeting_topic, deadline_after(nap))) {

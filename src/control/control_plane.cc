@@ -178,7 +178,7 @@ void ControlPlane::dispatch(int from, Message message) {
     case MessageKind::answer:
       return take_answer(from, message);
     case MessageKind::heartbeat:
-      peer.status = body.get<RankStatus>();
+      peer.status = read_status(body);
       return overlay_->send(from, {.kind = MessageKind::receipt});
     case MessageKind::receipt:
       peer.owes_receipt = false;
@@ -201,6 +201,12 @@ void ControlPlane::mark_gone(int other, TimePoint since) {
 std::optional<TimePoint> ControlPlane::gone_since(int other) {
   const std::lock_guard lock(mutex_);
   return peers_[other].gone_since;
+}
+
+TimePoint ControlPlane::last_data_from(int other) {
+  TimePoint last{};
+  for (DataNetwork* network : networks()) last = std::max(last, network->last_arrival(other));
+  return last;
 }
 
 std::optional<Failure> ControlPlane::last_error_of(int other) {
@@ -231,6 +237,7 @@ void ControlPlane::tick() {
   if (!open_) return;
   for (const auto& chore : chores_) chore();
   tell_departures();
+  route_around_the_silent();
   send_heartbeat();
 }
 

@@ -22,6 +22,7 @@ namespace collectives::detail {
 class DataNetwork;
 class Overlay;
 class Team;
+class WireReader;
 
 /// One world's knowledge of who is alive and what each rank is doing. None of it depends on rank 0 or on the
 /// store. Ranks here are world ranks.
@@ -65,6 +66,8 @@ class ControlPlane {
   bool anyone_gone() const noexcept { return anyone_gone_.load(std::memory_order_acquire); }
   /// When this rank learnt that the other's process had ended.
   std::optional<TimePoint> gone_since(int other);
+  /// About when the other's data last came, by any network.
+  TimePoint last_data_from(int other);
 
   /// The failure that a rank's last call threw, in whichever group. While it has one, the ranks behind that
   /// failure, and not it, are to blame for its being late or gone.
@@ -80,6 +83,9 @@ class ControlPlane {
   /// costly and all ranks want one at once, so they take turns, and the first one's verdict usually serves
   /// all.
   bool is_turn_to_survey(TimePoint due) const noexcept;
+  /// Makes sure, soon, that this rank's latest floods get past any relays that have stopped. It takes no
+  /// lock.
+  void check_reach() noexcept;
   /// Asks every rank for its status. Calling it `patience` before survey() spares that the wait.
   void probe();
   /// A rank that got over an error after `excused_since` is still catching up, and is shown with it if
@@ -124,6 +130,8 @@ class ControlPlane {
   void take_answer(int from, const Message& answer);
   void send_heartbeat();
   void tell_departures();
+  void route_around_the_silent();
+  RankStatus read_status(WireReader& body) const;
 
   Admission world_;
   Config config_;
@@ -148,6 +156,8 @@ class ControlPlane {
   std::uint64_t queries_ = 0;
   std::string last_heartbeat_;
   std::atomic<TimePoint> others_last_query_{};
+  std::atomic<TimePoint> reach_in_doubt_since_{};
+  std::optional<TimePoint> route_around_at_;
   std::atomic<bool> anyone_gone_{false};
   std::atomic<bool> has_last_error_{false};
 };

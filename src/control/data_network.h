@@ -23,6 +23,8 @@ class DataNetwork {
   virtual void tick() = 0;
   /// The ranks that this one's data does not seem to reach.
   virtual std::vector<int> unreachable_peers() = 0;
+  /// About when data last came from the rank. Any thread may ask.
+  virtual TimePoint last_arrival(int peer) = 0;
   /// Whether closing now would lose nothing that was sent. This one is called on the thread that ends the
   /// world.
   virtual bool can_close() = 0;

@@ -102,7 +102,10 @@ std::size_t Link::read(std::span<char> into) {
   return static_cast<std::size_t>(got);
 }
 
-void Link::close() {
+void Link::close(End why) {
+  // The peer would take a clean end of the stream for this rank's death.
+  const linger reset{.l_onoff = 1, .l_linger = 0};
+  if (why == End::connection_failed) ::setsockopt(socket(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
   is_closed_ = true;
   awaits_room_ = false;
   outbox_.clear();

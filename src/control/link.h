@@ -36,7 +36,7 @@ class Link {
 
   /// Appends what has arrived to `inbox`, all of it if the peer has exited.
   End receive(bool has_exited);
-  void close();
+  void close(End why);
 
   std::string inbox;
   std::deque<Fd> inbox_fds;

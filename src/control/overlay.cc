@@ -8,6 +8,7 @@ namespace collectives::detail {
 namespace {
 
 constexpr std::size_t most_recent_chunks = 8;
+constexpr std::size_t most_missed_floods = 1U << 24U;
 
 }  // namespace
 
@@ -78,7 +79,8 @@ void Overlay::pass_on(std::string_view frame, int except) {
   }
   const std::size_t chunk_bytes = std::min(256 * peers_.size(), 32 * kib);
   if (recent_.empty() || recent_.back().second.size() >= chunk_bytes) recent_.emplace_back();
-  if (recent_.size() > most_recent_chunks) recent_.pop_front();
+  // A neighbour that has yet to link up has missed everything.
+  while (is_up_ && recent_.size() > most_recent_chunks) recent_.pop_front();
   recent_.back().first = Clock::now();
   recent_.back().second += frame;
 }
@@ -96,6 +98,8 @@ void Overlay::take(int neighbour, const ControlFrame& frame, Events& events) {
   Peer& origin = peers_[header.origin];
   Fd fd;
   if (header.route == Route::flood) {
+    if (header.number > origin.seen.size() + most_missed_floods)
+      throw_error(ErrorCode::system, "a flood's number is too high");
     if (origin.seen.size() <= header.number) origin.seen.resize(std::size_t{header.number} + 1);
     if (header.origin == world_.rank || origin.seen[header.number]) return;
     origin.seen[header.number] = true;
@@ -133,7 +137,7 @@ void Overlay::on_readable(int peer, bool has_exited) {
   }
   link.inbox = std::string(rest);
   if (end != Link::End::none) {
-    link.close();
+    link.close(end);
     std::erase(neighbours_, peer);
     if (end == Link::End::process_ended) {
       note_death(peer, events);

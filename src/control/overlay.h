@@ -64,6 +64,11 @@ class Overlay {
   /// Whether all that the rank sent here has arrived. News of its end can come first, from its neighbours.
   bool has_hung_up(int other);
 
+  /// Whether some ranks hear of others only through relays.
+  bool can_split() const noexcept;
+  /// Opens links to some of the `silent` ranks, if enough of them are neighbours to have cut the others off.
+  void bypass(std::span<const int> silent);
+
   /// Tells every rank that two running ranks cannot reach each other.
   void report_broken_link(RankPair ends);
   /// All that any rank has reported. The lower rank of each comes first.
@@ -131,6 +136,7 @@ class Overlay {
   bool has_left_ = false;
   bool flush_is_posted_ = false;
   std::uint32_t floods_ = 0;
+  std::size_t bypasses_ = 0;
   /// The latest floods, for a link that opens while they are spreading.
   std::deque<std::pair<TimePoint, std::string>> recent_;
   std::map<int, TimePoint> suspects_;

@@ -219,6 +219,27 @@ void Overlay::replace_lost_links() {
   }
 }
 
+bool Overlay::can_split() const noexcept {
+  return spans_hosts_ && std::ssize(peers_) > most_fully_linked_ranks;
+}
+
+void Overlay::bypass(std::span<const int> silent) {
+  // A split takes a run of four ranks on either side. On an overloaded machine all ranks may seem silent, so
+  // the links that this opens are limited.
+  constexpr std::size_t least_silent = 6;
+  constexpr std::size_t most_at_once = 8;
+  constexpr std::size_t most_in_all = 32;
+  const std::lock_guard lock(mutex_);
+  std::vector<int> unlinked;
+  std::ranges::copy_if(silent, std::back_inserter(unlinked), [this](int rank) { return !peers_[rank].link; });
+  if (silent.size() < least_silent || unlinked.size() == silent.size() || has_left_) return;
+  const std::size_t count = std::min({unlinked.size(), most_at_once, most_in_all - bypasses_});
+  for (std::size_t index = 0; index < count; ++index)
+    link_to(unlinked[(static_cast<std::size_t>(world_.rank) + index * unlinked.size() / count) %
+                     unlinked.size()]);
+  bypasses_ += count;
+}
+
 void Overlay::tick() {
   connector_.tick();
   Events events;
@@ -238,7 +259,7 @@ void Overlay::tick() {
       replace_links_at_.reset();
       replace_lost_links();
     }
-    while (!recent_.empty() && now >= recent_.front().first + lifetime_of_news) recent_.pop_front();
+    while (is_up_ && !recent_.empty() && now >= recent_.front().first + lifetime_of_news) recent_.pop_front();
   }
   report(std::move(events));
 }

@@ -54,6 +54,41 @@ void ControlPlane::ask_everyone() {
     peers_[rank()].unreachable = std::move(unreachable);
   });
   overlay_->broadcast({.kind = MessageKind::query, .topic = ++queries_}, encode(silent));
+  if (!route_around_at_ && overlay_->spans_hosts()) route_around_at_ = deadline_after(patience / 4);
+}
+
+void ControlPlane::check_reach() noexcept {
+  TimePoint none{};
+  if (overlay_->can_split()) reach_in_doubt_since_.compare_exchange_strong(none, Clock::now());
+}
+
+// A link to a rank that is stopped or cut off stays open, so running ranks may be silent only because all
+// relays on the way to them are. A new link brings them the recent floods, the query among them.
+void ControlPlane::route_around_the_silent() {
+  if (const TimePoint since = reach_in_doubt_since_; since != TimePoint{}) {
+    // A rank that this one hears from does as well.
+    const bool is_done = others_last_query_.load() > since;
+    if (is_done || is_turn_to_survey(since)) {
+      reach_in_doubt_since_ = TimePoint{};
+      if (!is_done) ask_everyone();
+    }
+  }
+  if (!route_around_at_ || Clock::now() < *route_around_at_) return;
+  route_around_at_.reset();
+  std::vector<int> silent;
+  for (int other = 0; other < size(); ++other) {
+    if (peers_[other].silent_since && !peers_[other].gone_since) silent.push_back(other);
+  }
+  overlay_->bypass(silent);
+}
+
+RankStatus ControlPlane::read_status(WireReader& body) const {
+  auto status = body.get<RankStatus>();
+  for (GroupStatus& group : status) {
+    if (group.awaited.rank >= size()) throw_error(ErrorCode::system, "a rank's status is malformed");
+    group.label.back() = '\0';
+  }
+  return status;
 }
 
 void ControlPlane::answer(int to, const Message& query) {
@@ -80,7 +115,7 @@ void ControlPlane::take_answer(int from, const Message& answer) {
   peers_[from].unreachable = body.get<std::vector<int>>();
   while (!body.done()) {
     const int other = body.get<int>();
-    auto status = body.get<RankStatus>();
+    RankStatus status = read_status(body);
     // Of several second-hand accounts, the one that has got furthest is the latest.
     if (other == from ||
         (peers_.at(other).silent_since && progress(status) >= progress(peers_[other].status))) {

@@ -38,8 +38,10 @@ void Team::fail(const Failure& failure, bool is_news) noexcept {
     failure_ = failure;
     // Every member passes the news on before it can act on it. So whoever sees this rank exit has
     // already heard why, and does not blame it.
-    if (is_news)
+    if (is_news) {
       plane_->overlay().announce(world_ranks_, {MessageKind::failure, id_}, encode_failure(failure));
+      if (!plane_->overlay().are_local(world_ranks_)) plane_->check_reach();
+    }
     failed_.store(true, std::memory_order_release);
   }
   alert();
@@ -60,7 +62,7 @@ Error Team::error(const Signature& call) {
   std::unique_lock lock(mutex_);
   Failure last_error = failure_.value_or(Failure());
   if (!error_) {
-    error_ = word(last_error, call);
+    error_ = make_error(last_error, call);
     plane_->logger().write(LogLevel::info, error_->what());
   }
   Error error = *error_;
@@ -71,12 +73,12 @@ Error Team::error(const Signature& call) {
   return error;
 }
 
-bool Team::has_worded(std::string_view message) {
+bool Team::has_thrown(std::string_view message) {
   const std::lock_guard lock(mutex_);
   return error_ && error_->what() == message;
 }
 
-Error Team::word(const Failure& failure, const Signature& call) const {
+Error Team::make_error(const Failure& failure, const Signature& call) const {
   std::string kind(to_string(failure.code));
   std::ranges::replace(kind, '_', ' ');
   if (failure.code == ErrorCode::system) kind += " error";
@@ -132,7 +134,11 @@ std::optional<Failure> Team::find_fatal_departure(const Signature& call, std::sp
                               (departure->orderly || plane_->overlay().has_hung_up(world_ranks_[other])));
       // Otherwise what it sent before it went may still be on its way, after a lost packet even.
       const Milliseconds grace(plane_->is_local(world_ranks_[other]) && !on_stream ? 100 : 400);
-      if (const TimePoint due = std::max(departure->when, idle_since) + grace; Clock::now() >= due) {
+      // On a slow link it may be queued behind other groups' data.
+      const TimePoint last_data =
+          std::min(plane_->last_data_from(world_ranks_[other]), departure->when + std::chrono::seconds(5));
+      if (const TimePoint due = std::max({departure->when, idle_since, last_data}) + grace;
+          Clock::now() >= due) {
         if (is_collective(call.kind) && !awaited.empty() && !is_awaited) {
           in_doubt_since = std::min(due, in_doubt_since.value_or(due));
         } else {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <collectives/types.h>
+
 #include <atomic>
 #include <functional>
 #include <list>
@@ -16,15 +18,6 @@
 namespace collectives::detail {
 
 class Watch;
-
-/// What this rank's collectives have moved, for showing how the algorithms scale.
-struct Traffic {
-  std::uint64_t network_bytes = 0;  ///< Sent.
-  std::uint64_t network_rounds = 0;
-  /// Of messages too large to go with their signatures.
-  std::uint64_t shared_bytes_written = 0;
-  std::uint64_t shared_bytes_read = 0;
-};
 
 /// One process group as the control plane sees it: its members, who of them has left, whether it has
 /// failed, and a mailbox for setting it up. Ranks here are ranks of the group, unless named otherwise.
@@ -73,9 +66,9 @@ class Team {
   /// later ones get the same.
   Error error(const Signature& call);
   /// Whether error() has given this message.
-  bool has_worded(std::string_view message);
+  bool has_thrown(std::string_view message);
   /// Words a failure as this rank's error in `call`.
-  Error word(const Failure& failure, const Signature& call) const;
+  Error make_error(const Failure& failure, const Signature& call) const;
   /// The failure, if a member that has left or died means that `call` cannot finish. An empty `awaited`
   /// stands for all members in a collective, and for none elsewhere. A call that is `on_stream` may have
   /// finished on a dead member's GPU before that member could say so.

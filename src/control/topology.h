@@ -6,6 +6,9 @@
 
 namespace collectives::detail {
 
+/// In a larger world, two ranks may have no link.
+inline constexpr int most_fully_linked_ranks = 5;
+
 inline std::vector<int> link_distances(int size) {
   std::vector<int> distances;
   for (long distance = 1; distance < size; distance *= distance < 4 ? 2 : 4)

@@ -45,8 +45,10 @@ RankInfo Communicator::rank_info(int rank) const {
                           cpu_->team().label(), rank, size() - 1);
   }
   const detail::Member& member = cpu_->team().member(rank);
-  return {ranks()[rank], member.host, member.machine, member.pid, member.host_name};
+  return {ranks()[rank], member.host, member.machine, member.pid, member.host_name, member.addresses.front()};
 }
+
+Traffic Communicator::traffic() const noexcept { return cpu_->team().traffic(); }
 
 void Communicator::all_reduce(Buffer data, ReduceOp op, const CallOptions& options) {
   run_on(*this, *group_for(data), OpKind::all_reduce, data, data, options, op);

@@ -8,6 +8,7 @@
 #include "control/topology.h"
 #include "cuda/runtime.h"
 #include "groups/group.h"
+#include "net/tls.h"
 
 namespace collectives {
 namespace detail {
@@ -29,7 +30,7 @@ void check_same_backends(Team& world) {
   Opinions opinions = world.opinions();
   for (int rank = 0; rank < world.size(); ++rank) opinions.add(rank, note_of(world.member(rank)).backends);
   if (opinions.unanimous()) return;
-  throw world.word(
+  throw world.make_error(
       opinions.violation("the ranks disagree on the backends",
                          "Give every rank the same COLLECTIVES_CPU_BACKEND, "
                          "COLLECTIVES_DEVICE_BACKEND and COLLECTIVES_ENCRYPT, or the same options."),
@@ -97,7 +98,8 @@ GroupCoordinator start_world(const GroupOptions& options, const Join& join) {
   if (!options.device) settings.why_cpu = load_cuda().problem;
   settings.has_gpus = std::ranges::any_of(plane->world().members, &Note::has_gpu, note_of);
 
-  const std::uint64_t id = hash_text(plane->world().secret);
+  // Ids are seen in file names and on networks that are not encrypted.
+  const auto id = WireReader(encode(derive_key(plane->world().secret, "world id"))).get<std::uint64_t>();
   if (traces) {
     settings.tracer = std::make_shared<Tracer>(
         fmt::format("{}/world-{:08x}-rank-{}.json", config.trace_folder, id >> 32, plane->rank()),

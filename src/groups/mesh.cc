@@ -26,7 +26,7 @@ void agree(const GroupCoordinator& parent, const std::string& arguments) {
   const Signature call{.sequence = group.sequence() + 1, .kind = OpKind::split_group};
   const auto violation =
       compare_arguments(group, arguments, "Every rank must pass the same axes and options.");
-  if (violation) throw group.team().word(*violation, call);
+  if (violation) throw group.team().make_error(*violation, call);
 }
 
 void validate_axes(const std::vector<MeshAxis>& axes, int ranks) {

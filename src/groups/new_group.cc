@@ -118,7 +118,7 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
     // A member that gave up before this rank had registered the child could say so only in the parent.
     if (team.failed()) throw team.error(new_group_call);
   });
-  if (objection) throw team.word(*objection, new_group_call);
+  if (objection) throw team.make_error(*objection, new_group_call);
   child.connect();
   return Access::coordinator(child);
 }

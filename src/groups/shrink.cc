@@ -40,9 +40,13 @@ class Shrink {
     for (;; ++attempt_) {
       const auto survivors = WireReader(call_roll(candidates)).get<std::vector<Survivor>>();
       candidates.clear();
-      for (const Survivor& survivor : survivors) candidates.push_back(static_cast<int>(survivor.rank));
+      for (const Survivor& survivor : survivors) {
+        if (survivor.rank < 0 || survivor.rank >= team_.size())
+          throw_error(ErrorCode::system, "the list of survivors is malformed");
+        candidates.push_back(static_cast<int>(survivor.rank));
+      }
       if (std::ranges::count(candidates, team_.rank()) == 0) {
-        throw team_.word(
+        throw team_.make_error(
             team_.own_failure(ErrorCode::aborted, why_left_out() + ": the others went on without it"),
             shrink_call);
       }
@@ -81,11 +85,25 @@ class Shrink {
   std::string why_left_out() const {
     const ControlPlane& plane = *team_.plane();
     const auto ends_here = [&](const auto& link) {
-      return plane.is_local(link.first) != plane.is_local(link.second);
+      return plane.is_local(link.first) || plane.is_local(link.second);
     };
-    return std::ranges::any_of(team_.plane()->overlay().broken_links(), ends_here)
-               ? "is on a host that has a broken link"
-               : "came too late";
+    return std::ranges::any_of(broken_links(), ends_here) ? "is on a host that has a broken link"
+                                                          : "came too late";
+  }
+
+  /// Only those that the members' present errors name. An earlier one may have been mended long ago.
+  std::set<Overlay::RankPair> broken_links() const {
+    std::set<Overlay::RankPair> links = team_.plane()->overlay().broken_links();
+    if (links.empty()) return links;
+    std::set<int> blamed(cause_.culprits.begin(), cause_.culprits.end());
+    for (const int world_rank : team_.world_ranks()) {
+      if (const auto error = team_.plane()->last_error_of(world_rank))
+        blamed.insert(error->culprits.begin(), error->culprits.end());
+    }
+    std::erase_if(links, [&](const auto& link) {
+      return !blamed.contains(link.first) || !blamed.contains(link.second);
+    });
+    return links;
   }
 
   /// Returns whether the failure is that members went missing.
@@ -162,13 +180,14 @@ class Shrink {
     for (const auto& [rank, body] :
          swap("roll", encode(me), candidates, [this] { return is_decided("members"); })) {
       present.push_back(WireReader(body).get<Survivor>());
+      present.back().rank = rank;
     }
     leave_out_broken_links(present);
     return decide("members", encode(present), candidates);
   }
 
   /// A link that is broken for two ranks is broken for their hosts. The host with the most such links goes
-  /// first, then the one with fewer ranks here, then the later one.
+  /// first, then the one with fewer ranks here, then the later one. Inside a host the higher rank goes.
   void leave_out_broken_links(std::vector<Survivor>& present) const {
     const std::vector<Member>& members = team_.plane()->world().members;
     const auto host_of = [&](const Survivor& survivor) {
@@ -176,9 +195,14 @@ class Shrink {
     };
     const auto ranks_on = [&](int host) { return std::ranges::count(present, host, host_of); };
     std::set<std::pair<int, int>> links;
-    for (const auto& [one, other] : team_.plane()->overlay().broken_links()) {
-      if (members[one].host != members[other].host)
+    for (const auto& [one, other] : broken_links()) {
+      if (members[one].host != members[other].host) {
         links.insert(std::minmax(members[one].host, members[other].host));
+      } else if (std::ranges::count(present, team_.rank_of(one), &Survivor::rank) != 0) {
+        std::erase_if(present, [rank = team_.rank_of(other)](const Survivor& survivor) {
+          return survivor.rank == rank;
+        });
+      }
     }
     while (true) {
       std::map<int, int> counts;
@@ -234,7 +258,7 @@ class Shrink {
     } catch (const Error& error) {
       auto mail = team_.mailbox().try_receive(ranks, topic(step), deadline_after(ControlPlane::patience));
       if (!mail) {
-        throw team_.word(
+        throw team_.make_error(
             {.code = ErrorCode::unavailable,
              .cause = fmt::format("only the job's store can decide who is left, and it is lost: {}. "
                                   "`collectives run --keep-going` keeps it up whichever rank dies.",

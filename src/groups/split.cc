@@ -52,8 +52,8 @@ std::optional<GroupCoordinator> GroupCoordinator::split_group(
   const auto violation =
       compare_arguments(*parent.cpu, describe_arguments(lists, options),
                         "Every rank must pass all of the lists, not only its own, and the same options.");
-  if (violation) throw team.word(*violation, call);
-  if (objection) throw team.word(*objection, call);
+  if (violation) throw team.make_error(*violation, call);
+  if (objection) throw team.make_error(*objection, call);
 
   split_backend(*parent.device, child.device.get(), lists, settings.request(true));
   split_backend(*parent.cpu, child.cpu.get(), lists, settings.request(false));

@@ -28,7 +28,7 @@ void UntakenErrors::note_taken(const std::exception_ptr& error) noexcept {
 }
 
 bool UntakenErrors::is_the_teams(const std::exception_ptr& error) const {
-  return team_.has_worded(message_of(error));
+  return team_.has_thrown(message_of(error));
 }
 
 void UntakenErrors::log(const std::exception_ptr& error) const noexcept {

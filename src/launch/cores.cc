@@ -17,7 +17,7 @@ int read_topology(int cpu, const char* file, int fallback) {
   return stream >> value ? value : fallback;
 }
 
-std::vector<CpuList> deal(const std::vector<CpuList>& units, std::size_t ranks) {
+std::vector<CpuList> divide_among(const std::vector<CpuList>& units, std::size_t ranks) {
   if (units.size() < ranks) return {};
   std::vector<CpuList> shares(ranks);
   for (std::size_t unit = 0; unit < units.size(); ++unit) {
@@ -47,12 +47,12 @@ std::vector<CpuList> allowed_cores() {
 
 std::vector<CpuList> share_cores(const std::vector<CpuList>& cores, int ranks) {
   const auto count = static_cast<std::size_t>(ranks);
-  if (cores.size() >= count) return deal(cores, count);
+  if (cores.size() >= count) return divide_among(cores, count);
   std::vector<CpuList> single_cpus;
   for (const CpuList& core : cores) {
     for (const int cpu : core) single_cpus.push_back({cpu});
   }
-  return deal(single_cpus, count);
+  return divide_among(single_cpus, count);
 }
 
 }  // namespace collectives::detail

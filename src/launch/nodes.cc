@@ -13,6 +13,7 @@
 #include "bootstrap/store/client.h"
 #include "bootstrap/store/server.h"
 #include "net/address.h"
+#include "net/retry.h"
 #include "net/socket.h"
 
 namespace collectives::detail {
@@ -59,6 +60,19 @@ Connection accept_node_zero(const Fd& listener, const TlsKey& key, TimePoint dea
   }
   throw_error(ErrorCode::timeout, "node 0 did not connect to this node's address, {} port {}",
               local_address(listener.get()), local_port(listener.get()));
+}
+
+/// Strangers at the node's port can crowd a handshake out, so one that is cut short is tried again.
+Connection call_node(const NodeInfo& node, const TlsKey& key, TimePoint deadline) {
+  for (const Retry retry(deadline);;) {
+    Connection connection(connect_tcp(node.address, node.port, deadline), key, Connection::Role::client);
+    try {
+      shake_hands(connection, deadline);
+      return connection;
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::peer_lost || !retry.pause()) throw;
+    }
+  }
 }
 
 }  // namespace
@@ -120,10 +134,7 @@ void Nodes::rendezvous(const std::string& secret, TimePoint deadline) {
   }
   for (std::size_t node = 1; node < all.size(); ++node) {
     try {
-      Connection connection(connect_tcp(all[node].address, all[node].port, deadline), key,
-                            Connection::Role::client);
-      shake_hands(connection, deadline);
-      add_link(std::move(connection), names[node]);
+      add_link(call_node(all[node], key, deadline), names[node]);
     } catch (const Error& error) {
       throw_error(error.code(), "cannot reach the launcher of {}: {}", names[node], error.what());
     }

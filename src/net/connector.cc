@@ -25,7 +25,7 @@ constexpr Milliseconds head_start{300};
 /// How long addresses that fail are tried again, unless all refuse. The peer may get through from its side.
 constexpr auto retry_time = std::chrono::seconds(4);
 
-constexpr std::string_view ready = "r";
+/// A lower rank that listens chooses by answering. One that calls says this after the answer.
 constexpr std::string_view chosen = "c";
 
 bool is_shortage(int error_number) { return error_number == EMFILE || error_number == ENFILE; }
@@ -55,10 +55,10 @@ Connector::Connector(EventLoop& loop, Setup setup)
 
 const TlsKey& Connector::key() { return key_ ? *key_ : key_.emplace(setup_.secret); }
 
-// Whoever takes over a dead rank's socket name learns a proof that is good for that rank alone.
-std::array<char, 32> Connector::proof_for(int rank) const {
-  return std::bit_cast<std::array<char, 32>>(
-      derive_key(setup_.secret, fmt::format("caller of rank {}", rank)));
+// Whoever takes over a dead rank's socket name learns a caller's proof that is good for that name alone.
+Connector::Proof Connector::proof(std::string_view role, int listener, bool is_local) const {
+  if (!is_local) return {};  // TLS has proved the secret
+  return std::bit_cast<Proof>(derive_key(setup_.secret, fmt::format("{} at rank {}", role, listener)));
 }
 
 void Connector::connect(int peer, Purpose purpose) {
@@ -93,15 +93,26 @@ void Connector::accept(Listener& listener) {
       listener.is_blocked = true;
       return;
     }
+    const int socket = attempts_.back().connection.fd();
     step(std::prev(attempts_.end()));
+    if (Attempt* last = attempts_.empty() ? nullptr : &attempts_.back();
+        last != nullptr && !last->pair && last->connection.fd() == socket) {
+      // A rank's first message has been answered by now. A silent caller has spent its tenure in the
+      // listener's queue, so a queue full of those drains at once.
+      last->started -= !listener.is_local          ? time_since_last_send(socket)
+                       : peer_is_same_user(socket) ? Milliseconds(0)
+                                                   : stranger_tenure;
+    }
     break;  // so that a flood of callers cannot starve the loop
   }
   listener.watcher->once_readable([this, &listener] { accept(listener); });
 }
 
 bool Connector::drop_oldest_stranger(Milliseconds older_than) {
-  const auto oldest = std::ranges::find_if(attempts_, [](const Attempt& attempt) { return !attempt.pair; });
-  if (oldest == attempts_.end() || Clock::now() < oldest->started + older_than) return false;
+  const auto oldest = std::ranges::min_element(attempts_, {}, [](const Attempt& attempt) {
+    return attempt.pair ? TimePoint::max() : attempt.started;
+  });
+  if (oldest == attempts_.end() || oldest->pair || Clock::now() < oldest->started + older_than) return false;
   attempts_.erase(oldest);
   return true;
 }
@@ -193,30 +204,29 @@ bool Connector::converse(Attempt& attempt) {
     attempt.stage = attempt.address ? Stage::answer : Stage::greeting;
     if (attempt.address) {
       const auto [peer, purpose] = *attempt.pair;
-      say(connection, encode(Greeting{setup_.rank, peer, purpose,
-                                      attempt.is_local ? proof_for(peer) : std::array<char, 32>{}}));
+      say(connection, encode(Greeting{setup_.rank, peer, purpose, proof("caller", peer, attempt.is_local)}));
     }
   }
   if (attempt.stage == Stage::greeting) {
     if (!read_up_to(connection, attempt.inbox, sizeof(Greeting))) return false;
     const auto greeting = WireReader(std::exchange(attempt.inbox, {})).get<Greeting>();
-    const auto text = [](const std::array<char, 32>& proof) {
-      return std::string_view(proof.data(), proof.size());
-    };
     if (greeting.to != setup_.rank || greeting.from < 0 || greeting.from >= setup_.size ||
         greeting.from == setup_.rank || greeting.purpose > Purpose::data ||
-        (attempt.is_local && !same_secret(text(greeting.proof), text(proof_for(setup_.rank)))) ||
+        !same_secret(encode(greeting.proof), encode(proof("caller", setup_.rank, attempt.is_local))) ||
         connected_.contains({greeting.from, greeting.purpose})) {
       throw Error(ErrorCode::system, "the caller is not wanted");
     }
     attempt.pair = {greeting.from, greeting.purpose};
     attempt.stage = Stage::answer;
-    const bool chooses = setup_.rank < greeting.from;
-    say(connection, chooses ? chosen : ready);
-    if (chooses) return true;
+    say(connection, encode(proof("listener", setup_.rank, attempt.is_local)));
+    if (setup_.rank < greeting.from) return true;
   }
-  if (!read_up_to(connection, attempt.inbox, 1)) return false;
-  if (setup_.rank < attempt.pair->first) say(connection, chosen);
+  if (!attempt.address) return read_up_to(connection, attempt.inbox, chosen.size());
+  const int peer = attempt.pair->first;
+  if (!read_up_to(connection, attempt.inbox, sizeof(Proof))) return false;
+  if (!same_secret(attempt.inbox, encode(proof("listener", peer, attempt.is_local))))
+    throw Error(ErrorCode::system, "a process without the job's secret listens there");
+  if (setup_.rank < peer) say(connection, chosen);
   return true;
 }
 

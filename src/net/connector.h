@@ -17,9 +17,9 @@ namespace collectives::detail {
 
 /// Gives a pair of ranks at most one connection for each purpose, whichever end asks, or both.
 ///
-/// A caller proves the secret, by TLS or on a Unix socket by a keyed hash, and says who it is and whom it
-/// wants. Several sockets may get that far, from both ends and over several addresses. The lower rank chooses
-/// the first, and says so on it.
+/// Both ends prove the secret, by TLS or on a Unix socket by a keyed hash, and the caller says who it is and
+/// whom it wants. Several sockets may get that far, from both ends and over several addresses. The lower rank
+/// chooses the first, and says so on it.
 class Connector {
  public:
   enum class Purpose : std::uint32_t { control, data };
@@ -62,13 +62,13 @@ class Connector {
 
  private:
   using Pair = std::pair<int, Purpose>;
+  using Proof = std::array<char, 32>;
 
   struct Greeting {
     std::int32_t from = 0;
     std::int32_t to = 0;
     Purpose purpose = Purpose::control;
-    /// On a Unix socket.
-    std::array<char, 32> proof{};
+    Proof proof{};
   };
   struct Attempt {
     enum class Stage { connecting, handshake, greeting, answer };
@@ -112,7 +112,7 @@ class Connector {
   bool converse(Attempt& attempt);
   void fail(AttemptRef attempt, int error_number, std::string_view why);
   void note_problem(Request& request, std::size_t address, int error_number, std::string_view why);
-  std::array<char, 32> proof_for(int rank) const;
+  Proof proof(std::string_view role, int listener, bool is_local) const;
   const TlsKey& key();
 
   EventLoop& loop_;

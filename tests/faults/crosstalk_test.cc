@@ -149,5 +149,27 @@ COLLECTIVES_TEST(QueueOrder, TheDeviceGroupWaitsForItsCoordinatorsTasks, 2) {
   EXPECT_EQ(order, "abac");
 }
 
+// The receiver would ask for a pause on its way to the last message, but there is nobody left to ask.
+TEST(Backlog, OfARankThatHasLeftIsStillReceived) {
+  const auto body = [] {
+    std::vector<std::uint8_t> piece(32 << 10, 1);
+    std::optional world(init({.device = Device::cpu()}));
+    if (world->rank() == 1) {
+      for (const int tag : {2, 3}) {
+        for (int count = 0; count < 72; ++count) world->send(piece, 0, 1);
+        world->send(piece, 0, tag);
+      }
+      world.reset();
+      return stage::arrive(0);
+    }
+    world->recv(piece, 1, 2);
+    stage::await(0);
+    std::this_thread::sleep_for(500ms);  // for the library to find the end of the stream
+    world->recv(piece, 1, 3);
+    for (int count = 0; count < 2 * 72; ++count) world->recv(piece, 1, 1);
+  };
+  stage::run_staged(2, body, {.environment = [](int) { return asking_for("tcp"); }});
+}
+
 }  // namespace
 }  // namespace collectives::test

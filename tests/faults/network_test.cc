@@ -140,6 +140,54 @@ TEST(Relays, TellOfEveryGroupThatARankDropsAtOnce) {
   stage::run_staged(circle, body, hosts_of(1));
 }
 
+// Hosts 0 and 2 have no link to each other.
+TEST(Relays, ThatAreAllStoppedGetNoRunningRankBlamed) {
+  const auto body = [] {
+    GroupCoordinator world = init({.device = Device::cpu()});
+    const std::vector stopped = {4, 5, 6, 7, 12, 13, 14, 15};
+    std::optional<GroupCoordinator> pair = world.split_group({{1, 9}});
+    stage::meet(0, 16);
+    if (std::ranges::count(stopped, world.rank()) != 0) return stage::stop();
+    std::ranges::for_each(stopped, stage::await_stopped);
+    if (world.rank() == 1) pair->abort();
+    if (pair) expect_error(error_of([&] { pair->barrier({.timeout = 20s}); }), ErrorCode::aborted, {1});
+    stage::meet(1, 8);
+    expect_error(error_of([&] { world.barrier({.timeout = 2s}); }), ErrorCode::timeout, stopped);
+    GroupCoordinator rest = world.shrink();
+    EXPECT_EQ(rest.shrink_report().lost_ranks, stopped);
+    expect_working(rest);
+    stage::meet(2, 8);
+    if (world.rank() == 0) std::ranges::for_each(stopped, stage::resume);
+  };
+  stage::run_staged(16, body, hosts_of(4));
+}
+
+TEST(Firewall, ThatLetsOnlyOneSideCallIsNoObstacle) {
+  for (const char* verdict : {"drop", "reject with tcp reset"}) {
+    const NetworkNamespaces network(2);
+    if (!network.obstacle().empty()) GTEST_SKIP() << network.obstacle();
+    const auto table = network.run(1, {"nft", "add table inet wall"});
+    if (table.status != 0) GTEST_SKIP() << "nftables cannot be used here: " << table.output;
+    const auto body = [&] {
+      if (testing::rank() == 1) {
+        const auto outcome = network.run(
+            1, {"nft", fmt::format("add chain inet wall in {{ type filter hook input priority 0; }}; "
+                                   "add rule inet wall in tcp flags & (syn | ack) == syn {}",
+                                   verdict)});
+        EXPECT_EQ(outcome.status, 0) << outcome.output;
+      }
+      GroupCoordinator world = init({.timeout = 20s, .device = Device::cpu()});
+      // Rank 1 makes no call before rank 0's has returned.
+      std::vector data{world.rank() + 7};
+      if (world.rank() == 0) world.send(data, 1);
+      stage::meet(0, 2);
+      if (world.rank() == 1) world.recv(data, 0);
+      EXPECT_EQ(data[0], 7);
+    };
+    stage::run_staged(2, body, {.environment = [&](int rank) { return network.environment(rank); }});
+  }
+}
+
 /// Host 2 stops taking some of host 1's packets, and has two ranks to its one.
 void expect_broken_link(const std::string& rule, bool connects_first) {
   const NetworkNamespaces network(3);

@@ -9,12 +9,10 @@
 #include <thread>
 
 #include "algorithms/tuning.h"
-#include "groups/group.h"
 
 namespace collectives {
 namespace {
 
-using detail::Traffic;
 using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
@@ -41,10 +39,11 @@ testing::RankOptions on(const Layout& layout) {
 
 /// The most that any rank moved during `call`.
 Traffic traffic_of(Communicator& group, const std::function<void()>& call) {
-  Traffic& counters = detail::Access::cpu_group_of(group).team().traffic();
-  counters = {};
+  using Counts = std::array<std::uint64_t, sizeof(Traffic) / sizeof(std::uint64_t)>;
+  const auto before = std::bit_cast<Counts>(group.traffic());
   call();
-  auto most = std::bit_cast<std::array<std::uint64_t, sizeof(Traffic) / sizeof(std::uint64_t)>>(counters);
+  auto most = std::bit_cast<Counts>(group.traffic());
+  std::ranges::transform(most, before, most.begin(), std::minus());
   group.all_reduce(most, ReduceOp::max);
   return std::bit_cast<Traffic>(most);
 }

@@ -137,7 +137,11 @@ bool Matcher::write_notice() {
     notice_ = {.kind = should_pause ? Frame::Kind::pause : Frame::Kind::resume};
     asked_to_pause_ = should_pause;
   }
-  if (notice_ && pipe_->try_write(*notice_, {})) notice_.reset();
+  try {
+    if (notice_ && pipe_->try_write(*notice_, {})) notice_.reset();
+  } catch (const BrokenChannel&) {
+    notice_.reset();  // what the peer sent before it went is still there to be read
+  }
   return !notice_;
 }
 

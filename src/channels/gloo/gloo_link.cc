@@ -34,6 +34,7 @@ class GlooLink final : public MessageLink {
       addresses_.emplace_back(address.begin(), address.end());
     }
     close_sockets_on_exec(addresses_);
+    std::ranges::generate(nonces_, random_token);
   }
 
   ~GlooLink() override {
@@ -52,10 +53,13 @@ class GlooLink final : public MessageLink {
 
   Slots slots() override { return {.memory = memory_.data(), .count = slot_count, .bytes_each = slot_bytes}; }
 
-  std::string address() override { return encode(addresses_); }
+  std::string address() override { return encode(addresses_, nonces_); }
 
   void connect(std::string_view peer_address, std::uint64_t peer_token) override {
-    peer_addresses_ = WireReader(peer_address).get<std::vector<std::string>>();
+    WireReader reader(peer_address);
+    peer_addresses_ = reader.get<std::vector<std::string>>();
+    const auto peer_nonces = reader.get<Nonces>();
+    std::memcpy(memory_.data() + sent_greetings_offset, peer_nonces.data(), sizeof peer_nonces);
     if (peer_addresses_.size() != candidates_.size())
       throw_invalid("the peer's address is not one of Gloo's");
     peer_token_ = peer_token;
@@ -81,11 +85,14 @@ class GlooLink final : public MessageLink {
   /// Each direction's slots cover the window.
   static constexpr std::size_t slot_count = 8;
   static constexpr std::size_t slot_bytes = MessageChannel::window / slot_count;
-  /// The memory holds the send slots, the receive slots, and then a byte for each greeting.
+  /// The memory holds the send slots, the receive slots, and then the greetings that come and go.
   static constexpr std::size_t receives_offset = slot_count * slot_bytes;
   static constexpr std::size_t greetings_offset = 2 * receives_offset;
   static constexpr std::size_t candidate_count = 3;
-  static constexpr std::size_t memory_bytes = greetings_offset + candidate_count + 1;
+  using Nonces = std::array<std::uint64_t, candidate_count>;
+  static constexpr std::size_t nonce_bytes = sizeof(std::uint64_t);
+  static constexpr std::size_t sent_greetings_offset = greetings_offset + sizeof(Nonces);
+  static constexpr std::size_t memory_bytes = sent_greetings_offset + sizeof(Nonces);
 
   struct Candidate {
     std::shared_ptr<gloo::transport::Context> context;
@@ -126,18 +133,24 @@ class GlooLink final : public MessageLink {
   }
 
   /// Returns whether this candidate is chosen. The follower greets on every pair, and the leader answers on
-  /// one. A send goes only after its receive was announced, so one greeting proves both directions.
+  /// one. A send goes only after its receive was announced, so one greeting proves both directions. Gloo
+  /// tells the token to whoever has connected, so a greeting holds a number that only the peer was given.
   bool greet(std::size_t index) {
     Candidate& candidate = candidates_[index];
     const bool leads = peer_ == 1;
-    const auto send_greeting = [&] { candidate.buffer->send(peer_, ~peer_token_, memory_bytes - 1, 1); };
+    const auto send_greeting = [&] {
+      candidate.buffer->send(peer_, ~peer_token_, sent_greetings_offset + index * nonce_bytes, nonce_bytes);
+    };
     std::unique_lock lock(mutex_);
     // Posting on a closed pair marks it as failed. Gloo would end the process if its connection then arrived.
     if (is_closing_ || chosen_ != nullptr) return false;
-    candidate.buffer->recv(peer_, ~channel_.token(), greetings_offset + index, 1);
+    const std::size_t offset = greetings_offset + index * nonce_bytes;
+    candidate.buffer->recv(peer_, ~channel_.token(), offset, nonce_bytes);
     if (!leads) send_greeting();
     lock.unlock();
     if (!candidate.buffer->waitRecv(never)) return false;
+    if (std::memcmp(memory_.data() + offset, &nonces_[index], nonce_bytes) != 0)
+      throw_error(ErrorCode::peer_lost, "a stranger has connected in the peer's place");
     close_sockets_on_exec(std::array{addresses_[index], peer_addresses_[index]});
     lock.lock();
     if (is_closing_ || chosen_ != nullptr) return false;
@@ -219,6 +232,7 @@ class GlooLink final : public MessageLink {
   std::vector<std::string> addresses_;
   std::vector<std::string> peer_addresses_;
   std::uint64_t peer_token_ = 0;
+  Nonces nonces_{};
 
   std::mutex mutex_;
   std::array<Candidate, candidate_count> candidates_;

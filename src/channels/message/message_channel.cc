@@ -6,17 +6,14 @@
 #include "base/wire.h"
 
 namespace collectives::detail {
-namespace {
 
-std::uint64_t make_channel_token() {
+std::uint64_t random_token() {
   std::random_device random;
   return std::uniform_int_distribution<std::uint64_t>()(random);
 }
 
-}  // namespace
-
 MessageChannel::MessageChannel(std::function<void()> wake, const MakeLink& make_link)
-    : wake_(std::move(wake)), token_(make_channel_token()), ring_(make_memory_file(window), window) {
+    : wake_(std::move(wake)), token_(random_token()), ring_(make_memory_file(window), window) {
   link_ = make_link(*this);
   slots_ = link_->slots();
   is_sending_.resize(slots_.count);

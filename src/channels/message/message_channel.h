@@ -17,6 +17,8 @@
 
 namespace collectives::detail {
 
+std::uint64_t random_token();
+
 /// Carries one channel's messages, reliably but in any order. Its threads report to the channel from when
 /// connect() is called, or earlier, until it is destroyed. No method may wait, or call the channel.
 class MessageLink {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <thread>
 
-#include "algorithms/tuning.h"
+#include "testing/conformance/boundaries.h"
 #include "testing/conformance/model.h"
 
 namespace collectives::test {

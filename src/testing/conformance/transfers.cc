@@ -5,7 +5,7 @@
 #include <future>
 #include <limits>
 
-#include "algorithms/tuning.h"
+#include "testing/conformance/boundaries.h"
 #include "testing/conformance/model.h"
 
 namespace collectives::test {

@@ -39,14 +39,17 @@ TEST(Secret, AFileThatOthersCanReadOrThatIsShortIsRefused) {
 }
 
 TEST(Secret, OpenMpisKeyCountsOnlyIfItIsRandomAndTheWholeWorlds) {
-  const auto offered = [](int size, const std::string& key) {
+  const auto offered = [](int size, const std::string& key, bool may_be_part = false) {
     std::map<std::string, std::string> variables{{"OMPI_COMM_WORLD_SIZE", "4"},
                                                  {"OMPI_MCA_orte_precondition_transports", key}};
-    return launcher_secret(size, [&](const char* name) { return variables[name]; });
+    return launcher_secret(size, may_be_part, [&](const char* name) { return variables[name]; });
   };
   const std::string random = "c625d55a18a60318-2e140cc3771dd71b";
   EXPECT_EQ(offered(4, random), random);
   EXPECT_EQ(offered(8, random), "");
+  EXPECT_EQ(offered(2, random), "");
+  EXPECT_EQ(offered(2, random, true), random);
+  EXPECT_EQ(offered(8, random, true), "");
   EXPECT_EQ(offered(4, "0000000000004d2a-0000000000000001"), "");
   EXPECT_EQ(offered(4, ""), "");
 }

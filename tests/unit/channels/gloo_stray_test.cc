@@ -1,4 +1,5 @@
 // Strangers that reach one of Gloo's ports before the peer that it was opened for.
+#include <collectives/error.h>
 #include <gtest/gtest.h>
 #include <malloc.h>
 #include <sys/prctl.h>
@@ -108,6 +109,32 @@ TEST(Strays, DoNotKeepAChannelFromConnecting) {
       const auto second = visited_end(1, visits_both ? 2 : 0);
       connect_ends(*first, *second);
       expect_to_carry(*first, *second);
+    }
+  }
+}
+
+TEST(Strays, ThatSpeakGlooAndKnowTheTokenAreRefused) {
+  for (const int rank : {0, 1}) {
+    ChannelEnd honest(detail::make_gloo_channels(), rank, 1 - rank);
+    ChannelEnd stray(detail::make_gloo_channels(), 1 - rank, rank);
+    // An address ends with the numbers that only its peer is told.
+    std::string guess = honest->address();
+    std::fill(guess.end() - 3 * sizeof(std::uint64_t), guess.end(), '\0');
+    honest->connect(stray->address());
+    stray->connect(guess);
+    for (int round = 0; round < 20; ++round) {
+      try {
+        stray.write_some(100);
+        ASSERT_EQ(stray.read_some(100), 0);
+      } catch (const Error&) {
+        // It has been turned away.
+      }
+      try {
+        ASSERT_EQ(honest.write_some(100) + honest.read_some(100), 0);
+      } catch (const Error&) {
+        break;
+      }
+      honest.sleep_for(true, 20);
     }
   }
 }

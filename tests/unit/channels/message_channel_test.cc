@@ -4,6 +4,7 @@
 #include <collectives/error.h>
 #include <gtest/gtest.h>
 
+#include "fuzz/mutate.h"
 #include "unit/channels/channel_end.h"
 
 namespace collectives::detail {
@@ -80,6 +81,22 @@ TEST(MessageChannels, BreakOnAHeaderWithAnyFieldOutOfRange) {
     message[field * 8 + 7] ^= std::byte{0xff};
     pair.reader.channel.on_message(message);
     EXPECT_THROW(pair.reader.channel.read(pair.inbox), Error) << field;
+  }
+}
+
+TEST(MessageChannelFuzz, AMessageIsRefusedOrGivesNoMoreThanItHolds) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 2000; ++round) {
+    HeldPair pair;
+    pair.write();
+    const std::vector<std::byte>& sent = pair.writer.link->sent.at(0);
+    const std::string message = mutate({reinterpret_cast<const char*>(sent.data()), sent.size()}, random);
+    pair.reader.channel.on_message(std::as_bytes(std::span(message)));
+    try {
+      ASSERT_LT(pair.reader.channel.read(pair.inbox), message.size());
+    } catch (const Error& error) {
+      ASSERT_EQ(error.code(), ErrorCode::peer_lost);
+    }
   }
 }
 

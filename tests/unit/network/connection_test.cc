@@ -1,6 +1,7 @@
 #include "net/connection.h"
 
 #include <gmock/gmock.h>
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <future>
@@ -111,25 +112,27 @@ class Connectors : public ::testing::Test {
     for (const int rank : {0, 1}) {
       End& end = ends[rank];
       end.connector.emplace(
-          end.loop, Connector::Setup{
-                        .rank = rank,
-                        .size = 2,
-                        .secret = "secret",
-                        .tcp_listener = end.tcp.get(),
-                        .local_listener = end.local.get(),
-                        .locate =
-                            [this, addresses](int peer, Connector::Purpose) {
-                              return Connector::Endpoint{addresses, local_port(ends[peer].tcp.get())};
-                            },
-                        .on_connected =
-                            [&end](int, Connector::Purpose, Connection connection) {
-                              if (++end.outcomes == 1) end.outcome.set_value(std::move(connection));
-                            },
-                        .on_failed =
-                            [&end](int, Connector::Purpose, const std::string& why) {
-                              if (++end.outcomes == 1)
-                                end.outcome.set_exception(std::make_exception_ptr(std::runtime_error(why)));
-                            }});
+          end.loop, Connector::Setup{.rank = rank,
+                                     .size = 2,
+                                     .secret = "secret",
+                                     .tcp_listener = end.tcp.get(),
+                                     .local_listener = end.local.get(),
+                                     .locate =
+                                         [this, addresses](int peer, Connector::Purpose) {
+                                           return Connector::Endpoint{
+                                               addresses, local_port(ends[peer].tcp.get()), local_name};
+                                         },
+                                     .on_connected =
+                                         [&end](int, Connector::Purpose, Connection connection) {
+                                           if (++end.outcomes == 1)
+                                             end.outcome.set_value(std::move(connection));
+                                         },
+                                     .on_failed =
+                                         [&end](int, Connector::Purpose, const std::string& why) {
+                                           if (++end.outcomes == 1)
+                                             end.outcome.set_exception(
+                                                 std::make_exception_ptr(std::runtime_error(why)));
+                                         }});
       end.loop.start(Milliseconds(20), [&end] { end.connector->tick(); });
     }
   }
@@ -142,6 +145,8 @@ class Connectors : public ::testing::Test {
     EXPECT_EQ(ends[0].outcomes + ends[1].outcomes, 2);
   }
 
+  /// If set, the Unix socket that both call.
+  std::string local_name;
   std::array<End, 2> ends;
 };
 
@@ -181,6 +186,19 @@ TEST_F(Connectors, AdmitNoStrangerAndAreNotKeptFromTheirPeer) {
   EXPECT_EQ(ends[0].outcomes, 0);
   connect(1);
   expect_one_connection();
+}
+
+TEST_F(Connectors, RefuseAListenerWithoutTheSecretOnAUnixSocket) {
+  const std::string name = ends[1].name + "-squatted";
+  const Fd squatter = listen_local(name);
+  local_name = name;
+  start();
+  connect(0);
+  ASSERT_TRUE(wait_ready(squatter.get(), POLLIN, soon()));
+  const Fd caller = accept_connection(squatter.get());
+  write_some(caller.get(), std::string(32, 'r'));
+  EXPECT_THAT([&] { ends[0].outcome.get_future().get(); },
+              ::testing::ThrowsMessage<std::runtime_error>(::testing::HasSubstr("without the job's secret")));
 }
 
 }  // namespace

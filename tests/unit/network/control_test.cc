@@ -7,6 +7,7 @@
 #include "control/failure.h"
 #include "control/frame.h"
 #include "control/topology.h"
+#include "fuzz/mutate.h"
 
 namespace collectives::detail {
 namespace {
@@ -21,13 +22,6 @@ TEST(Topology, HasLogarithmicLinksAndATreeAmongThem) {
     for (int above = rank; above != 0; above = parent_in_tree(above)) ++depth;
     ASSERT_LE(depth, 21);
   }
-}
-
-std::string mutated(std::string bytes, std::mt19937& random) {
-  for (auto changes = random() % 4; changes > 0; --changes)
-    bytes[random() % bytes.size()] = static_cast<char>(random() >> random() % 32);
-  if (random() % 4 == 0) bytes.resize(random() % bytes.size());
-  return bytes;
 }
 
 TEST(ControlFrames, ReachOnlyTheirRecipients) {
@@ -50,7 +44,7 @@ TEST(ControlFuzz, AFrameOrAFailureIsRefusedOrNamesOnlyRanksOfTheWorld) {
   std::mt19937 random(1);
   int refused = 0;
   for (int round = 0; round < 20'000; ++round) {
-    const std::string bytes = mutated(samples[round % samples.size()], random);
+    const std::string bytes = mutate(samples[round % samples.size()], random);
     try {
       const auto frame = ControlFrame::parse(bytes, size);
       if (!frame) continue;

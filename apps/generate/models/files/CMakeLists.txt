@@ -1,8 +1,9 @@
+find_package(OpenSSL 3.0 REQUIRED)
 find_package(PkgConfig REQUIRED)
 # 10.40 added the properties White_Space and Alphabetic.
 pkg_check_modules(COLLECTIVES_UNICODE REQUIRED QUIET IMPORTED_TARGET GLOBAL libpcre2-8>=10.40 libutf8proc)
-# Only their headers are needed to build. The libraries are loaded for a download.
-pkg_check_modules(COLLECTIVES_DOWNLOAD REQUIRED QUIET libcurl libcrypto>=3)
+# Only its headers are needed to build. The library is loaded for a download.
+pkg_check_modules(COLLECTIVES_DOWNLOAD REQUIRED QUIET libcurl)
 
 collectives_add_layer(collectives_model_files
   added_tokens.cc bpe.cc checksum.cc generation_config.cc http.cc hub.cc hub_cache.cc hub_client.cc hub_options.cc
@@ -13,4 +14,4 @@ target_include_directories(collectives_model_files SYSTEM PRIVATE ${COLLECTIVES_
 target_include_directories(collectives_model_files PUBLIC "${PROJECT_SOURCE_DIR}/apps/generate")
 target_link_libraries(collectives_model_files
   PUBLIC collectives_base
-  PRIVATE nlohmann_json::nlohmann_json PkgConfig::COLLECTIVES_UNICODE ${CMAKE_DL_LIBS})
+  PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::COLLECTIVES_UNICODE)

@@ -6,9 +6,10 @@
 #include <exception>
 #include <new>
 
+#include "base/errors.h"
+#include "base/shared_library.h"
 #include "base/text.h"
 #include "base/thread.h"
-#include "models/files/system_library.h"
 #include "models/files/unicode.h"
 
 namespace collectives::detail {
@@ -55,15 +56,29 @@ std::size_t on_curl_data(char* data, std::size_t, std::size_t bytes, void* conte
 }  // namespace
 
 struct HttpClient::Curl {
-  SystemLibrary library{"libcurl.so.4"};
+  Curl() {
+    if (!library.problem.empty())
+      throw_error(ErrorCode::unavailable, "downloading needs libcurl: {}", library.problem);
+    handle.reset(curl_easy_init());
+  }
+
+  // Linked in, it and the 30 libraries under it would add 5.5 ms to the start of every rank.
+  SharedLibrary library = open_system_library("libcurl.so.4");
+  COLLECTIVES_IMPORT(curl_easy_init);
+  COLLECTIVES_IMPORT(curl_easy_cleanup);
+  COLLECTIVES_IMPORT(curl_easy_setopt);
+  COLLECTIVES_IMPORT(curl_easy_getinfo);
+  COLLECTIVES_IMPORT(curl_easy_reset);
+  COLLECTIVES_IMPORT(curl_easy_perform);
+  COLLECTIVES_IMPORT(curl_easy_strerror);
+  COLLECTIVES_IMPORT(curl_slist_append);
+  COLLECTIVES_IMPORT(curl_slist_free_all);
   std::array<char, CURL_ERROR_SIZE> problem{};
-  std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle{
-      COLLECTIVES_FUNCTION_OF(library, curl_easy_init)(),
-      COLLECTIVES_FUNCTION_OF(library, curl_easy_cleanup)};
+  std::unique_ptr<CURL, decltype(curl_easy_cleanup)> handle{nullptr, curl_easy_cleanup};
 
   template <class Value>
   void set(CURLoption option, Value value) {
-    if (COLLECTIVES_FUNCTION_OF(library, curl_easy_setopt)(handle.get(), option, value) != CURLE_OK) {
+    if ((curl_easy_setopt)(handle.get(), option, value) != CURLE_OK) {
       throw_error(ErrorCode::unavailable, "libcurl refuses its option {}", static_cast<int>(option));
     }
   }
@@ -81,17 +96,15 @@ HttpClient::~HttpClient() {
 
 HttpResponse HttpClient::send(const HttpRequest& request) {
   Curl& curl = *curl_;
-  std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(
-      nullptr, COLLECTIVES_FUNCTION_OF(curl.library, curl_slist_free_all));
+  std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(nullptr, curl.curl_slist_free_all);
   for (const std::string& header : request.headers) {
-    curl_slist* const list =
-        COLLECTIVES_FUNCTION_OF(curl.library, curl_slist_append)(headers.get(), header.c_str());
+    curl_slist* const list = curl.curl_slist_append(headers.get(), header.c_str());
     if (list == nullptr) throw std::bad_alloc();
     if (!headers) headers.reset(list);
   }
   HttpExchange exchange{request};
   const long seconds = std::chrono::ceil<std::chrono::seconds>(request.timeout).count();
-  COLLECTIVES_FUNCTION_OF(curl.library, curl_easy_reset)(curl.handle.get());
+  curl.curl_easy_reset(curl.handle.get());
   curl.set(CURLOPT_URL, request.url.c_str());
   curl.set(CURLOPT_NOBODY, request.receive ? 0L : 1L);
   curl.set(CURLOPT_HTTPHEADER, headers.get());
@@ -108,21 +121,18 @@ HttpResponse HttpClient::send(const HttpRequest& request) {
   if (!certificates_.empty()) curl.set(CURLOPT_CAINFO, certificates_.c_str());
 
   const SigpipeGuard guard;
-  const CURLcode result = COLLECTIVES_FUNCTION_OF(curl.library, curl_easy_perform)(curl.handle.get());
+  const CURLcode result = curl.curl_easy_perform(curl.handle.get());
   if (exchange.error) std::rethrow_exception(exchange.error);
   if (result != CURLE_OK) {
     // Only the origin, since the rest of a signed URL is a secret.
     throw_error(ErrorCode::unavailable, "no whole answer from {}: {}", origin_of(request.url),
-                curl.problem[0] != '\0' ? curl.problem.data()
-                                        : COLLECTIVES_FUNCTION_OF(curl.library, curl_easy_strerror)(result));
+                curl.problem[0] != '\0' ? curl.problem.data() : curl.curl_easy_strerror(result));
   }
   char* redirect = nullptr;
-  COLLECTIVES_FUNCTION_OF(curl.library, curl_easy_getinfo)(curl.handle.get(), CURLINFO_REDIRECT_URL,
-                                                           &redirect);
+  (curl.curl_easy_getinfo)(curl.handle.get(), CURLINFO_REDIRECT_URL, &redirect);
   if (redirect != nullptr) exchange.response.redirect = redirect;
   curl_off_t retry_after = 0;
-  COLLECTIVES_FUNCTION_OF(curl.library, curl_easy_getinfo)(curl.handle.get(), CURLINFO_RETRY_AFTER,
-                                                           &retry_after);
+  (curl.curl_easy_getinfo)(curl.handle.get(), CURLINFO_RETRY_AFTER, &retry_after);
   exchange.response.retry_after = std::chrono::seconds(retry_after);
   return std::move(exchange.response);
 }

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "algorithms/tuning.h"
+
+namespace collectives::detail {
+
+/// Every size in algorithms/tuning.h and channels/tuning.h, for a whole buffer or for one rank's block.
+inline std::vector<std::size_t> size_boundaries(int ranks) {
+  std::vector<std::size_t> sizes = {shm_inline_bytes(ranks),
+                                    shm_chunk_bytes(ranks),
+                                    shm_share_bytes(ranks),
+                                    shm_ring_bytes(ranks) / 4,
+                                    shm_ring_bytes(ranks),
+                                    least_given_back_bytes,
+                                    eager_bytes,
+                                    network_inline_block_bytes(ranks),
+                                    network_inline_bytes(ranks),
+                                    piece_bytes(reduce_chunk_bytes, ranks),
+                                    segment_bytes,
+                                    two_level_chunk_bytes(2),
+                                    two_level_chunk_bytes(ranks)};
+  if (ranks > most_direct_ranks) sizes.push_back(ring_broadcast_bytes(ranks));
+  std::ranges::sort(sizes);
+  sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
+  return sizes;
+}
+
+}  // namespace collectives::detail
