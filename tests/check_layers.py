@@ -1,4 +1,4 @@
-"""Checks that a folder includes only the folders under it, and that the upper ones use the groups' public API.
+"""Checks that a folder includes only lower ones, and that the upper ones use the groups' public API.
 
 Usage: check_layers.py ROOT
 """
@@ -9,7 +9,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # From the lowest up. Each may include those before it.
-CORE = "base call cuda net bootstrap control channels algorithms backends groups launch testing".split()
+CORE = [
+    "base",
+    "call",
+    "cuda",
+    "net",
+    "bootstrap",
+    "control",
+    "channels",
+    "algorithms",
+    "backends",
+    "groups",
+    "launch",
+    "testing",
+]
 
 # Each of these may include the helpers and the folders listed with it.
 UPPER = {

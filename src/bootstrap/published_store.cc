@@ -71,11 +71,11 @@ bool PublishedStore::overwritten() {
 }
 
 StoreHandle PublishedStore::host(bool one_host, const StoreAccess& access) {
-  using Scope = StoreServerOptions::Scope;
   PublishedAddress own{.ticket = random_hex(8), .network = options_.network};
   if (!one_host) own.addresses = interfaces_.offer(route_to_outer_store().own_address);
   auto server = std::make_shared<StoreServer>(
-      StoreServerOptions{.scope = own.addresses.empty() ? Scope::loopback : Scope::all_interfaces,
+      StoreServerOptions{.scope = own.addresses.empty() ? StoreServerOptions::Scope::loopback
+                                                        : StoreServerOptions::Scope::all_interfaces,
                          .secret = access.secret,
                          .ticket = own.ticket,
                          .logger = access.logger});

@@ -140,6 +140,7 @@ DataNetwork* ControlPlane::find_network(std::uint64_t id) {
 std::vector<DataNetwork*> ControlPlane::networks() {
   const std::lock_guard lock(networks_mutex_);
   std::vector<DataNetwork*> all;
+  all.reserve(networks_.size());
   for (const auto& [id, network] : networks_) all.push_back(network.get());
   return all;
 }

@@ -72,6 +72,7 @@ TEST(JobFuzz, AChangedByteOnAChannel) {
       groups.push_back(
           world.split_group({{0, 1}}, {.channels = std::make_shared<NoisyChannels>(groups.size(), flipped)}));
     }
+    rounds.reserve(groups.size());
     // Side by side, since many end in a timeout.
     for (std::optional<GroupCoordinator>& child : groups) {
       rounds.push_back(child->async([&group = *child, &errors] {

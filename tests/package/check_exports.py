@@ -69,7 +69,9 @@ def problems(include: Path, folder: Path) -> Iterator[str]:
             yield f"{library.name} has no version in its soname"
         for name, version in defined[library]:
             describes_type = re.fullmatch(r"(typeinfo|typeinfo name|vtable) for collectives::[\w:]+", name)
-            is_public = name in public or (describes_type is not None and not re.search(r"::(detail|test)::", name))
+            is_public = name in public or (
+                describes_type is not None and not re.search(r"::(detail|test)::", name)
+            )
             if not is_public or not re.fullmatch(r"COLLECTIVES_[\d.]+", version):
                 yield f"{library.name} exports {name} ({version or 'no version'}), which no header declares"
         for name, _ in symbols(library, "--undefined-only"):

@@ -31,7 +31,7 @@ void fuzz(const std::vector<std::string>& seeds, int trials,
 
 /// Runs `client` against a server that sends `bytes` whatever it is asked, and then nothing more.
 void with_replies(Fd listener, const std::string& bytes, const std::function<void()>& client) {
-  auto server = in_background([&] {
+  [[maybe_unused]] const auto server = in_background([&] {
     wait_ready(listener.get(), POLLIN, in_ample_time());
     Fd socket = accept_connection(std::exchange(listener, Fd()).get());
     write_all(socket.get(), bytes, in_ample_time());

@@ -312,6 +312,7 @@ TEST_F(GuardedStore, RefusesAnotherJob) {
 TEST_F(GuardedStore, NamesTheHolderInALargeJobAtTheDeadline) {
   constexpr int size = most_watched_ranks + 1;
   std::vector<ClientId> clients;
+  clients.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
     clients.push_back(rendezvous(
         {.rank = rank, .size = size, .pid = 100 + rank, .process = static_cast<std::uint64_t>(100 + rank)}));
@@ -391,7 +392,8 @@ TEST(StoreState, KeepsItsInvariantsOnMutatedScripts) {
   std::uint64_t refusals = 0;
   for (int trial = 0; trial < 3000; ++trial) {
     std::string script = seeds[random() % seeds.size()];
-    script = mutate(script + seeds[random() % seeds.size()], random);
+    script += seeds[random() % seeds.size()];
+    script = mutate(script, random);
     ASSERT_NO_THROW(refusals += run_store_script(script).refusals) << "trial " << trial;
   }
   EXPECT_GT(refusals, 1000U);

@@ -218,6 +218,7 @@ TEST_F(StoreTest, GarbageWrongSecretsAndSilenceNeitherJoinNorStopARendezvous) {
 
   // Each hundred or so would cost a grace period, if the time in the backlog did not count.
   std::vector<Fd> silent;
+  silent.reserve(650);
   for (int count = 0; count < 650; ++count) silent.push_back(raw(count % 2 == 0 ? "" : opening.substr(0, 9)));
   const TimePoint start = Clock::now();
   EXPECT_THAT(client().rendezvous("key", 1, 2, "b", in_ample_time()).payloads, ElementsAre("a", "b"));

@@ -94,8 +94,7 @@ TEST(Tls, RefusesAChangedOrRepeatedRecord) {
 }
 
 /// Ranks 0 and 1 of a world, each with a connector.
-class Connectors : public ::testing::Test {
- protected:
+struct Connectors : ::testing::Test {
   struct End {
     Fd tcp = listen_tcp("127.0.0.1", 0);
     std::string name = "collectives-test-" + std::to_string(std::random_device()());

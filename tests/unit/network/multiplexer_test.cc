@@ -42,8 +42,7 @@ class FickleChannel final : public Channel {
   std::mt19937& random_;
 };
 
-class Lanes : public ::testing::Test {
- protected:
+struct Lanes : ::testing::Test {
   static constexpr Multiplexer::LaneId closed_lane = 99;
 
   Lanes() {
@@ -99,6 +98,7 @@ TEST_F(Lanes, CarryTheirOwnBytesInOrderBothWaysAtOnce) {
     std::size_t read = 0;
   };
   std::vector<Flow> flows;
+  flows.reserve(6);
   for (std::size_t key = 0; key < 6; ++key) {
     flows.push_back({key % 2 == 0 ? &near : &far, key % 2 == 0 ? &far : &near, key / 2,
                      pattern(key < 2 ? 2 * Multiplexer::window + 1 : 300'000, key)});
