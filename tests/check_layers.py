@@ -69,5 +69,19 @@ def problems(root: Path) -> Iterator[str]:
             yield f"{name} uses detail::Access"
 
 
+def name_clashes(root: Path) -> Iterator[str]:
+    """Two classes of one name share their inline functions once linked, and no compiler says so."""
+    first: dict[str, Path] = {}
+    for file in sorted(
+        file for top in ["apps", "bench", "src", "tests"] for file in (root / top).rglob("*.h")
+    ):
+        text = file.read_text()
+        if re.findall(r"^namespace ([\w:]+)", text, re.MULTILINE) == ["collectives::detail"]:
+            for name in re.findall(r"^(?:class|struct) (\w+)(?: [^;\n]*)? \{", text, re.MULTILINE):
+                if first.setdefault(name, file) != file:
+                    yield f"{first[name]} and {file} both define {name}"
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join(problems(Path(sys.argv[1]))) or 0)
+    checkout = Path(sys.argv[1])
+    sys.exit("\n".join([*problems(checkout), *name_clashes(checkout)]) or 0)

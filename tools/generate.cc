@@ -9,7 +9,7 @@
 namespace collectives::tools {
 
 LaunchedRank launched_rank() {
-  const detail::Launch launch = detail::read_launch();
+  const detail::LaunchInfo launch = detail::read_launch();
   return {launch.rank, launch.size};
 }
 

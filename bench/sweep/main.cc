@@ -23,7 +23,7 @@ void say(std::string_view message) { fmt::print(stderr, "allreduce_bench: {}\n",
 /// The size of the job that a launcher made this process a rank of, even a job of one.
 std::optional<int> launched_size() {
   bool launched = false;
-  const detail::Launch launch = detail::read_launch([&](const char* name) {
+  const detail::LaunchInfo launch = detail::read_launch([&](const char* name) {
     auto value = detail::environment_variable(name);
     launched = launched || value;
     return value;

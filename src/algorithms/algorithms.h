@@ -7,7 +7,7 @@
 
 #include "algorithms/peers.h"
 #include "algorithms/reduce/reduce.h"
-#include "algorithms/workspace.h"
+#include "algorithms/temporary_buffer.h"
 #include "call/op.h"
 
 namespace collectives::detail::algorithms {
@@ -27,7 +27,7 @@ struct Gathered {
   Signature merged;
   /// The ranks' inputs, end to end.
   Bytes inputs;
-  Workspace storage;
+  TemporaryBuffer storage;
 };
 
 Gathered merge_and_gather(const Peers& peers, const Signature& call, Bytes in);

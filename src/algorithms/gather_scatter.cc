@@ -60,7 +60,7 @@ class Subtree {
 /// from `memory`, which is not used again until the next call has waited for them.
 template <class Relay>
 void relay_segments(const Peers& peers, const Interval& stream, Relay relay) {
-  const Workspace buffers(std::min(stream.size(), 2 * segment_bytes));
+  const TemporaryBuffer buffers(std::min(stream.size(), 2 * segment_bytes));
   for (std::size_t done = 0; done < stream.size(); done += segment_bytes) {
     const Interval window = stream.overlap({stream.begin + done, stream.begin + done + segment_bytes});
     relay(window, Elements<std::byte>{buffers.data() + done % (2 * segment_bytes), 1, window.begin});

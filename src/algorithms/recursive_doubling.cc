@@ -36,7 +36,7 @@ std::size_t double_once(const Peers& peers, const TreeLevel& level, Gathered& kn
   }
 
   const bool is_first = level.own.first < level.other.first;
-  Workspace both(ours.length + theirs.length);
+  TemporaryBuffer both(ours.length + theirs.length);
   peers.receive(level.source, both.bytes().subspan(is_first ? ours.length : 0, theirs.length));
   peers.await_all();
   copy_bytes(both.data() + (is_first ? 0 : theirs.length), known.inputs);
@@ -74,7 +74,7 @@ Signature merge_and_reduce(const Peers& peers, const Signature& call, const Redu
 
   for (const TreeLevel& level : peers.levels()) {
     if (!level.range.is_clique() && !known.inputs.empty()) {
-      Workspace partial(count * stages.partial_size());
+      TemporaryBuffer partial(count * stages.partial_size());
       combine(false, 0, count, partial.data());
       known.inputs = partial.bytes();
       known.storage = std::move(partial);

@@ -21,7 +21,7 @@ void reduce_up(const Peers& peers, const StagedReduction& stages, const Shares& 
   const std::size_t stride =
       round_up(count * (levels.empty() ? stages.element_size() : stages.partial_size()), cache_line);
   // There is a slot for each rank of the clique. This rank's holds its partial results.
-  const Workspace slots(stride * static_cast<std::size_t>(clique.size));
+  const TemporaryBuffer slots(stride * static_cast<std::size_t>(clique.size));
   const auto slot = [&](int rank) {
     return slots.data() + stride * static_cast<std::size_t>(rank - clique.first);
   };
@@ -81,7 +81,7 @@ void collect_down(const Peers& peers, const Shares& shares, const Elements<std::
 void reduce(const Peers& peers, const Reduction& reduction, Bytes in, MutableBytes out, int root) {
   const StagedReduction stages(reduction, peers.size());
   const std::size_t element = stages.element_size();
-  const Workspace relayed(out.empty() ? std::min(in.size(), reduce_chunk_bytes) : 0);
+  const TemporaryBuffer relayed(out.empty() ? std::min(in.size(), reduce_chunk_bytes) : 0);
   for (std::size_t offset = 0; offset < in.size(); offset += reduce_chunk_bytes) {
     const Shares shares(slice(in, offset, reduce_chunk_bytes).size() / element, element);
     const Elements<const std::byte> inputs{&in[offset], element};
@@ -110,7 +110,7 @@ void reduce_scatter(const Peers& peers, const Reduction& reduction, std::span<co
     }
     return;
   }
-  const Workspace packed(std::min(step, longest) * blocks.size());
+  const TemporaryBuffer packed(std::min(step, longest) * blocks.size());
   const Elements<const std::byte> inputs{packed.data(), element};
   std::vector<std::size_t> bounds(blocks.size() + 1);
   for (std::size_t offset = 0; offset < longest; offset += step) {

@@ -27,7 +27,7 @@ std::shared_ptr<StoreServer> start_unless_taken(const StoreServerOptions& option
 
 /// What holds the address may be the store of an earlier world of this job, which serves as well, or may be
 /// closing. The store of another job refuses rank 0 at the rendezvous.
-StoreHandle host_or_share(const Launch& launch, const StoreAccess& access) {
+StoreHandle host_or_share(const LaunchInfo& launch, const StoreAccess& access) {
   // The address may be `localhost` here and a real one elsewhere, or a proxy's, so it limits no interface.
   StoreServerOptions options{.scope = launch.one_host ? Scope::loopback : Scope::all_interfaces,
                              .port = launch.store.port,
@@ -69,7 +69,7 @@ void throw_rank_zero_missing(std::string_view reason) {
   throw Error(ErrorCode::timeout, fmt::format("rank 0 did not start the store in time ({})", reason), {0});
 }
 
-StoreHandle find_store(const Launch& launch, const StoreAccess& access) {
+StoreHandle find_store(const LaunchInfo& launch, const StoreAccess& access) {
   const bool rank_zero_hosts = launch.store_host == StoreHost::rank_zero;
   if (rank_zero_hosts && launch.rank == 0) return host_or_share(launch, access);
   try {

@@ -25,6 +25,6 @@ struct StoreAccess {
 [[noreturn]] void throw_port_taken(const StoreAddress& address, std::string_view evidence);
 [[noreturn]] void throw_rank_zero_missing(std::string_view reason);
 
-StoreHandle find_store(const Launch& launch, const StoreAccess& access);
+StoreHandle find_store(const LaunchInfo& launch, const StoreAccess& access);
 
 }  // namespace collectives::detail

@@ -20,7 +20,7 @@ namespace {
 /// One rank's attempt to join one world.
 class Joiner {
  public:
-  Joiner(Launch launch, const JoinOptions& options)
+  Joiner(LaunchInfo launch, const JoinOptions& options)
       : launch_(std::move(launch)),
         options_(options),
         deadline_(deadline_after(options.config.timeout)),
@@ -154,7 +154,7 @@ class Joiner {
     return {error.code(), message, error.culprits()};
   }
 
-  Launch launch_;
+  LaunchInfo launch_;
   const JoinOptions& options_;
   TimePoint deadline_;
   Interfaces interfaces_;
@@ -174,7 +174,7 @@ Admission join_through(int rank, int size, Store& store, const JoinOptions& opti
   return Joiner({.rank = rank, .size = size}, options).join(&store);
 }
 
-Admission join_launch(const Launch& launch, const JoinOptions& options) {
+Admission join_launch(const LaunchInfo& launch, const JoinOptions& options) {
   return Joiner(launch, options).join(nullptr);
 }
 

@@ -16,7 +16,7 @@ namespace collectives::detail {
 
 class StoreClient;
 class StoreServer;
-struct Launch;
+struct LaunchInfo;
 
 struct Member {
   int pid = 0;
@@ -68,6 +68,6 @@ struct Admission {
 Admission join_from_environment(const JoinOptions& options);
 Admission join_at(int rank, int size, std::string_view address, const JoinOptions& options);
 Admission join_through(int rank, int size, Store& store, const JoinOptions& options);
-Admission join_launch(const Launch& launch, const JoinOptions& options);
+Admission join_launch(const LaunchInfo& launch, const JoinOptions& options);
 
 }  // namespace collectives::detail

@@ -45,14 +45,15 @@ std::string_view without_brackets(std::string_view host) {
   return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
 }
 
-void set_tcp_store(Launch& launch, std::string_view host, std::uint16_t port) {
+void set_tcp_store(LaunchInfo& launch, std::string_view host, std::uint16_t port) {
   launch.store = {.host = std::string(without_brackets(host)), .port = port};
   if ((launch.one_host || is_loopback(launch.store.host)) && launch.store.host != "::1")
     launch.store.host = "localhost";
 }
 
 /// For a port that the user gave as `what`.
-void set_given_store(Launch& launch, std::string_view host, std::string_view what, std::string_view port) {
+void set_given_store(LaunchInfo& launch, std::string_view host, std::string_view what,
+                     std::string_view port) {
   set_tcp_store(launch, host, static_cast<std::uint16_t>(parse_in_range(what, port, 1, 65535)));
   launch.port_is_given = true;
 }
@@ -61,11 +62,11 @@ class LaunchReader {
  public:
   explicit LaunchReader(const Environment& environment) : get_(environment) {}
 
-  Launch read() const {
+  LaunchInfo read() const {
     const std::vector<const Launcher*> launchers = detect();
     if (launchers.empty()) return {};
     const Launcher* launcher = launchers.front();
-    Launch launch;
+    LaunchInfo launch;
     launch.size = number(launcher->size, launcher->rank, 1, most_ranks);
     launch.rank = number(launcher->rank, launcher->size, 0, launch.size - 1);
     if (get_(launcher->local_rank)) {
@@ -153,7 +154,7 @@ class LaunchReader {
     return {};
   }
 
-  void find_torchrun_store(Launch& launch) const {
+  void find_torchrun_store(LaunchInfo& launch) const {
     const std::string host = require("MASTER_ADDR", torchrun.rank);
     const std::string port = require("MASTER_PORT", torchrun.rank);
     set_given_store(launch, host, "MASTER_PORT", port);
@@ -165,7 +166,7 @@ class LaunchReader {
     }
   }
 
-  void find_mpi_store(Launch& launch, const Launcher& launcher) const {
+  void find_mpi_store(LaunchInfo& launch, const Launcher& launcher) const {
     if (const auto host = get_("MASTER_ADDR")) {
       return set_given_store(launch, *host, "MASTER_PORT", require("MASTER_PORT", "MASTER_ADDR"));
     }
@@ -202,7 +203,7 @@ class LaunchReader {
                        get_("SLURM_STEP_ID").value_or("0"));
   }
 
-  void find_slurm_store(Launch& launch) const {
+  void find_slurm_store(LaunchInfo& launch) const {
     const auto host = get_("MASTER_ADDR");
     const auto port = get_("MASTER_PORT");
     const std::string nodes = host ? get_("SLURM_STEP_NODELIST").value_or("")  //
@@ -216,7 +217,7 @@ class LaunchReader {
     set_tcp_store(launch, host ? *host : first_slurm_host(nodes), derived);
   }
 
-  static void set_local_store(Launch& launch, std::string_view job) {
+  static void set_local_store(LaunchInfo& launch, std::string_view job) {
     launch.store.local_socket = fmt::format("collectives-store-{}-{:016x}", ::geteuid(), stable_hash(job));
   }
 
@@ -240,7 +241,7 @@ class LaunchReader {
 
 }  // namespace
 
-Launch read_launch(const Environment& environment) { return LaunchReader(environment).read(); }
+LaunchInfo read_launch(const Environment& environment) { return LaunchReader(environment).read(); }
 
 void check_rank(int rank, int size) {
   if (size < 1 || size > most_ranks) {
@@ -249,7 +250,7 @@ void check_rank(int rank, int size) {
   if (rank < 0 || rank >= size) throw_invalid("the rank is {}, but must be from 0 to {}", rank, size - 1);
 }
 
-Launch launch_at(int rank, int size, std::string_view address) {
+LaunchInfo launch_at(int rank, int size, std::string_view address) {
   check_rank(rank, size);
   const std::size_t colon = address.rfind(':');
   const std::string_view host = address.substr(0, colon);
@@ -258,7 +259,7 @@ Launch launch_at(int rank, int size, std::string_view address) {
       bare.find_first_of("[]/ ") != std::string_view::npos || (is_ipv6(host) && bare == host)) {
     throw_invalid(R"(the address is {}, but must be "host:port" or "[ipv6]:port")", quote(address));
   }
-  Launch launch{.rank = rank, .size = size};
+  LaunchInfo launch{.rank = rank, .size = size};
   set_given_store(launch, host, "the port of " + quote(address), address.substr(colon + 1));
   return launch;
 }

@@ -18,7 +18,7 @@ enum class StoreHost {
 };
 
 /// The defaults describe a world of one, which needs no store.
-struct Launch {
+struct LaunchInfo {
   int rank = 0;
   int size = 1;
   std::optional<int> local_rank{};
@@ -35,9 +35,9 @@ struct Launch {
 using Environment = std::function<std::optional<std::string>(const char*)>;
 
 /// Throws invalid_argument, naming the variable that is missing or bad, or two launchers that disagree.
-Launch read_launch(const Environment& environment = environment_variable);
+LaunchInfo read_launch(const Environment& environment = environment_variable);
 /// For "host:port" or "[ipv6]:port". Throws invalid_argument.
-Launch launch_at(int rank, int size, std::string_view address);
+LaunchInfo launch_at(int rank, int size, std::string_view address);
 void check_rank(int rank, int size);
 
 /// The first name in a compressed list of Slurm's: "gpu01" for "gpu[01-04,07],cpu3".

@@ -47,7 +47,7 @@ PublishedStore::PublishedStore(Store& outer, const Interfaces& interfaces, Optio
       options_(std::move(options)),
       key_("collectives/store/" + options_.world_name) {}
 
-StoreHandle PublishedStore::find(const Launch& launch, const StoreAccess& access) {
+StoreHandle PublishedStore::find(const LaunchInfo& launch, const StoreAccess& access) {
   if (launch.rank == 0) return host(launch.one_host, access);
   // The key may be left from an earlier world, so it is read again until it leads to a store that admits us.
   std::string failure = "it has published no address";

@@ -37,7 +37,7 @@ class PublishedStore {
 
   PublishedStore(Store& outer, const Interfaces& interfaces, Options options);
 
-  StoreHandle find(const Launch& launch, const StoreAccess& access);
+  StoreHandle find(const LaunchInfo& launch, const StoreAccess& access);
   /// Whether another process has published over what this one published.
   bool overwritten();
 

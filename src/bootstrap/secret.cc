@@ -93,7 +93,7 @@ std::string secret_in(const std::string& path) {
 
 }  // namespace
 
-std::string find_secret(const Config& config, const Launch& launch, bool may_be_part) {
+std::string find_secret(const Config& config, const LaunchInfo& launch, bool may_be_part) {
   // A Unix socket admits only its own user.
   if (!config.token.empty() || !launch.store.local_socket.empty()) return config.token;
   std::string offered =

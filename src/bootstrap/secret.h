@@ -16,7 +16,7 @@ inline constexpr std::string_view different_secrets =
 
 /// COLLECTIVES_TOKEN, or else the launcher's secret, or else the user's. A world that a framework forms
 /// `may_be_part` of the launcher's job.
-std::string find_secret(const Config& config, const Launch& launch, bool may_be_part = false);
+std::string find_secret(const Config& config, const LaunchInfo& launch, bool may_be_part = false);
 
 /// The random key that Open MPI's mpirun gives to the ranks of a job, if it started `world_size` ranks, or
 /// more where that `may_be_part`. Empty otherwise: MPICH, Slurm and torchrun give only names and numbers that

@@ -17,7 +17,7 @@ namespace collectives::detail {
 
 /// How far the requests that one caller has with one peer have come, so that a wait need not look at each.
 /// It is written under the messenger's lock, and a spinning thread reads the atomics without it.
-struct Progress {
+struct TransferProgress {
   void reset(int other) noexcept {
     peer = other;
     unfinished.store(0, std::memory_order_relaxed);
@@ -46,7 +46,7 @@ struct Progress {
 
 /// One send or receive in flight.
 struct Request {
-  void reset(const Transfer& transfer, Progress& counted_in) noexcept {
+  void reset(const Transfer& transfer, TransferProgress& counted_in) noexcept {
     call = signature_of(transfer);
     const Bytes memory = bytes_of(transfer.buffer());
     bytes = {const_cast<std::byte*>(memory.data()), memory.size()};  // only a receive writes to it
@@ -63,7 +63,7 @@ struct Request {
   std::uint32_t id = 0;
   std::size_t moved = 0;
   bool failed = false;
-  Progress* progress = nullptr;
+  TransferProgress* progress = nullptr;
   /// Set while a request that nobody blocks on is in flight.
   std::shared_ptr<Completion> completion;
 };

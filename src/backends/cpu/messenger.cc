@@ -9,11 +9,13 @@
 namespace collectives::detail {
 namespace {
 
-bool all_done(std::span<Progress> peers) { return std::ranges::all_of(peers, &Progress::done); }
+bool all_done(std::span<TransferProgress> peers) {
+  return std::ranges::all_of(peers, &TransferProgress::done);
+}
 
-std::size_t moved_with(std::span<Progress> peers) {
+std::size_t moved_with(std::span<TransferProgress> peers) {
   std::size_t moved = 0;
-  for (const Progress& progress : peers) moved += progress.moved.load(std::memory_order_relaxed);
+  for (const TransferProgress& progress : peers) moved += progress.moved.load(std::memory_order_relaxed);
   return moved;
 }
 
@@ -37,7 +39,7 @@ class Messenger::Posted final : public Completion {
   }
 
   Request request;
-  Progress progress;
+  TransferProgress progress;
 
  private:
   Messenger& messenger_;
@@ -104,7 +106,7 @@ void Messenger::exchange(std::span<const Transfer> transfers, Watch& watch) {
     return;
   if (blocking_.size() < transfers.size()) blocking_ = std::vector<Request>(transfers.size());
   if (index_of_peer_.empty()) {
-    blocking_peers_ = std::vector<Progress>(static_cast<std::size_t>(team_.size()));
+    blocking_peers_ = std::vector<TransferProgress>(static_cast<std::size_t>(team_.size()));
     index_of_peer_.resize(blocking_peers_.size());
   }
   refuse_unmatched_self(transfers);
@@ -160,18 +162,18 @@ bool Messenger::step(std::unique_lock<std::mutex> lock) {
   return true;
 }
 
-bool Messenger::wait(std::span<Progress> peers, Watch& watch, TimePoint until) {
+bool Messenger::wait(std::span<TransferProgress> peers, Watch& watch, TimePoint until) {
   try {
     if (!all_done(peers) && !spin(peers, until) && !sleep(peers, watch, until)) return false;
   } catch (const std::exception& error) {
     if (!team_.failed()) team_.fail(team_.own_failure(ErrorCode::system, error.what()));
     step();  // lets go of the buffers
   }
-  if (std::ranges::any_of(peers, &Progress::failed)) throw team_.error(watch.call());
+  if (std::ranges::any_of(peers, &TransferProgress::failed)) throw team_.error(watch.call());
   return true;
 }
 
-bool Messenger::spin(std::span<Progress> peers, TimePoint until) {
+bool Messenger::spin(std::span<TransferProgress> peers, TimePoint until) {
   ++spinners_;
   const bool timed = until != TimePoint::max();
   std::size_t moved_before = 0;
@@ -189,7 +191,7 @@ bool Messenger::spin(std::span<Progress> peers, TimePoint until) {
   return all_done(peers);
 }
 
-bool Messenger::sleep(std::span<Progress> peers, Watch& watch, TimePoint until) {
+bool Messenger::sleep(std::span<TransferProgress> peers, Watch& watch, TimePoint until) {
   std::size_t moved_before = 0;
   std::array<std::byte, 256> room;  // so that waiting for a few peers allocates nothing
   std::pmr::monotonic_buffer_resource memory(room.data(), room.size());
@@ -202,7 +204,7 @@ bool Messenger::sleep(std::span<Progress> peers, Watch& watch, TimePoint until) 
     awaited.clear();
     {
       const std::lock_guard lock(mutex_);
-      for (const Progress& progress : peers) {
+      for (const TransferProgress& progress : peers) {
         moved += progress.moved.load(std::memory_order_relaxed);
         if (!progress.done()) awaited.push_back(progress.peer);
       }

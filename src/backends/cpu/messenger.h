@@ -37,9 +37,9 @@ class Messenger {
   bool step(std::unique_lock<std::mutex> lock);
   bool step() { return step(std::unique_lock(mutex_)); }
   /// Returns false if `until` came first. Throws if the requests failed.
-  bool wait(std::span<Progress> peers, Watch& watch, TimePoint until);
-  bool spin(std::span<Progress> peers, TimePoint until);
-  bool sleep(std::span<Progress> peers, Watch& watch, TimePoint until);
+  bool wait(std::span<TransferProgress> peers, Watch& watch, TimePoint until);
+  bool spin(std::span<TransferProgress> peers, TimePoint until);
+  bool sleep(std::span<TransferProgress> peers, Watch& watch, TimePoint until);
   void hand_to_background();
   void run_background();
   void sleep_in_background(TimePoint idle_since);
@@ -51,8 +51,8 @@ class Messenger {
   Doorbell finished_bell_;
   // Of the exchange in progress.
   std::vector<Request> blocking_;
-  std::vector<Progress> blocking_peers_;    // the first few are in use
-  std::vector<std::size_t> index_of_peer_;  // in blocking_peers_; stale for a rank that takes no part
+  std::vector<TransferProgress> blocking_peers_;  // the first few are in use
+  std::vector<std::size_t> index_of_peer_;        // in blocking_peers_; stale for a rank that takes no part
 
   std::mutex mutex_;
   std::condition_variable background_needed_;

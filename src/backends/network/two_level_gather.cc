@@ -68,7 +68,7 @@ void TwoLevelTransport::gather(Bytes mine, MutableBytes all, int root, Watch& wa
   const auto ranks = static_cast<std::size_t>(size());
   const std::size_t step = piece_bytes(chunk_bytes_, size());
   const bool packs = leaders_ || rank() == root;
-  const Workspace scratch(packs ? std::min(step, mine.size()) * ranks : 0);
+  const TemporaryBuffer scratch(packs ? std::min(step, mine.size()) * ranks : 0);
   for (std::size_t offset = 0; offset < mine.size(); offset += step) {
     const Bytes own = slice(mine, offset, step);
     const MutableBytes packed = slice(scratch.bytes(), 0, own.size() * ranks);
@@ -92,7 +92,7 @@ void TwoLevelTransport::scatter(Bytes all, MutableBytes mine, int root, Watch& w
   const auto ranks = static_cast<std::size_t>(size());
   const std::size_t step = piece_bytes(chunk_bytes_, size());
   const bool packs = leaders_ || rank() == root;
-  const Workspace scratch(packs ? std::min(step, mine.size()) * ranks : 0);
+  const TemporaryBuffer scratch(packs ? std::min(step, mine.size()) * ranks : 0);
   for (std::size_t offset = 0; offset < mine.size(); offset += step) {
     const MutableBytes own = slice(mine, offset, step);
     const MutableBytes packed = slice(scratch.bytes(), 0, own.size() * ranks);

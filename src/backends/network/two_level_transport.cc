@@ -47,12 +47,12 @@ bool TwoLevelTransport::begin(const Op& op, Watch& watch) {
   const bool small = is_reduction(op.kind) && op.in.size_bytes() <= inline_limit_;
   const Records& inside = local_.gather_records(watch.call(), small ? bytes_of(op.in) : Bytes(), watch);
   Signature verdict;
-  Workspace result;
+  TemporaryBuffer result;
   if (leaders_) {
     const Stages stages = stages_of(reduction_of(op, size()));
     verdict = merge(inside);
     if (small && verdict.disputed == 0 && op.in.count() != 0) {
-      result = Workspace(op.in.size_bytes());
+      result = TemporaryBuffer(op.in.size_bytes());
       detail::reduce(stages.inside, inside.payloads, op.in.count(), result.data());
     }
     verdict =
@@ -72,7 +72,7 @@ void TwoLevelTransport::reduce(const Reduction& reduction, Bytes in, MutableByte
   const Stages stages = stages_of(reduction);
   const int root_host = root == everyone ? everyone : hosts_.of[root];
   const bool host_wants = root == everyone || root_host == host_;
-  const Workspace scratch(leaders_ && out.empty() ? std::min(in.size(), chunk_bytes_) : 0);
+  const TemporaryBuffer scratch(leaders_ && out.empty() ? std::min(in.size(), chunk_bytes_) : 0);
   for (std::size_t offset = 0; offset < in.size(); offset += chunk_bytes_) {
     const Bytes chunk = slice(in, offset, chunk_bytes_);
     const MutableBytes result = slice(out, offset, chunk_bytes_);
@@ -99,7 +99,7 @@ void TwoLevelTransport::reduce_scatter(const Reduction& reduction, std::span<con
   const Stages stages = stages_of(reduction);
   const std::size_t step = piece_bytes(chunk_bytes_, size());
   const std::size_t end = longest(blocks);
-  const Workspace scratch(std::min(step, end) * blocks.size());
+  const TemporaryBuffer scratch(std::min(step, end) * blocks.size());
   std::vector<Bytes> by_host(hosts_.ranks.size());
   for (std::size_t offset = 0; offset < end; offset += step) {
     std::byte* const start = scratch.data();

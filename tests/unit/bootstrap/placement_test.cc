@@ -12,7 +12,7 @@ namespace {
 using Variables = std::map<std::string, std::string>;
 
 /// `base` with `changes` applied. An empty value unsets.
-Launch launch_with(const Variables& base, Variables changes = {}) {
+LaunchInfo launch_with(const Variables& base, Variables changes = {}) {
   changes.insert(base.begin(), base.end());
   return read_launch(
       [&](const char* name) { return changes[name].empty() ? std::nullopt : std::optional(changes[name]); });
@@ -60,7 +60,7 @@ TEST_F(Launchers, NameWhatIsMissingOrBad) {
 }
 
 TEST_F(Launchers, TheInnerOneSuppliesEveryValue) {
-  const Launch launch = launch_with(slurm_, open_mpi_);
+  const LaunchInfo launch = launch_with(slurm_, open_mpi_);
   EXPECT_EQ(launch.rank, 1);
   EXPECT_EQ(launch.size, 2);
   EXPECT_EQ(launch.local_rank, std::nullopt);

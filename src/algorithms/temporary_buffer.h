@@ -8,10 +8,10 @@ namespace collectives::detail {
 
 /// Uninitialised memory for the length of a call. The process keeps a few spare blocks, so an idle group
 /// holds none, and a call like the last one allocates nothing and touches no new page.
-class Workspace {
+class TemporaryBuffer {
  public:
-  Workspace() = default;
-  explicit Workspace(std::size_t size);
+  TemporaryBuffer() = default;
+  explicit TemporaryBuffer(std::size_t size);
 
   MutableBytes bytes() const noexcept { return bytes_; }
   std::byte* data() const noexcept { return bytes_.data(); }

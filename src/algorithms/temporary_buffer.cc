@@ -1,4 +1,4 @@
-#include "algorithms/workspace.h"
+#include "algorithms/temporary_buffer.h"
 
 #include <array>
 #include <atomic>
@@ -6,7 +6,7 @@
 
 namespace collectives::detail {
 
-struct Workspace::Block {
+struct TemporaryBuffer::Block {
   std::size_t capacity = 0;
   std::unique_ptr<std::byte[]> memory;
 };
@@ -14,11 +14,11 @@ struct Workspace::Block {
 namespace {
 
 /// There is no lock and no destructor, so a call may come after fork() or during exit().
-constinit std::array<std::atomic<Workspace::Block*>, 8> spare_blocks{};
+constinit std::array<std::atomic<TemporaryBuffer::Block*>, 8> spare_blocks{};
 
 }  // namespace
 
-Workspace::Workspace(std::size_t size) {
+TemporaryBuffer::TemporaryBuffer(std::size_t size) {
   if (size == 0) return;
   for (std::atomic<Block*>& spare : spare_blocks) {
     block_.reset(spare.exchange(nullptr, std::memory_order_acquire));
@@ -32,7 +32,7 @@ Workspace::Workspace(std::size_t size) {
   bytes_ = {block_->memory.get(), size};
 }
 
-void Workspace::KeepAsSpare::operator()(Block* block) const noexcept {
+void TemporaryBuffer::KeepAsSpare::operator()(Block* block) const noexcept {
   for (std::atomic<Block*>& spare : spare_blocks) {
     Block* none = nullptr;
     if (spare.compare_exchange_strong(none, block, std::memory_order_release, std::memory_order_relaxed))
