@@ -18,19 +18,24 @@ void call_members(Watch& watch) {
   std::vector<int> missing(static_cast<std::size_t>(team.size() - 1));
   std::iota(missing.begin(), missing.end(), 1);
   TimePoint next_call{};
-  int repeats = 0;
+  // Each call floods the world, and a split has hundreds of groups call at once. Repeating them while they
+  // are merely slow would swamp the links.
+  Milliseconds pause = ControlPlane::patience + Milliseconds(20) * team.plane()->size();
   for (Milliseconds nap(0); !missing.empty();) {
     if (Clock::now() >= next_call) {
       std::vector<int> remote = missing;
       std::erase_if(remote, [&](int rank) { return team.plane()->is_local(team.world_ranks()[rank]); });
       team.multicast(remote, meeting_topic);
-      if (next_call != TimePoint{} && !remote.empty() && ++repeats % 4 == 0) team.plane()->check_reach();
-      next_call = deadline_after(ControlPlane::patience);
+      if (next_call != TimePoint{} && !remote.empty()) {
+        team.plane()->check_reach();
+        pause *= 2;
+      }
+      next_call = deadline_after(pause);
     }
     if (const auto answer = team.mailbox().try_receive(missing, meeting_topic, deadline_after(nap))) {
       std::erase(missing, answer->first);
       watch.progressed();
-      next_call = deadline_after(ControlPlane::patience);
+      next_call = deadline_after(pause);
     } else {
       nap = watch.poll(missing);
     }

@@ -50,6 +50,8 @@ class ControlPlane {
   bool is_local(int other) const noexcept {
     return world_.members[other].host == world_.members[rank()].host;
   }
+  /// Whether floods are costly, and most ranks hear of each other only through relays.
+  bool is_large() const noexcept;
   Overlay& overlay() noexcept { return *overlay_; }
   EventLoop& loop() noexcept { return loop_; }
 
@@ -114,8 +116,6 @@ class ControlPlane {
   };
 
   void start();
-  /// Whether floods are worth saving.
-  bool is_large() const noexcept;
   void on_message(int from, Message message);
   void tick();
   DataNetwork* find_network(std::uint64_t id);

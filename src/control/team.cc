@@ -153,7 +153,12 @@ std::optional<Failure> Team::find_fatal_departure(const Signature& call, std::sp
   if (in_doubt_since && !is_fatal &&
       plane_->is_turn_to_survey(std::max(*in_doubt_since, last_survey_.load()))) {
     last_survey_ = Clock::now();
-    is_fatal = !all_have_come({.team = id_, .team_ranks = world_ranks_, .call = call}, plane_->survey());
+    const std::vector<Sighting> sightings = plane_->survey();
+    std::vector<int> witnesses = world_ranks_;
+    // As a large job ends, its relays exit before the last ranks have finished, so silence proves nothing.
+    if (plane_->is_large())
+      std::erase_if(witnesses, [&](int rank) { return sightings[rank].state == Sighting::State::silent; });
+    is_fatal = !all_have_come({.team = id_, .team_ranks = witnesses, .call = call}, sightings);
   }
   return is_fatal ? std::optional(blame(departed)) : std::nullopt;
 }

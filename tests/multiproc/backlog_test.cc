@@ -106,7 +106,7 @@ class BothEnds {
 
   GroupCoordinator world_ = init({.device = Device::cpu()});
   Messages messages_;
-  Progress progress_;
+  TransferProgress progress_;
   std::deque<Request> requests_;
   std::vector<Request*> finished_;
   std::pmr::unsynchronized_pool_resource pool_;
