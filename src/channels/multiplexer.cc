@@ -5,9 +5,11 @@
 namespace collectives::detail {
 namespace {
 
-/// A short message comes with its header in one read. Of a long one, no more than this is copied twice.
+/// A message that fits comes with its header in one read. For 32 and 64 KiB on loopback, the second copy was
+/// 2 to 7% cheaper than a second read.
+constexpr std::size_t staging_bytes = 72 * kib;
+/// Of a longer message, no more than this is copied twice.
 constexpr std::size_t first_read_bytes = 8 * kib;
-constexpr std::size_t staging_bytes = 64 * kib;
 
 std::exception_ptr current_breakage() {
   return std::make_exception_ptr(BrokenChannel(message_of(std::current_exception())));
@@ -187,7 +189,8 @@ std::size_t Multiplexer::pull(Lane* wanted, MutableBytes into) {
 /// Takes one step, and returns zero if the channel is empty.
 std::size_t Multiplexer::parse(Lane* wanted, MutableBytes into, std::size_t& filled) {
   if (incoming_bytes_ == 0) {
-    if (staged_.size() < sizeof(Header)) return stage(first_read_bytes) ? 1 : 0;
+    if (staged_.size() < sizeof(Header))
+      return stage(into.size() < staging_bytes ? staging_bytes : first_read_bytes) ? 1 : 0;
     Header header;
     std::memcpy(static_cast<void*>(&header), staged_.data(), sizeof header);
     staged_ = staged_.subspan(sizeof header);
