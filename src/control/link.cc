@@ -82,6 +82,7 @@ Link::End Link::receive(bool has_exited) {
                                                                              : End::connection_failed;
   }
   if (has_exited) return End::process_ended;
+  if (was_given_up_) return End::connection_failed;
   socket_watcher_->once_readable([this] { on_readable_(false); });
   return End::none;
 }

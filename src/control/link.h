@@ -36,6 +36,8 @@ class Link {
 
   /// Appends what has arrived to `inbox`, all of it if the peer has exited.
   End receive(bool has_exited);
+  /// Makes receive() say that the connection has failed.
+  void give_up() noexcept { was_given_up_ = true; }
   void close(End why);
 
   std::string inbox;
@@ -54,6 +56,7 @@ class Link {
   EventLoop* loop_ = nullptr;
   bool is_local_ = false;
   bool is_closed_ = false;
+  bool was_given_up_ = false;
   bool awaits_room_ = false;
   bool is_write_broken_ = false;
   std::function<void(bool)> on_readable_;

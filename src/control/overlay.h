@@ -120,6 +120,9 @@ class Overlay {
   void suspect(int rank);
   void take_link_news(int origin, const FrameHeader& header, Events& events);
   void replace_lost_links();
+  /// Without the lock.
+  void close_silent_links();
+  Milliseconds longest_link_silence() const;
 
   EventLoop& loop_;
   const Admission& world_;
@@ -142,6 +145,7 @@ class Overlay {
   std::map<int, TimePoint> suspects_;
   std::set<RankPair> broken_links_;
   std::optional<TimePoint> replace_links_at_;
+  TimePoint next_look_for_silence_{};
 };
 
 }  // namespace collectives::detail

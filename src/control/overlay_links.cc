@@ -132,11 +132,8 @@ Link& Overlay::link_to(int peer) {
 }
 
 void Overlay::on_connected(int peer, Connection connection) {
-  using std::chrono::seconds;
   // This ends even a wait with no deadline.
-  if (!is_local(peer))
-    close_when_cut_off(connection.fd(),
-                       std::clamp<Milliseconds>(timeout_, seconds(5), seconds(300)) + seconds(5));
+  if (!is_local(peer)) close_when_cut_off(connection.fd(), longest_link_silence());
   {
     const std::lock_guard lock(mutex_);
     Link& link = link_to(peer);
@@ -240,8 +237,27 @@ void Overlay::bypass(std::span<const int> silent) {
   bypasses_ += count;
 }
 
+Milliseconds Overlay::longest_link_silence() const {
+  using std::chrono::seconds;
+  return std::clamp<Milliseconds>(timeout_, seconds(5), seconds(300)) + seconds(5);
+}
+
+void Overlay::close_silent_links() {
+  if (Clock::now() < next_look_for_silence_) return;
+  next_look_for_silence_ = deadline_after(Milliseconds(500));
+  for (const int neighbour : remote_neighbours()) {
+    std::unique_lock lock(mutex_);
+    Link& link = *peers_[neighbour].link;
+    if (!is_cut_off(link.socket(), longest_link_silence())) continue;
+    link.give_up();
+    lock.unlock();
+    on_readable(neighbour, false);
+  }
+}
+
 void Overlay::tick() {
   connector_.tick();
+  close_silent_links();
   Events events;
   {
     const std::lock_guard lock(mutex_);

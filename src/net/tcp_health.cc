@@ -6,7 +6,20 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
+#include <algorithm>
+
 namespace collectives::detail {
+namespace {
+
+/// All zeros if it cannot be read.
+tcp_info kernel_view_of(int socket) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info;
+}
+
+}  // namespace
 
 void close_when_cut_off(int socket, Milliseconds limit) {
   using std::chrono::seconds;
@@ -21,11 +34,15 @@ void close_when_cut_off(int socket, Milliseconds limit) {
 }
 
 bool loses_packets(int socket) {
-  tcp_info info{};
-  socklen_t size = sizeof info;
-  if (::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return false;
+  const tcp_info info = kernel_view_of(socket);
   // A packet that this host's own firewall or routes drop is not retransmitted, and only backs off.
   return info.tcpi_retransmits > 0 || (info.tcpi_backoff > 0 && info.tcpi_snd_wnd >= info.tcpi_snd_mss);
+}
+
+bool is_cut_off(int socket, Milliseconds limit) {
+  const tcp_info info = kernel_view_of(socket);
+  return Milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv)) >= limit &&
+         loses_packets(socket);
 }
 
 bool has_unsent_bytes(int socket) {
