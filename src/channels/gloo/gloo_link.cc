@@ -2,10 +2,13 @@
 // - A message longer than its receive ends the process, so every receive is as long as a send slot.
 // - A wait that times out breaks the connection, so waits get no timeout, and are aborted instead.
 // - A receive stays posted after its wait is aborted, so a pair goes before its buffer and memory do.
+// - Closing a pair resets it, which can end a peer that is accepting it, so a pair first gets time to
+// connect.
 // - A pair that fails tells only the receives that have not begun, so all operations share one buffer object.
 #include "channels/gloo/gloo_link.h"
 
 #include <array>
+#include <condition_variable>
 
 #include "base/thread.h"
 #include "base/wire.h"
@@ -39,11 +42,14 @@ class GlooLink final : public MessageLink {
 
   ~GlooLink() override {
     {
-      const std::lock_guard lock(mutex_);
+      std::unique_lock lock(mutex_);
       is_closing_ = true;
+      connected_.wait_for(lock, time_to_finish_connecting,
+                          [this] { return std::ranges::none_of(candidates_, &Candidate::is_connecting); });
       for (Candidate& candidate : candidates_) {
         candidate.buffer->abortWaitRecv();
         // Only closing a pair ends its wait for a connection.
+        candidate.was_cut_short = candidate.is_connecting;
         if (candidate.is_connecting) candidate.context->getPair(peer_)->close();
       }
     }
@@ -82,6 +88,7 @@ class GlooLink final : public MessageLink {
  private:
   /// Gloo has no way to say "none", and multiplies some timeouts by five.
   static constexpr Milliseconds never = longest_timeout / 10;
+  static constexpr Milliseconds time_to_finish_connecting{250};
   /// Each direction's slots cover the window.
   static constexpr std::size_t slot_count = 8;
   static constexpr std::size_t slot_bytes = MessageChannel::window / slot_count;
@@ -126,7 +133,7 @@ class GlooLink final : public MessageLink {
     const std::shared_ptr<void> at_end(nullptr, [&](void*) {
       lock.lock();
       candidate.is_connecting = false;
-      candidate.was_cut_short = is_closing_;
+      connected_.notify_all();
     });
     pair.connect({peer_addresses_[index].begin(), peer_addresses_[index].end()});
     return true;
@@ -235,6 +242,7 @@ class GlooLink final : public MessageLink {
   Nonces nonces_{};
 
   std::mutex mutex_;
+  std::condition_variable connected_;
   std::array<Candidate, candidate_count> candidates_;
   Candidate* chosen_ = nullptr;
   std::size_t failures_ = 0;
