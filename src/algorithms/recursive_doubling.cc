@@ -19,13 +19,16 @@ struct DoublingHeader {
               peers.address_of(peer), length);
 }
 
-/// Extends what `known` holds from this rank's half to the level's whole range. Returns the length of the
-/// other half's payload.
-std::size_t double_once(const Peers& peers, const TreeLevel& level, Gathered& known) {
-  const DoublingHeader ours{known.merged, known.inputs.size()};
+/// Tells the level's readers what this rank's half knows, which is `merged` and `payload`, and extends
+/// `merged` to the whole range. The other half's payload goes to room(length).
+template <class Room>
+void double_once(const Peers& peers, const TreeLevel& level, Signature& merged,
+                 std::span<const Bytes> payload, Room room) {
+  DoublingHeader ours{merged};
+  for (const Bytes part : payload) ours.length += part.size();
   for (const int reader : {level.reader, level.second_reader}) {
     peers.send(reader, std::as_bytes(std::span(&ours, 1)));
-    peers.send(reader, known.inputs);
+    for (const Bytes part : payload) peers.send(reader, part);
   }
   DoublingHeader theirs;
   peers.receive(level.source, std::as_writable_bytes(std::span(&theirs, 1)));
@@ -34,23 +37,27 @@ std::size_t double_once(const Peers& peers, const TreeLevel& level, Gathered& kn
     peers.await_all();
     refuse_payload(peers, level.source, theirs.length);
   }
-
-  const bool is_first = level.own.first < level.other.first;
-  TemporaryBuffer both(ours.length + theirs.length);
-  peers.receive(level.source, both.bytes().subspan(is_first ? ours.length : 0, theirs.length));
+  peers.receive(level.source, room(theirs.length));
   peers.await_all();
-  copy_bytes(both.data() + (is_first ? 0 : theirs.length), known.inputs);
-  known.merged = is_first ? merge(ours.merged, theirs.merged) : merge(theirs.merged, ours.merged);
-  known.inputs = known.merged.disputed == 0 ? both.bytes() : Bytes();
-  known.storage = std::move(both);
-  return theirs.length;
+  merged = level.own.first < level.other.first ? merge(merged, theirs.merged) : merge(theirs.merged, merged);
 }
 
 }  // namespace
 
 Gathered merge_and_gather(const Peers& peers, const Signature& call, Bytes in) {
   Gathered known{call, in, {}};
-  for (const TreeLevel& level : peers.levels()) double_once(peers, level, known);
+  for (const TreeLevel& level : peers.levels()) {
+    const bool is_first = level.own.first < level.other.first;
+    const Bytes ours = known.inputs;
+    TemporaryBuffer both;
+    double_once(peers, level, known.merged, {&ours, 1}, [&](std::size_t length) {
+      both = TemporaryBuffer(ours.size() + length);
+      return both.bytes().subspan(is_first ? ours.size() : 0, length);
+    });
+    copy_bytes(both.data() + (is_first ? 0 : both.bytes().size() - ours.size()), ours);
+    known.inputs = known.merged.disputed == 0 ? both.bytes() : Bytes();
+    known.storage = std::move(both);
+  }
   return known;
 }
 
@@ -59,37 +66,46 @@ Signature merge_and_reduce(const Peers& peers, const Signature& call, const Redu
                            std::size_t offset, MutableBytes out) {
   const StagedReduction stages(reduction, peers.size());
   const std::size_t count = in.size() / stages.element_size();
-  Gathered known{call, in, {}};
-  std::size_t operand_bytes = in.size();
+  Signature merged = call;
+  // In rank order. They stay where they arrived, in `storage`.
+  std::array<Bytes, most_direct_ranks> operands{in};
+  std::array<TemporaryBuffer, most_direct_ranks> storage;
+  std::size_t known = 1;
   bool holds_inputs = true;
   const auto combine = [&](bool is_last, std::size_t first, std::size_t length, std::byte* result) {
     const std::size_t skipped = first * (holds_inputs ? stages.element_size() : stages.partial_size());
-    std::array<const std::byte*, most_direct_ranks> operands{};
-    std::size_t found = 0;
-    for (std::size_t at = 0; at < known.inputs.size(); at += operand_bytes) {
-      operands[found++] = &known.inputs[at] + skipped;
-    }
-    stages.combine({holds_inputs, is_last}, std::span(operands).first(found), length, result);
+    std::array<const std::byte*, most_direct_ranks> starts{};
+    for (std::size_t index = 0; index < known; ++index) starts[index] = operands[index].data() + skipped;
+    stages.combine({holds_inputs, is_last}, std::span(starts).first(known), length, result);
   };
 
   for (const TreeLevel& level : peers.levels()) {
-    if (!level.range.is_clique() && !known.inputs.empty()) {
+    if (!level.range.is_clique() && merged.disputed == 0) {
       TemporaryBuffer partial(count * stages.partial_size());
       combine(false, 0, count, partial.data());
-      known.inputs = partial.bytes();
-      known.storage = std::move(partial);
-      operand_bytes = known.inputs.size();
+      operands[0] = partial.bytes();
+      storage[0] = std::move(partial);
+      known = 1;
       holds_inputs = false;
     }
-    const std::size_t length = double_once(peers, level, known);
-    const auto operands = static_cast<std::size_t>(level.range.is_clique() ? level.other.size : 1);
-    if (known.merged.disputed == 0 && length != operands * operand_bytes)
-      refuse_payload(peers, level.source, length);
+    TemporaryBuffer theirs;
+    double_once(peers, level, merged, std::span(operands).first(merged.disputed == 0 ? known : 0),
+                [&](std::size_t length) { return (theirs = TemporaryBuffer(length)).bytes(); });
+    if (merged.disputed != 0) continue;
+    const auto more = static_cast<std::size_t>(level.range.is_clique() ? level.other.size : 1);
+    const std::size_t each = operands[0].size();
+    if (theirs.bytes().size() != more * each) refuse_payload(peers, level.source, theirs.bytes().size());
+    for (std::size_t index = 0; index < more; ++index)
+      operands[known + index] = theirs.bytes().subspan(index * each, each);
+    if (level.other.first < level.own.first)
+      std::rotate(operands.begin(), operands.begin() + known, operands.begin() + known + more);
+    storage[known] = std::move(theirs);
+    known += more;
   }
-  if (known.merged.disputed == 0 && !out.empty()) {
+  if (merged.disputed == 0 && !out.empty()) {
     combine(true, offset / stages.element_size(), out.size() / stages.element_size(), out.data());
   }
-  return known.merged;
+  return merged;
 }
 
 }  // namespace collectives::detail::algorithms

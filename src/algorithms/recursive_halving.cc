@@ -1,8 +1,8 @@
-// Large reductions. Going up the tree, a rank gives away all but its share at each level, so it sends the
-// message less than once. The results come down the same way.
+// Large reductions among more than a clique. Going up the tree, a rank gives away all but its share at each
+// level, so it sends the message less than once. The results come down the same way.
 #include <ranges>
 
-#include "algorithms/algorithms.h"
+#include "algorithms/clique_reduction.h"
 #include "algorithms/shares.h"
 #include "algorithms/staged_reduction.h"
 
@@ -10,7 +10,7 @@ namespace collectives::detail::algorithms {
 namespace {
 
 /// Reduces all ranks' copies of this rank's share of the whole group into `out`. `input_for(rank)` is this
-/// rank's input for the share that `rank` has in their clique. `shares` matters only above the clique.
+/// rank's input for the share that `rank` has in their clique.
 template <class InputFor>
 void reduce_up(const Peers& peers, const StagedReduction& stages, const Shares& shares, InputFor input_for,
                std::byte* out) {
@@ -18,8 +18,7 @@ void reduce_up(const Peers& peers, const StagedReduction& stages, const Shares& 
   const std::span levels = peers.levels_above_clique();
   const Bytes own = input_for(peers.rank());
   const std::size_t count = own.size() / stages.element_size();
-  const std::size_t stride =
-      round_up(count * (levels.empty() ? stages.element_size() : stages.partial_size()), cache_line);
+  const std::size_t stride = round_up(count * stages.partial_size(), cache_line);
   // There is a slot for each rank of the clique. This rank's holds its partial results.
   const TemporaryBuffer slots(stride * static_cast<std::size_t>(clique.size));
   const auto slot = [&](int rank) {
@@ -34,9 +33,7 @@ void reduce_up(const Peers& peers, const StagedReduction& stages, const Shares& 
     inputs[peer - clique.first] = slot(peer);
   });
   peers.await_all();
-  stages.combine({true, levels.empty()}, std::span(inputs).first(clique.size), count,
-                 levels.empty() ? out : slot(peers.rank()));
-  if (levels.empty()) return;
+  stages.combine({true, false}, std::span(inputs).first(clique.size), count, slot(peers.rank()));
 
   const std::size_t first = shares.of(peers.rank(), clique).begin;
   const Elements<std::byte> partials{slot(peers.rank()), stages.partial_size(), first};
@@ -79,6 +76,7 @@ void collect_down(const Peers& peers, const Shares& shares, const Elements<std::
 
 // The last results of one chunk travel with the first inputs of the next.
 void reduce(const Peers& peers, const Reduction& reduction, Bytes in, MutableBytes out, int root) {
+  if (peers.all().is_clique()) return reduce_in_clique(peers, reduction, in, out, root);
   const StagedReduction stages(reduction, peers.size());
   const std::size_t element = stages.element_size();
   const TemporaryBuffer relayed(out.empty() ? std::min(in.size(), reduce_chunk_bytes) : 0);
@@ -94,22 +92,15 @@ void reduce(const Peers& peers, const Reduction& reduction, Bytes in, MutableByt
   peers.await_all();
 }
 
-// A chunk takes a piece of every block. Above one clique, the pieces are first packed in the order of the
+// A chunk takes a piece of every block. The pieces are first packed in the order of the
 // line.
 void reduce_scatter(const Peers& peers, const Reduction& reduction, std::span<const Bytes> blocks,
                     MutableBytes out) {
+  if (peers.all().is_clique()) return reduce_scatter_in_clique(peers, reduction, blocks, out);
   const StagedReduction stages(reduction, peers.size());
   const std::size_t element = stages.element_size();
   const std::size_t step = piece_bytes(reduce_chunk_bytes, peers.size());
   const std::size_t longest = std::ranges::max(blocks, {}, &Bytes::size).size();
-  if (peers.all().is_clique()) {
-    for (std::size_t offset = 0; offset < longest; offset += step) {
-      reduce_up(
-          peers, stages, Shares(0, element), [&](int rank) { return slice(blocks[rank], offset, step); },
-          slice(out, offset, 0).data());
-    }
-    return;
-  }
   const TemporaryBuffer packed(std::min(step, longest) * blocks.size());
   const Elements<const std::byte> inputs{packed.data(), element};
   std::vector<std::size_t> bounds(blocks.size() + 1);

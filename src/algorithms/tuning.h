@@ -28,11 +28,11 @@ constexpr std::size_t network_inline_bytes(int ranks) {
   return std::max(network_inline_block_bytes(ranks), 8 * kib);
 }
 
-/// What the ranks reduce together in one pass. For two ranks on loopback, 4 MiB was 5 to 15% faster than
-/// 1 MiB, for messages of 2 MiB and more.
+/// What more than a clique of ranks reduce together in one pass.
 inline constexpr std::size_t reduce_chunk_bytes = 4 * mib;
 
-/// What a rank passes on at a time, along a ring or a tree.
+/// What a rank passes on at a time along a ring, or reduces at a time in a clique. Between two hosts on one
+/// EPYC, 128 KiB and 2 MiB both made a large allreduce 1.25 times slower.
 inline constexpr std::size_t segment_bytes = 256 * kib;
 
 /// A broadcast of this size goes along a ring. Filling the ring then takes at most half as long as sending

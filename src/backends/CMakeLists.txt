@@ -3,7 +3,7 @@ collectives_add_layer(collectives_backends
   cpu/agreement.cc cpu/collectives.cc cpu/cpu_backend.cc cpu/matcher.cc cpu/messenger.cc
   network/network_exchange.cc network/network_transport.cc network/two_level_gather.cc
   network/two_level_transport.cc
-  shm/shm_transport.cc
+  shm/shm_pair.cc shm/shm_transport.cc
   staging/staging_backend.cc)
 target_link_libraries(collectives_backends PUBLIC collectives_algorithms collectives_channels collectives_cuda)
 

@@ -19,6 +19,13 @@ bool overcommit_is_strict() {
 
 }  // namespace
 
+void copy_without_string_move(std::byte* to, Bytes from) noexcept {
+  constexpr std::size_t step = 64;
+  std::size_t at = 0;
+  for (; from.size() - at >= step; at += step) std::memcpy(to + at, &from[at], step);
+  std::memcpy(to + at, from.data() + at, from.size() - at);
+}
+
 Fd make_memory_file(std::size_t bytes) {
   // Growing a file past this limit raises SIGXFSZ, which would end the process.
   rlimit limit{};

@@ -29,9 +29,20 @@ std::span<Byte> slice(std::span<Byte> bytes, std::size_t offset, std::size_t len
   return bytes.subspan(offset, std::min(length, bytes.size() - offset));
 }
 
+/// Whether a string move, as memcpy() uses for long copies, would crawl. An EPYC 7003 takes 17 times as long
+/// if the target lies just after the source within a page, as memory from malloc() does after an aligned
+/// buffer.
+inline bool slows_string_move(const std::byte* to, const std::byte* from) noexcept {
+  return (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from) - 1) % 4096 < 31;
+}
+
+void copy_without_string_move(std::byte* to, Bytes from) noexcept;
+
 /// Copies, unless there is nothing to copy or it is already there.
 inline void copy_bytes(std::byte* to, Bytes from) {
-  if (!from.empty() && to != from.data()) std::memcpy(to, from.data(), from.size());
+  if (from.empty() || to == from.data()) return;
+  if (from.size() > 2048 && slows_string_move(to, from.data())) return copy_without_string_move(to, from);
+  std::memcpy(to, from.data(), from.size());
 }
 
 /// A zeroed file in memory. It has no name, so only those who are handed it can map it, it is gone

@@ -1,6 +1,7 @@
 #include "base/thread.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <system_error>
 
@@ -16,6 +17,11 @@ sigset_t only_sigpipe() {
   sigemptyset(&set);
   sigaddset(&set, SIGPIPE);
   return set;
+}
+
+bool set_policy(int policy) noexcept {
+  const sched_param no_priority{};
+  return ::sched_setscheduler(0, policy, &no_priority) == 0;
 }
 
 }  // namespace
@@ -42,6 +48,14 @@ SigpipeGuard::~SigpipeGuard() {
   const timespec no_wait{};
   sigtimedwait(&set, nullptr, &no_wait);
   pthread_sigmask(SIG_UNBLOCK, &set, nullptr);
+}
+
+// Any other policy is the application's choice.
+WakesWithoutPreempting::WakesWithoutPreempting() noexcept
+    : has_changed_policy_(::sched_getscheduler(0) == SCHED_OTHER && set_policy(SCHED_BATCH)) {}
+
+WakesWithoutPreempting::~WakesWithoutPreempting() {
+  if (has_changed_policy_) set_policy(SCHED_OTHER);
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {

@@ -33,6 +33,19 @@ class SigpipeGuard {
   bool was_blocked_ = false;
 };
 
+/// In this scope, the thread does not take the core from one that wakes it. It gets an idle core, or else
+/// runs when the waker waits or has used up its time slice.
+class WakesWithoutPreempting {
+ public:
+  WakesWithoutPreempting() noexcept;
+  WakesWithoutPreempting(const WakesWithoutPreempting&) = delete;
+  WakesWithoutPreempting& operator=(const WakesWithoutPreempting&) = delete;
+  ~WakesWithoutPreempting();
+
+ private:
+  bool has_changed_policy_;
+};
+
 /// A group's threads end after this long without work, so that a group at rest holds none.
 inline constexpr std::chrono::seconds idle_thread_lifetime{2};
 

@@ -8,16 +8,25 @@
 #include <climits>
 
 #include "base/limits.h"
+#include "base/thread.h"
 
 namespace collectives::detail {
 namespace {
 
-bool has_cpu_quota() {
-  static const bool answer = !cpu_quotas().empty();
-  return answer;
-}
+/// A yield to a thread that computes, and does not wait, loses a whole time slice. After two such yields
+/// close together, this thread makes none for a while.
+constexpr auto lost_slice = std::chrono::microseconds(700);
+constexpr Milliseconds close_together(50);
+constexpr Milliseconds time_without_yields(250);
+constinit thread_local TimePoint no_yields_until{};
 
 }  // namespace
+
+Cores cores_when(bool crowded) {
+  if (!crowded) return Cores::own;
+  static const bool has_quota = !cpu_quotas().empty();
+  return has_quota ? Cores::rationed : Cores::shared;
+}
 
 bool Backoff::yield() noexcept {
   // Several times what a sleep and a wake-up cost, so that they are paid only by waits that dwarf them.
@@ -27,9 +36,13 @@ bool Backoff::yield() noexcept {
   constexpr auto busy_time_under_quota = std::chrono::microseconds(20);
   const TimePoint now = Clock::now();
   if (give_up_ == TimePoint{})
-    give_up_ = now + (crowded_ && has_cpu_quota() ? busy_time_under_quota : busy_time);
+    give_up_ = now + (cores_ == Cores::rationed ? busy_time_under_quota : busy_time);
   if (now >= give_up_) return false;
+  // A thread of the library would take the time from its own application.
+  if (now < no_yields_until) return cores_ == Cores::own && !on_library_thread();
   ::sched_yield();
+  if (const TimePoint back = Clock::now(); back - now > lost_slice)
+    no_yields_until = now < no_yields_until + close_together ? back + time_without_yields : back;
   return true;
 }
 

@@ -8,12 +8,30 @@
 
 namespace collectives::detail {
 
+/// Whether a thread that waits has a core to itself, shares cores with its peers, or also a CPU quota.
+enum class Cores { own, shared, rationed };
+
+/// For threads that outnumber their cores or their CPU quota if `crowded`. It may read files, so call it
+/// ahead of the waits.
+Cores cores_when(bool crowded);
+
 /// The busy part of a wait. It spins while a peer on another core is likely to answer, and then yields,
-/// in case the peer needs this core.
+/// in case the peer needs this core. It allocates nothing.
 class Backoff {
  public:
-  /// `crowded` ranks outnumber their cores or their CPU quota, so spinning would only delay the peer.
-  explicit Backoff(bool crowded) noexcept : spins_(crowded ? 0 : spin_limit), crowded_(crowded) {}
+  /// A few microseconds, about what going through the scheduler costs: for a wait that polls memory, and for
+  /// one that makes a system call.
+  static constexpr unsigned spins_on_memory = 256;
+  static constexpr unsigned spins_on_sockets = 32;
+
+  explicit Backoff(Cores cores, unsigned spins = spins_on_memory) noexcept
+      : first_spins_(cores == Cores::own ? spins : 0), spins_(first_spins_), cores_(cores) {}
+
+  /// Starts again, because the wait has got somewhere.
+  void reset() noexcept {
+    spins_ = first_spins_;
+    give_up_ = {};
+  }
 
   /// Waits a moment. Returns false once it is time to sleep.
   bool pause() noexcept {
@@ -28,13 +46,11 @@ class Backoff {
   }
 
  private:
-  /// A few microseconds, about what going through the scheduler costs.
-  static constexpr unsigned spin_limit = 256;
-
   bool yield() noexcept;
 
+  unsigned first_spins_;
   unsigned spins_;
-  bool crowded_;
+  Cores cores_;
   TimePoint give_up_{};
 };
 

@@ -22,7 +22,8 @@ struct Frame {
   std::uint32_t length = 0;
   Kind kind = Kind::eager;
   std::uint8_t type = 0;
-  std::uint16_t unused = 0;
+  /// For the pipe on shared memory.
+  std::uint16_t reply_blocks = 0;
 };
 
 /// Carries the data of accepted offers without frames, straight from and to the callers' memory.

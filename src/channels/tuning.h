@@ -26,12 +26,31 @@ constexpr std::size_t shm_share_bytes(int ranks) {
   return round_down(shm_chunk_bytes(ranks) / static_cast<std::size_t>(ranks), cache_line);
 }
 
+/// What two ranks that swap equally long messages put in a slot at a time. A sixteenth of the second-level
+/// cache was best on EPYCs with 512 KiB and 1 MiB of it.
+constexpr std::size_t shm_swap_bytes(std::size_t message, std::size_t second_level_cache) {
+  const std::size_t most = std::clamp(second_level_cache / 16, 32 * kib, shm_chunk_bytes(2));
+  return round_down(std::clamp(message / 4, 16 * kib, most), 4 * kib);
+}
+
+/// The same for a message that goes one way, whose reader waits for the first piece. Each costs about 0.2 µs.
+constexpr std::size_t shm_handover_bytes(std::size_t message) {
+  return round_down(std::clamp(message / 8, 16 * kib, 64 * kib), 4 * kib);
+}
+
+/// A Handover of less than this stays in the caches. Through memory, 2 KiB took 1.5 times as long.
+inline constexpr std::size_t least_bytes_through_memory = 4 * kib;
+
+/// In one step of a round on shared memory, a rank hears from this many, itself included.
+inline constexpr int shm_round_radix = 8;
+
 /// For less than this, give_back_lines() gained nothing.
 inline constexpr std::size_t least_given_back_bytes = 256;
 
-/// An output of this size or more is written past the cache, unless it is also an input that this rank
-/// stages. On an EPYC with 32 MiB of cache that made an allreduce of 8 to 32 MiB 1.3 times as fast.
-inline constexpr std::size_t past_cache_bytes = 8 * mib;
+/// A rank that reads and writes this many of the caller's bytes writes them past the cache, unless it
+/// works in place. For two ranks on an EPYC with 32 MiB of cache, that made an allreduce of 32 MiB 1.2 times
+/// as fast, and one of 8 MiB as much slower.
+constexpr std::size_t past_cache_bytes(int ranks) { return ranks <= 2 ? 32 * mib : 16 * mib; }
 
 /// The ring that carries one rank's point-to-point messages to another.
 constexpr std::size_t shm_ring_bytes(int ranks) {

@@ -16,7 +16,7 @@ Team::Team(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::string la
       label_(std::move(label)),
       world_ranks_(std::move(world_ranks)),
       rank_(rank_of(plane_->rank())),
-      crowded_(plane_->world().crowded),
+      cores_(cores_when(plane_->world().crowded)),
       mailbox_([this](int to, std::uint64_t topic, std::string_view body) { send(to, topic, body); }) {
   plane_->attach(*this);
 }

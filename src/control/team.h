@@ -12,6 +12,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "base/wait.h"
 #include "control/control_plane.h"
 #include "control/mailbox.h"
 
@@ -46,7 +47,7 @@ class Team {
   std::uint64_t id() const noexcept { return id_; }
   const std::string& label() const noexcept { return label_; }
   const std::shared_ptr<ControlPlane>& plane() const noexcept { return plane_; }
-  bool crowded() const noexcept { return crowded_; }
+  Cores cores() const noexcept { return cores_; }
   StatusSlot& status() noexcept { return slot_; }
   /// For the thread that runs the collectives.
   Traffic& traffic() noexcept { return traffic_; }
@@ -123,7 +124,7 @@ class Team {
   std::string label_;
   std::vector<int> world_ranks_;
   int rank_;
-  bool crowded_;
+  Cores cores_;
   StatusSlot slot_{nullptr, nullptr, 0};
   Traffic traffic_;
   Mailbox mailbox_;

@@ -214,7 +214,7 @@ int GroupCoordinator::local_rank() const noexcept {
 }
 
 bool GroupCoordinator::is_oversubscribed() const noexcept {
-  return Access::cpu_group_of(*this).team().crowded();
+  return Access::cpu_group_of(*this).team().cores() != detail::Cores::own;
 }
 
 bool GroupCoordinator::is_superseded() const noexcept { return Access::cpu_group_of(*this).was_shrunk; }

@@ -42,6 +42,8 @@ class Worker::TaskCompletion final : public Completion, public std::enable_share
 
   bool wait_until(TimePoint until) override {
     if (finished()) return true;
+    // A caller that polls may have the only core on which the task can start.
+    if (!has_started.load(std::memory_order_relaxed) && until <= Clock::now()) std::this_thread::yield();
     if (!returned_.wait_until(until)) return false;
     for (const auto& [group, completion] : calls) {
       if (const auto alive = group.lock(); alive && !completion->wait_until(until)) return false;
@@ -58,6 +60,7 @@ class Worker::TaskCompletion final : public Completion, public std::enable_share
     });
   }
 
+  std::atomic<bool> has_started{false};
   /// The worker's until the function has returned.
   std::vector<StreamCall> calls;
 
@@ -85,6 +88,7 @@ void Worker::add_to_task(const std::weak_ptr<void>& group, const std::shared_ptr
 
 void Worker::execute(Task& task) {
   TaskCompletion* const outer = std::exchange(task_, task.completion.get());
+  task_->has_started.store(true, std::memory_order_relaxed);
   const std::exception_ptr error = attempt(task.run);
   task_ = outer;
   if (outer != nullptr) std::ranges::copy(task.completion->calls, std::back_inserter(outer->calls));
@@ -122,12 +126,18 @@ std::shared_ptr<Completion> Worker::submit(std::function<void()> task, bool from
   return completion;
 }
 
+// Otherwise async() would often return only once its task had ended.
+void Worker::await_task(std::unique_lock<std::mutex>& lock) {
+  const WakesWithoutPreempting scope;
+  changed_.wait_for(lock, idle_thread_lifetime, [this] { return stopping_ || !queue_.empty(); });
+}
+
 void Worker::run() {
   current = this;
   own_activity = &steps_;
   std::unique_lock lock(mutex_);
   while (true) {
-    changed_.wait_for(lock, idle_thread_lifetime, [this] { return stopping_ || !queue_.empty(); });
+    if (queue_.empty()) await_task(lock);
     is_running_ = !queue_.empty();
     if (!is_running_) return;
     Task task = std::move(queue_.front());

@@ -69,6 +69,7 @@ class Worker {
   static constinit thread_local Worker* current;
 
   void run();
+  void await_task(std::unique_lock<std::mutex>& lock);
   void execute(Task& task);
 
   std::atomic<std::size_t> unfinished_{0};

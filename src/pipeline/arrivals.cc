@@ -45,7 +45,7 @@ void Arrivals::await(Channel channel) const {
   const std::uint64_t wanted = count_in(own_.data(), channel);
   const TimePoint start = Clock::now();
   for (TimePoint round = start; round - start < longest_watch && !group_->failure();) {
-    for (Backoff backoff(false); backoff.pause();) {
+    for (Backoff backoff(Cores::own); backoff.pause();) {
       if (count_in(theirs, mirror) >= wanted) return;
     }
     const TimePoint now = Clock::now();

@@ -47,6 +47,26 @@ void keep_busy(Communicator& group, bool collective, Floats& out, const CallOpti
   }
 }
 
+// On a large host most ranks hear of a given one only through others.
+TEST(LargeHost, NamesTheRankThatIsMissingAndNotThoseThatWaitForIt) {
+  constexpr int ranks = 19;
+  constexpr int culprit = 5;
+  for (const ErrorCode code : {ErrorCode::peer_lost, ErrorCode::timeout}) {
+    const auto body = [code] {
+      GroupCoordinator world = init({.device = Device::cpu()});
+      Floats data(few);
+      world.barrier();
+      stage::meet(0, ranks);
+      if (world.rank() == culprit && code == ErrorCode::peer_lost) stage::die();
+      if (world.rank() == culprit) return stage::await(1, ranks - 1);
+      const CallOptions options = code == ErrorCode::timeout ? one_second : CallOptions{};
+      expect_error(error_of([&] { world.all_reduce(data, ReduceOp::sum, options); }), code, {culprit});
+      stage::arrive(1);
+    };
+    stage::run_staged(ranks, body, {.may_die = {culprit}});
+  }
+}
+
 TEST_P(LostRank, IsNamedInEveryKindOfWaitWithNoTimeout) {
   run(5,
       [](GroupCoordinator& world, int rank) {

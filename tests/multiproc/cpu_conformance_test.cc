@@ -71,8 +71,14 @@ TEST_P(OutputsPastTheCache, AreRightWhateverTheirAlignment) {
     for (const Kind kind : {Kind::all_reduce, Kind::reduce, Kind::reduce_scatter, Kind::broadcast,
                             Kind::all_gather, Kind::scatter, Kind::all_to_all}) {
       const DataType type = dice.pick(std::array{DataType::uint8, DataType::bfloat16, DataType::float32});
-      const std::size_t blocks = kind == Kind::all_gather || kind == Kind::all_to_all ? self.size : 1;
-      const std::size_t count = detail::past_cache_bytes / size_of(type) / blocks + 1 + dice.below(100);
+      // The fewest blocks that a rank with an output reads and writes.
+      const std::size_t ranks = self.size;
+      const std::size_t blocks = kind == Kind::broadcast || kind == Kind::scatter           ? 1
+                                 : kind == Kind::all_to_all                                 ? 2 * ranks
+                                 : kind == Kind::all_gather || kind == Kind::reduce_scatter ? ranks + 1
+                                                                                            : 2;
+      const std::size_t count =
+          detail::past_cache_bytes(self.size) / size_of(type) / blocks + 1 + dice.below(100);
       Call call = random_call(self, dice, kind, type, ReduceOp::sum, count);
       for (const bool in_place : {false, true}) {
         call.in_place = in_place;

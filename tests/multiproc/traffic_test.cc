@@ -201,7 +201,7 @@ TEST(SharedMemory, ReducesInPlaceWhatIsTooLargeForTheCache) {
   for (const int ranks : {2, 3}) {
     testing::run_ranks(ranks, [ranks] {
       GroupCoordinator world = init({.device = Device::cpu()});
-      const SharedMemory memory = world.allocate_shared(detail::past_cache_bytes + 1000);
+      const SharedMemory memory = world.allocate_shared(detail::past_cache_bytes(ranks) / 2 + 1000);
       const std::span data = memory.as<std::int32_t>().subspan(world.rank(), memory.size_bytes() / 4 - 3);
       for (std::size_t index = 0; index < data.size(); ++index) data[index] = value_at(world.rank(), index);
       world.all_reduce(data);

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "base/wait.h"
 #include "pipeline/stamp.h"
 
 namespace {
@@ -21,6 +22,18 @@ thread_local long allocations = 0;
 
 namespace collectives::pipeline::test {
 namespace {
+
+// A process's first wait that got as far as yielding is the one that could read the CPU quota.
+COLLECTIVES_TEST(Waits, AllocateNothingEvenTheFirstTime, 1) {
+  const std::array all_cores = {detail::cores_when(false), detail::cores_when(true), detail::Cores::rationed};
+  if (allocations == 0) GTEST_SKIP() << "the sanitizer has its own operator new";
+  allocations = 0;
+  for (const detail::Cores cores : all_cores) {
+    for (detail::Backoff backoff(cores); backoff.pause();) {
+    }
+  }
+  EXPECT_EQ(allocations, 0);
+}
 
 // One stage, since the group allocates a little in a wait that sleeps. Its chunks pass packets all the same.
 COLLECTIVES_TEST(Pipelines, AllocateNothingOnceTheyHaveSeenTheShapes, 1) {

@@ -2,6 +2,7 @@
 // races from ThreadSanitizer, so here they all use one mapping.
 #include <barrier>
 #include <numeric>
+#include <random>
 
 #include "backends/cpu/collectives.h"
 #include "backends/cpu/messenger.h"
@@ -65,6 +66,54 @@ TEST(SharedMemory, CarriesEveryOperationInlineAndInChunks) {
       }
     });
   }
+}
+
+TEST(SharedMemory, APairSwapsPiecesWhileEitherRankFallsAsleep) {
+  on_one_mapping(2, [](GroupCoordinator& world) {
+    std::mt19937 random(5);
+    for (int call = 0; call < 60; ++call) {
+      constexpr std::array kinds = {Kind::all_reduce, Kind::all_gather, Kind::reduce_scatter,
+                                    Kind::all_to_all, Kind::broadcast};
+      const Kind kind = kinds[random() % kinds.size()];
+      const std::size_t count = random() % 4 == 0 ? 8 : 8192 + random() % 40'000;
+      if (call % 7 == world.rank()) std::this_thread::sleep_for(Milliseconds(1));
+      check_call(world, {.kind = kind, .count = count, .root = call % 2, .key = call});
+    }
+  });
+}
+
+TEST(SharedMemory, RoundsOfSeveralStepsMakeEverySlotVisible) {
+  on_one_mapping(shm_round_radix + 2, [](GroupCoordinator& world) {
+    for (int call = 0; call < 20; ++call) {
+      if (call == world.rank()) std::this_thread::sleep_for(Milliseconds(2));
+      check_call(world, {.kind = call % 2 == 0 ? Kind::all_reduce : Kind::all_gather,
+                         .count = 1 + 300UL * call,
+                         .key = call});
+    }
+  });
+}
+
+TEST(SharedMemory, PipesCarryBurstsOfAnySizeInEitherDirectionAndInBoth) {
+  on_one_mapping(2, [](GroupCoordinator& world) {
+    std::mt19937 random(6);
+    const int peer = 1 - world.rank();
+    for (int message = 0; message < 400; ++message) {
+      const std::size_t count = random() % (std::size_t{1} << random() % 17);
+      const auto sender = static_cast<int>(random() % 3);  // 2 stands for both
+      std::vector<int> sent(count);
+      std::vector<int> expected(count);
+      std::vector<int> received(count);
+      std::iota(sent.begin(), sent.end(), 2 * message + world.rank());
+      std::iota(expected.begin(), expected.end(), 2 * message + peer);
+      if (sender == world.rank()) {
+        world.send(sent, peer);
+        continue;
+      }
+      sender == peer ? world.recv(received, peer)
+                     : world.exchange({Transfer::send(sent, peer), Transfer::recv(received, peer)});
+      EXPECT_TRUE(received == expected) << message;
+    }
+  });
 }
 
 TEST(SharedMemory, ReusesItsSlotsWhileRanksRunAheadAndSleep) {

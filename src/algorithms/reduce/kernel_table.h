@@ -11,7 +11,7 @@
 namespace collectives::detail {
 
 using Inputs = std::span<const std::byte* const>;
-using Kernel = void (*)(double divisor, Inputs inputs, std::size_t count, std::byte* out);
+using Kernel = void (*)(double divisor, Inputs inputs, std::size_t count, std::byte* out, SideCopy refill);
 using KernelsByOp = std::array<Kernel, reduce_op_names.size()>;
 
 /// Between float32 and one 16-bit float.
@@ -26,6 +26,7 @@ struct KernelTable {
   std::array<KernelsByOp, data_type_names.size()> by_type;
   Conversions float16;
   Conversions bfloat16;
+  void (*copy_in_step)(SideCopy first, SideCopy second, SideCopy third, std::size_t bytes);
 
   const Conversions& conversions(DataType type) const noexcept {
     return type == DataType::float16 ? float16 : bfloat16;

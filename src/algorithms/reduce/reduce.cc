@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "algorithms/reduce/float_mode.h"
@@ -57,7 +58,7 @@ struct Stretch {
 
   /// Inputs often lie in another core's cache. The arithmetic of 16-bit floats leaves the CPU too little
   /// room to ask for enough of them at once by itself: asking 4 KiB ahead made their allreduce 1.4 times as
-  /// fast on an EPYC, and 1 KiB ahead 1.2 times.
+  /// fast on an EPYC, and 1 KiB ahead 1.2 times. It made float32 5% slower.
   HWY_INLINE void prefetch(std::size_t at, std::size_t step, std::size_t count) const {
     const std::size_t ahead = at + 4096 / sizeof(Stored);
     if (ahead + step > count) return;
@@ -118,10 +119,20 @@ HWY_INLINE Op make_operator(double divisor, std::size_t inputs) {
   }
 }
 
+template <std::size_t bytes>
+HWY_INLINE void copy_vectors(SideCopy refill, std::size_t offset) {
+  constexpr hn::ScalableTag<std::uint8_t> d;
+#pragma GCC unroll 4
+  for (std::size_t at = 0; at < bytes; at += hn::MaxLanes(d)) {
+    hn::StoreU(hn::LoadU(d, reinterpret_cast<const std::uint8_t*>(refill.from) + offset + at), d,
+               reinterpret_cast<std::uint8_t*>(refill.to) + offset + at);
+  }
+}
+
 /// The tail goes in ever narrower vectors, so that nothing beyond the last element is touched: the next
 /// cache line may be one that another rank is writing.
 template <class Format, class Op, class Pointers>
-HWY_NOINLINE void walk(double divisor, Pointers inputs, std::size_t count, std::byte* out) {
+HWY_NOINLINE void walk(double divisor, Pointers inputs, std::size_t count, std::byte* out, SideCopy refill) {
   using Lane = typename Format::Lane;
   constexpr hn::ScalableTag<Lane> full;
   constexpr hn::CappedTag<Lane, 16 / sizeof(Lane)> narrow;
@@ -129,13 +140,18 @@ HWY_NOINLINE void walk(double divisor, Pointers inputs, std::size_t count, std::
   constexpr std::size_t narrow_lanes = hn::MaxLanes(narrow);
   const Stretch<Format, Op, Pointers> stretch{make_operator<Op>(divisor, inputs.size()), inputs, out};
 
+  constexpr std::size_t element = sizeof(typename Format::Stored);
+
   std::size_t at = 0;
+  std::size_t refilled = 0;
   if constexpr (full_lanes > 1) {
     if (count >= narrow_lanes) {
       for (; count - at >= 4 * full_lanes; at += 4 * full_lanes) {
-        stretch.prefetch(at, 4 * full_lanes, count);
+        if constexpr (element < sizeof(Lane)) stretch.prefetch(at, 4 * full_lanes, count);
         stretch.four_vectors(full, at);
+        if (refill.to != nullptr) copy_vectors<4 * full_lanes * element>(refill, at * element);
       }
+      refilled = at * element;
       if constexpr (full_lanes > narrow_lanes) {
         for (; count - at >= full_lanes; at += full_lanes) stretch.one_vector(full, at);
       }
@@ -143,25 +159,27 @@ HWY_NOINLINE void walk(double divisor, Pointers inputs, std::size_t count, std::
     }
   }
   for (; at < count; ++at) stretch.one_vector(hn::CappedTag<Lane, 1>(), at);
+  if (refill.to != nullptr)
+    std::memcpy(refill.to + refilled, refill.from + refilled, count * element - refilled);
 }
 
 /// Sums of two inputs are the commonest call, so they get code with no loop over the inputs.
 template <class Format, class Op>
-void kernel(double divisor, Inputs inputs, std::size_t count, std::byte* out) {
+void kernel(double divisor, Inputs inputs, std::size_t count, std::byte* out, SideCopy refill) {
   if constexpr (std::is_base_of_v<Sum, Op>) {
     if (inputs.size() == 2) [[likely]] {
-      return walk<Format, Op>(divisor, std::array{inputs[0], inputs[1]}, count, out);
+      return walk<Format, Op>(divisor, std::array{inputs[0], inputs[1]}, count, out, refill);
     }
   }
-  walk<Format, Op>(divisor, inputs, count, out);
+  walk<Format, Op>(divisor, inputs, count, out, refill);
 }
 
 /// No CPU divides vectors of integers. A float with bits to spare gives the same truncated quotient, in
 /// a loop that the compiler vectorises.
 template <class T>
-void integer_average(double divisor, Inputs inputs, std::size_t count, std::byte* out) {
+void integer_average(double divisor, Inputs inputs, std::size_t count, std::byte* out, SideCopy refill) {
   using Exact = std::conditional_t<sizeof(T) == 1, float, std::conditional_t<sizeof(T) == 4, double, T>>;
-  kernel<Native<std::make_unsigned_t<T>>, Sum>(divisor, inputs, count, out);
+  kernel<Native<std::make_unsigned_t<T>>, Sum>(divisor, inputs, count, out, refill);
   auto* const values = reinterpret_cast<T*>(out);
   const auto by = static_cast<Exact>(divisor);
   for (std::size_t at = 0; at < count; ++at) values[at] = static_cast<T>(static_cast<Exact>(values[at]) / by);
@@ -211,6 +229,19 @@ void narrow_kernel(const std::byte* in, std::size_t count, std::byte* out) {
   narrow_from<Format>(hn::CappedTag<float, 1>(), tail, in, count, out);
 }
 
+void copy_kernel(SideCopy first, SideCopy second, SideCopy third, std::size_t bytes) {
+  constexpr std::size_t step = 64;
+  std::size_t at = 0;
+  for (; bytes - at >= step; at += step) {
+    copy_vectors<step>(first, at);
+    if (second.to != nullptr) copy_vectors<step>(second, at);
+    if (third.to != nullptr) copy_vectors<step>(third, at);
+  }
+  for (const SideCopy& copy : {first, second, third}) {
+    if (copy.to != nullptr) std::memcpy(copy.to + at, copy.from + at, bytes - at);
+  }
+}
+
 constexpr KernelTable kernels = {
     HWY_TARGET,
     {integer_kernels<std::int8_t>, integer_kernels<std::uint8_t>, integer_kernels<std::int32_t>,
@@ -218,7 +249,8 @@ constexpr KernelTable kernels = {
      float_kernels<Half>, float_kernels<Brain, ScaledAverage>, float_kernels<Native<float>>,
      float_kernels<Native<double>>},
     {widen_kernel<Half>, narrow_kernel<Half>},
-    {widen_kernel<Brain>, narrow_kernel<Brain>}};
+    {widen_kernel<Brain>, narrow_kernel<Brain>},
+    copy_kernel};
 
 }  // namespace
 }  // namespace collectives::detail::HWY_NAMESPACE
@@ -245,22 +277,26 @@ const KernelTable& choose_kernels() {
   }
 }
 
-HWY_NOINLINE void reduce_slowly(const Reduction& reduction, Inputs inputs, std::size_t count,
-                                std::byte* out) {
+HWY_NOINLINE void reduce_slowly(const Reduction& reduction, Inputs inputs, std::size_t count, std::byte* out,
+                                SideCopy refill) {
   const DefaultFloatMode mode;
-  choose_kernels().find(reduction)(reduction.divisor, inputs, count, out);
+  choose_kernels().find(reduction)(reduction.divisor, inputs, count, out, refill);
 }
 
 }  // namespace
 
 void reduce(const Reduction& reduction, std::span<const std::byte* const> inputs, std::size_t count,
-            std::byte* out) noexcept {
+            std::byte* out, SideCopy refill) noexcept {
   const auto* kernels = chosen_target != nullptr ? kernels_by_target[chosen_target->GetIndex()] : nullptr;
   if (kernels != nullptr && DefaultFloatMode::is_set()) [[likely]] {
-    kernels->find(reduction)(reduction.divisor, inputs, count, out);
+    kernels->find(reduction)(reduction.divisor, inputs, count, out, refill);
   } else {
-    reduce_slowly(reduction, inputs, count, out);
+    reduce_slowly(reduction, inputs, count, out, refill);
   }
+}
+
+void copy_in_step(SideCopy first, SideCopy second, SideCopy third, std::size_t bytes) noexcept {
+  choose_kernels().copy_in_step(first, second, third, bytes);
 }
 
 void widen(DataType type, const std::byte* in, std::size_t count, float scale, std::byte* out) noexcept {

@@ -15,6 +15,13 @@ struct Reduction {
   double divisor = 1;
 };
 
+/// A copy that reduce() makes as it goes, of as many bytes as an input has. `to` may be an input, whose cache
+/// lines are then overwritten while the core still holds them.
+struct SideCopy {
+  std::byte* to = nullptr;
+  const std::byte* from = nullptr;
+};
+
 /// Writes `count` elements to `out`, which may be one of the inputs, exactly; nothing else overlaps.
 /// Pointers need only their element's alignment.
 ///
@@ -25,7 +32,11 @@ struct Reduction {
 ///   overflows on the way.
 /// - min and max propagate NaN and put -0 below +0. Every NaN result is the positive quiet NaN.
 void reduce(const Reduction& reduction, std::span<const std::byte* const> inputs, std::size_t count,
-            std::byte* out) noexcept;
+            std::byte* out, SideCopy refill = {}) noexcept;
+
+/// Makes up to three copies of `bytes` bytes in one pass, so that their waits for memory overlap. The second
+/// may overwrite what the first reads. The last two are left out if their `to` is null.
+void copy_in_step(SideCopy first, SideCopy second, SideCopy third, std::size_t bytes) noexcept;
 
 /// Converts 16-bit floats of `type` to float32, and multiplies them by `scale`.
 void widen(DataType type, const std::byte* in, std::size_t count, float scale, std::byte* out) noexcept;

@@ -55,7 +55,7 @@ bool Matcher::try_directly(const Transfer& transfer) {
     sent_without_reading_ += cost_of(frame);
     return true;
   }
-  for (Backoff backoff(team_.crowded()); early_.empty();) {
+  for (Backoff backoff(team_.cores()); early_.empty();) {
     if (const auto arrival = pipe_->peek()) {
       const Frame& sent = arrival->frame;
       if (sent.kind != frame.kind || sent.tag != frame.tag || sent.count != frame.count ||
@@ -185,7 +185,7 @@ bool Matcher::write_data() {
   Request& send = *streaming_.front();
   Bytes piece = Bytes(send.bytes).subspan(send.moved);
   if (stream_ == nullptr) {
-    piece = slice(piece, 0, pipe_->max_payload());
+    piece = slice(piece, 0, std::min(pipe_->max_payload() / 2, shm_handover_bytes(send.bytes.size())));
     if (!pipe_->try_write({.length = static_cast<std::uint32_t>(piece.size()), .kind = Frame::Kind::data},
                           piece))
       return false;

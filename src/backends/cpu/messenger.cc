@@ -177,11 +177,11 @@ bool Messenger::spin(std::span<TransferProgress> peers, TimePoint until) {
   ++spinners_;
   const bool timed = until != TimePoint::max();
   std::size_t moved_before = 0;
-  for (Backoff backoff(team_.crowded()); !all_done(peers) && !(timed && Clock::now() >= until);) {
+  for (Backoff backoff(team_.cores()); !all_done(peers) && !(timed && Clock::now() >= until);) {
     // Only these requests' own progress counts: other traffic must not keep the deadline from starting.
     const std::size_t moved = step() ? moved_with(peers) : moved_before;
     if (std::exchange(moved_before, moved) != moved) {
-      backoff = Backoff(team_.crowded());
+      backoff.reset();
     } else if (!backoff.pause()) {
       break;
     }
@@ -237,7 +237,7 @@ void Messenger::hand_to_background() {
 }
 
 void Messenger::run_background() {
-  Backoff backoff(true);
+  Backoff backoff(cores_when(true));
   TimePoint idle_since{};
   TimePoint next_check{};
   while (true) {
@@ -250,7 +250,7 @@ void Messenger::run_background() {
     }
     if (stopping_) return;
     if (step(std::move(lock))) {
-      backoff = Backoff(true);
+      backoff.reset();
       idle_since = {};
       // Traffic with other peers must not hide a death from the transfers that are left waiting.
       if (team_.plane()->anyone_gone() && Clock::now() >= next_check) {

@@ -261,7 +261,7 @@ class NcclBackend final : public Backend {
     }
     if (bridged) order(stream, bridge_.get());
     State state = communicator_->issue(work, bridged ? bridge_.get() : stream);
-    for (Backoff backoff(team_.crowded()); state == State::in_progress && backoff.pause();) {
+    for (Backoff backoff(team_.cores()); state == State::in_progress && backoff.pause();) {
       state = communicator_->state();
     }
     if (state != State::ready)

@@ -1,6 +1,14 @@
 #include "backends/network/network_exchange.h"
 
+#include "base/thread.h"
+
 namespace collectives::detail {
+namespace {
+
+/// A few times what waking up costs.
+constexpr std::chrono::microseconds slow_gap(60);
+
+}  // namespace
 
 NetworkExchange::NetworkExchange(const TeamLanes& lanes, Team& team)
     : lanes_(lanes), traffic_(team.traffic()), subscription_(team.subscribe([this] { doorbell_.ring(); })) {}
@@ -41,13 +49,12 @@ void NetworkExchange::wait(bool for_sends) {
     return for_sends ? busy_.empty() : std::ranges::none_of(busy_, &Peer::is_receiving);
   };
   try {
-    // A system call is its own pause, and the peer may need this core to answer.
-    for (Backoff backoff(true); !is_over();) {
-      if (step()) {
-        backoff = Backoff(true);
+    for (Backoff backoff(watch_->team().cores(), Backoff::spins_on_sockets); !is_over();) {
+      if (step(for_sends)) {
+        backoff.reset();
         watch_->progressed();
-      } else if (!backoff.pause()) {
-        sleep();
+      } else if (is_link_slow_ || !backoff.pause()) {
+        sleep(for_sends);
       }
     }
   } catch (...) {
@@ -56,11 +63,11 @@ void NetworkExchange::wait(bool for_sends) {
   }
 }
 
-bool NetworkExchange::step() {
+bool NetworkExchange::step(bool for_sends) {
   bool moved = false;
   for (Peer* peer : busy_) {
     try {
-      moved |= step(*peer);
+      moved |= step(*peer, for_sends);
     } catch (const BrokenChannel& broken) {
       watch_->link_broke(peer->rank, broken.what());
     }
@@ -69,7 +76,7 @@ bool NetworkExchange::step() {
   return moved;
 }
 
-bool NetworkExchange::step(Peer& peer) {
+bool NetworkExchange::step(Peer& peer, bool for_sends) {
   bool moved = false;
   if (peer.next_send < peer.sends.size()) {
     std::size_t taken = peer.lane.write(std::span(peer.sends).subspan(peer.next_send));
@@ -92,7 +99,7 @@ bool NetworkExchange::step(Peer& peer) {
     peer.next_receive = 0;
   }
   // Waiting for the peer's answer empties the channel, which would cost what is to be received a second copy.
-  if (!peer.sends.empty() && peer.next_send == peer.sends.size() && !peer.is_receiving()) {
+  if (for_sends && !peer.sends.empty() && peer.next_send == peer.sends.size() && !peer.is_receiving()) {
     if (!peer.lane.has_delivered()) return moved;
     peer.sends.clear();
     peer.next_send = 0;
@@ -102,7 +109,7 @@ bool NetworkExchange::step(Peer& peer) {
   return moved;
 }
 
-void NetworkExchange::sleep() {
+void NetworkExchange::sleep(bool for_sends) {
   const std::uint32_t ticket = doorbell_.arm();
   awaited_.clear();
   for (Peer* peer : busy_) {
@@ -110,8 +117,10 @@ void NetworkExchange::sleep() {
     // The first is shown to the other ranks, and one that owes data says more than one that is owed.
     awaited_.insert(peer->is_receiving() ? awaited_.begin() : awaited_.end(), peer->rank);
   }
-  if (step()) return watch_->progressed();
+  if (step(for_sends)) return watch_->progressed();
+  const TimePoint start = Clock::now();
   doorbell_.sleep(ticket, watch_->poll(awaited_));
+  is_link_slow_ = on_library_thread() && Clock::now() - start > slow_gap;
 }
 
 }  // namespace collectives::detail

@@ -43,9 +43,9 @@ class NetworkExchange final : public Exchange {
 
   Peer& note(int rank);
   void wait(bool for_sends);
-  bool step();
-  static bool step(Peer& peer);
-  void sleep();
+  bool step(bool for_sends);
+  static bool step(Peer& peer, bool for_sends);
+  void sleep(bool for_sends);
 
   const TeamLanes& lanes_;
   Traffic& traffic_;
@@ -54,6 +54,9 @@ class NetworkExchange final : public Exchange {
   std::map<int, Peer> peers_;
   std::vector<Peer*> busy_;
   bool round_has_begun_ = false;
+  /// Whether the worker's last sleep was long. It then sleeps at once, and leaves the core to the
+  /// application.
+  bool is_link_slow_ = false;
   std::vector<int> awaited_;
   Team::Subscription subscription_;
 };

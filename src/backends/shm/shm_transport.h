@@ -1,18 +1,11 @@
 #pragma once
 
-#include <array>
-
 #include "backends/cpu/transport.h"
-#include "channels/shm/segment.h"
+#include "channels/shm/rounds.h"
 
 namespace collectives::detail {
 
-/// Collectives through shared memory, in rounds. In a round each rank fills its own slot, stores the
-/// round's number in the slot's flag, waits for every other flag, and reads the other slots.
-///
-/// The flag is stored with release and loaded with acquire order, which makes the slot's contents
-/// visible. Ranks alternate between two slots, and that makes it safe to write one again: whoever has
-/// flagged round r + 1 has finished reading round r.
+/// Collectives through shared memory, in Rounds.
 class ShmTransport final : public FlatTransport {
  public:
   ShmTransport(const Segment& segment, Team& team);
@@ -26,19 +19,18 @@ class ShmTransport final : public FlatTransport {
   void all_to_all(std::span<const Bytes> to, std::span<const MutableBytes> from, Watch& watch) override;
 
  private:
-  struct Header;
-
   void done_with(Bytes part) noexcept override;
 
-  std::byte* slot(int rank, std::uint64_t round) const noexcept;
-  void skip_empty_trade() noexcept;
-  /// This rank's slot for the coming round, and any rank's for the last one.
-  Header& next_header() const noexcept;
-  const Header& last_header(int rank) const noexcept;
-  /// The same slots' space for bulk data, from the share that is meant for rank `share`.
-  std::byte* next_data(int share = 0) const noexcept;
-  const std::byte* last_data(int rank, int share = 0) const noexcept;
-  std::size_t offset_of(int share) const noexcept;
+  /// The space for bulk data in this rank's next slot and in any rank's last, from the share that is meant
+  /// for rank `share`.
+  std::byte* next_data(int share = 0) const noexcept { return rounds_.next_slot() + offset_of(share); }
+  const std::byte* last_data(int rank, int share = 0) const noexcept {
+    return rounds_.last_slot(rank) + offset_of(share);
+  }
+  /// A pair has one reader for each slot. With the same offset both ways, a rank writes the lines it read.
+  std::size_t offset_of(int share) const noexcept {
+    return sizeof(Rounds::Header) + (size() == 2 ? 0 : static_cast<std::size_t>(share) * share_bytes_);
+  }
 
   /// Bulk copies to this rank's slot, and from another rank's memory.
   void stage(std::byte* to, Bytes from) noexcept;
@@ -48,43 +40,50 @@ class ShmTransport final : public FlatTransport {
   void give_back_share(int from, std::size_t read, std::size_t staged) const noexcept;
   /// Copies a piece of the output. `upcoming` is input that is needed next.
   void deliver(std::byte* to, Bytes from, Bytes upcoming = {}) const noexcept;
+  /// The same for the reduction of `inputs`, which it moves on.
+  void deliver(const Reduction& reduction, std::span<const std::byte*> inputs, MutableBytes out,
+               Bytes upcoming, SideCopy refill = {}) const noexcept;
 
-  /// A round is these two. What a rank can do alone goes between them.
-  void publish() noexcept;
-  /// `expected` is how long the others' payloads probably are.
-  void await_all(Watch& watch, std::size_t expected = 0);
-  void run_round(Watch& watch);
-  void sleep_until_arrival(int rank, Watch& watch);
-
-  /// Reduces `own` with what `from(rank)` points to for every other rank.
+  /// Every rank's part of a reduction: `own`, and what `from(rank)` points to for the others.
   template <class From>
-  void reduce_with(const Reduction& reduction, Bytes own, From from, std::byte* out);
-  /// The same for a piece of the output.
-  template <class From>
-  void reduce_and_deliver(const Reduction& reduction, Bytes own, From from, std::byte* out, Bytes upcoming);
-  void reduce_pair(const Reduction& reduction, Bytes in, MutableBytes out, int root, Watch& watch);
+  std::span<const std::byte*> operands(Bytes own, From from) {
+    for (int other = 0; other < size(); ++other) {
+      records_.payloads[other] = other == rank() ? own.data() : from(other);
+    }
+    traffic_.shared_bytes_read += own.size() * (records_.payloads.size() - 1);
+    return records_.payloads;
+  }
   void reduce_shares(const Reduction& reduction, Bytes in, MutableBytes out, Watch& watch);
 
-  /// Offers each rank `input_for(rank)`. If all that any rank offers lies in shared regions, this fills
-  /// views_ with what the others offer to this one, and the caller reads those and calls close_views().
+  // For two ranks, in shm_pair.cc.
+  int peer() const noexcept { return 1 - rank(); }
+  template <class Take>
+  void swap_with_peer(Bytes given, Watch& watch, Take take);
+  template <class Take>
+  void hand_over(Bytes given, std::size_t wanted, Watch& watch, Take take);
+  /// Reduces `own` with as many bytes that the peer gives.
+  void swap_and_reduce(const Reduction& reduction, Bytes given, Bytes own, MutableBytes out, Watch& watch);
+  /// Also copies `own` to `own_out`, unless that is empty. All are equally long.
+  void swap_and_copy(Bytes given, MutableBytes out, Bytes own, MutableBytes own_out, Watch& watch);
+  void reduce_at_one(const Reduction& reduction, Bytes in, MutableBytes out, Watch& watch);
+  void copy_to_one(Bytes in, MutableBytes out, Watch& watch);
+
+  /// Every bulk pattern starts with it. It offers each rank `input_for(rank)`. If all that any rank offers
+  /// lies in shared regions, this fills views_ with what the others offer to this one, and the caller reads
+  /// those and calls close_views().
   template <class InputFor>
   bool open_views(InputFor input_for, Watch& watch);
   void close_views(Watch& watch);
   void copy_from_views(Bytes own, std::span<const MutableBytes> into, Watch& watch);
 
   const Segment& segment_;
+  Rounds rounds_;
   std::size_t share_bytes_;
-  bool crowded_;
   Traffic& traffic_;
-  std::uint64_t round_ = 0;
   std::uint64_t records_round_ = 0;  // the last that gather_records() ran
-  /// For even and odd rounds: 2 if an odd number of trades were skipped, which flips Segment::slot()'s
-  /// choice.
-  std::array<std::uint64_t, 2> skipped_trades_{};
-  bool past_cache_ = false;  // for the output of the current call
+  bool past_cache_ = false;          // for the output of the current call
   Records records_;
   std::vector<std::shared_ptr<const std::byte>> views_;
-  Team::Subscription subscription_;
 };
 
 }  // namespace collectives::detail

@@ -14,7 +14,7 @@ namespace collectives::detail {
 /// Spins, and then naps for an eighth of the time that has passed, which bounds how late it can be.
 class Pacer {
  public:
-  explicit Pacer(const Team& team) noexcept : backoff_(team.crowded()) {}
+  explicit Pacer(const Team& team) noexcept : backoff_(team.cores()) {}
 
   /// Returns whether it slept.
   bool pause() {

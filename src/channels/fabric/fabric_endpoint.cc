@@ -112,12 +112,12 @@ void FabricEndpoint::wake_thread() noexcept { ::eventfd_write(wakeup_.get(), 1);
 void FabricEndpoint::run() {
   try {
     // A provider without a descriptor has to be polled.
-    for (Backoff backoff(true); !is_stopping_;) {
+    for (Backoff backoff(cores_when(true)); !is_stopping_;) {
       std::unique_lock dispatching(dispatch_mutex_);
       const bool was_busy = dispatch();
       dispatching.unlock();
       if (was_busy) {
-        backoff = Backoff(true);
+        backoff.reset();
       } else if (port_.descriptor() >= 0 || !backoff.pause()) {
         sleep();
       }

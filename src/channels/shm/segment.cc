@@ -1,56 +1,63 @@
 #include "channels/shm/segment.h"
 
+#include <unistd.h>
+
 #include "base/errors.h"
 #include "base/hash.h"
+#include "base/wire.h"
 #include "channels/tuning.h"
 
 namespace collectives::detail {
 namespace {
 
-/// Some CPUs fetch cache lines in pairs, so what different ranks write is kept this far apart.
-constexpr std::size_t spacing = 2 * cache_line;
+std::size_t in_whole_pages(std::size_t bytes) {
+  return round_up(bytes, static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)));
+}
 
 }  // namespace
 
 Segment::Segment(Roster roster, Watch& watch)
     : roster_(std::move(roster)),
-      slot_bytes_(round_up(
-          std::max(shm_inline_bytes(roster_.size), shm_chunk_bytes(roster_.size)) + cache_line, spacing)),
-      ring_bytes_(ring_header_bytes + shm_ring_bytes(roster_.size)) {
+      slot_bytes_(
+          round_up(std::max(shm_inline_bytes(roster_.size), shm_chunk_bytes(roster_.size)) + cache_line,
+                   2 * cache_line)),
+      rank_bytes_(in_whole_pages(sizeof(Signals) + 2 * slot_bytes_)),
+      ring_bytes_(in_whole_pages(ring_header_bytes + 2 * shm_ring_bytes(roster_.size))) {
   const auto ranks = static_cast<std::size_t>(roster_.size);
-  const std::size_t doorbell_bytes = (1 + ranks) * spacing;
-  const std::size_t bytes = doorbell_bytes + 2 * ranks * slot_bytes_ + ranks * ranks * ring_bytes_;
+  const std::size_t bytes = ranks * rank_bytes_ + ranks * ranks * ring_bytes_;
   constexpr std::uint64_t topic = hash_text("shared memory");
   Team& team = watch.team();
   Fd file;
   if (roster_.rank == 0) {
     file = make_memory_file(bytes);
-    for (const int other : roster_.team_ranks) team.send(other, topic, {}, file.get());
+    second_level_cache_ = static_cast<std::size_t>(std::max(::sysconf(_SC_LEVEL2_CACHE_SIZE), 0L));
+    for (const int other : roster_.team_ranks)
+      team.send(other, topic, encode(second_level_cache_), file.get());
   } else {
-    file = team.receive(roster_.team_ranks[0], topic, watch).fd;
-    if (!file) throw_errno("receive shared memory", EMFILE);
+    Message mail = team.receive(roster_.team_ranks[0], topic, watch);
+    if (!mail.fd) throw_errno("receive shared memory", EMFILE);
+    file = std::move(mail.fd);
+    second_level_cache_ = WireReader(mail.body).get<std::size_t>();
   }
   mapping_ = Mapping(file, bytes);
-  doorbells_ = mapping_.data();
-  slots_ = doorbells_ + doorbell_bytes;
-  rings_ = slots_ + 2 * ranks * slot_bytes_;
+  start_ = mapping_.data();
+  // A rank that polls these pages would otherwise be the first to touch them.
+  for (const std::uint64_t round : {0, 1})
+    std::atomic_ref(*reinterpret_cast<std::uint64_t*>(slot(roster_.rank, round))).fetch_or(0);
 }
 
 Segment::Segment(Roster roster, const Segment& other) noexcept
     : roster_(std::move(roster)),
       slot_bytes_(other.slot_bytes_),
+      rank_bytes_(other.rank_bytes_),
       ring_bytes_(other.ring_bytes_),
-      doorbells_(other.doorbells_),
-      slots_(other.slots_),
-      rings_(other.rings_) {}
-
-Doorbell& Segment::doorbell(int rank) const noexcept {
-  return *reinterpret_cast<Doorbell*>(doorbells_ + (1 + static_cast<std::size_t>(rank)) * spacing);
-}
+      second_level_cache_(other.second_level_cache_),
+      start_(other.start_) {}
 
 std::byte* Segment::ring(int from, int to) const noexcept {
   const auto ranks = static_cast<std::size_t>(roster_.size);
-  return rings_ + (static_cast<std::size_t>(from) * ranks + static_cast<std::size_t>(to)) * ring_bytes_;
+  const std::size_t index = static_cast<std::size_t>(from) * ranks + static_cast<std::size_t>(to);
+  return start_ + ranks * rank_bytes_ + index * ring_bytes_;
 }
 
 }  // namespace collectives::detail

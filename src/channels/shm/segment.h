@@ -1,6 +1,9 @@
 #pragma once
 
+#include <array>
+
 #include "base/wait.h"
+#include "channels/shm/handover.h"
 #include "channels/shm/shared_regions.h"
 #include "control/roster.h"
 #include "control/watch.h"
@@ -9,10 +12,30 @@ namespace collectives::detail {
 
 /// The memory that a team's ranks on one host share. Its size depends only on how many they are, and
 /// pages that are never used cost nothing. Ranks here are the roster's.
+///
+/// What a rank writes in collectives lies in pages of its own, which it is the first to touch. So they come
+/// from its NUMA node.
 class Segment {
  public:
+  /// The start of a rank's pages. Some CPUs fetch cache lines in pairs, which is why its parts are this far
+  /// apart.
+  struct Signals {
+    struct alignas(2 * cache_line) Flag {
+      std::atomic<std::uint64_t> round;
+    };
+
+    /// Wakes this rank when it sleeps on its transfers.
+    alignas(2 * cache_line) Doorbell transfers;
+    /// Wakes the ranks that sleep in a collective. See Rounds.
+    alignas(2 * cache_line) Doorbell rounds;
+    /// For the steps of a round after the first. They are enough for 32,768 ranks.
+    std::array<Flag, 4> relays;
+    /// From this rank to the other of a pair.
+    Handover handover;
+  };
+
   /// The part of a ring in front of its data.
-  static constexpr std::size_t ring_header_bytes = 1152;
+  static constexpr std::size_t ring_header_bytes = 1536;
 
   /// The roster's first rank makes the memory and hands it to the others.
   Segment(Roster roster, Watch& watch);
@@ -25,28 +48,31 @@ class Segment {
   SharedRegions& regions() noexcept { return regions_; }
   const SharedRegions& regions() const noexcept { return regions_; }
 
-  /// Wakes ranks that sleep in a collective.
-  Doorbell& round_doorbell() const noexcept { return *reinterpret_cast<Doorbell*>(doorbells_); }
-  /// Wakes a rank that sleeps on its transfers.
-  Doorbell& doorbell(int rank) const noexcept;
-  Doorbell& own_doorbell() const noexcept { return doorbell(roster_.rank); }
+  /// As the first rank found it, since the cores of a host may differ.
+  std::size_t second_level_cache() const noexcept { return second_level_cache_; }
+
+  Signals& signals(int rank) const noexcept {
+    return *reinterpret_cast<Signals*>(start_ + static_cast<std::size_t>(rank) * rank_bytes_);
+  }
+  Doorbell& own_doorbell() const noexcept { return signals(roster_.rank).transfers; }
   /// The buffer that `rank` writes in a round of a collective. Each rank has two, which it uses in turn. A
   /// pair of ranks also trade theirs every two rounds, so that each writes to the one that it read, whose
   /// lines are already in its cache: on an EPYC that made 4 KiB to 1 MiB 1.2 to 1.5 times as fast.
   std::byte* slot(int rank, std::uint64_t round) const noexcept {
-    const std::size_t traded = roster_.size == 2 ? round & 2 : 0;
-    return slots_ + ((2 * static_cast<std::size_t>(rank) + (round & 1)) ^ traded) * slot_bytes_;
+    const int owner = roster_.size == 2 && (round & 2) != 0 ? 1 - rank : rank;
+    return reinterpret_cast<std::byte*>(&signals(owner) + 1) + (round & 1) * slot_bytes_;
   }
+  /// A header, and room for two times shm_ring_bytes().
   std::byte* ring(int from, int to) const noexcept;
 
  private:
   Roster roster_;
   std::size_t slot_bytes_;
+  std::size_t rank_bytes_;
   std::size_t ring_bytes_;
+  std::size_t second_level_cache_ = 0;
   Mapping mapping_;
-  std::byte* doorbells_;
-  std::byte* slots_;
-  std::byte* rings_;
+  std::byte* start_;
   SharedRegions regions_;
 };
 

@@ -9,12 +9,20 @@
 
 namespace collectives::detail {
 
+inline bool is_amd() noexcept {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 /// Copies into memory that another core read last. A string move replaces whole cache lines without
 /// first fetching them from that core, as vector stores do: on an EPYC that made it 2.5 times as fast. The
 /// C library picks it only for longer copies than those that gain here.
 inline void copy_to_shared(std::byte* to, Bytes from) {
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-  if (from.size() >= 3 * cache_line) {
+  if (from.size() >= 3 * cache_line && !slows_string_move(to, from.data())) {
     const std::byte* source = from.data();
     std::size_t count = from.size();
     asm volatile("rep movsb" : "+D"(to), "+S"(source), "+c"(count) : : "memory");
@@ -28,12 +36,10 @@ inline void copy_to_shared(std::byte* to, Bytes from) {
 /// cache lines, but for the last. An EPYC takes a line from a core that changed it much sooner than from one
 /// that only read it: handing over 16 to 64 KiB became 2.5 to 4 times as fast. Other makes have not been
 /// measured.
-inline void give_back_lines([[maybe_unused]] Bytes read) {
-#if defined(__x86_64__)
-  if (read.size() < least_given_back_bytes || !__builtin_cpu_is("amd")) return;
+inline void give_back_lines(Bytes read) {
+  if (read.size() < least_given_back_bytes || !is_amd()) return;
   volatile std::byte* const lines = const_cast<std::byte*>(read.data());
   for (std::size_t at = 0; at < read.size(); at += cache_line) lines[at] = {};
-#endif
 }
 
 /// Copies to memory that would not stay in the cache anyway, which spares reading its old contents first.

@@ -12,7 +12,7 @@ namespace collectives::detail {
 
 ThreadPool::ThreadPool(std::size_t threads)
     : shares_(threads > 0 ? threads : static_cast<std::size_t>(usable_cores())),
-      crowded_(std::cmp_greater(threads, usable_cores())) {
+      cores_(cores_when(std::cmp_greater(threads, usable_cores()))) {
   helpers_->reserve(shares_.size() - 1);
   try {
     for (std::size_t thread = 1; thread < shares_.size(); ++thread) {
@@ -40,7 +40,7 @@ void ThreadPool::stop() noexcept {
 
 template <class Condition>
 void ThreadPool::await(Doorbell& bell, const Condition& condition) const noexcept {
-  for (Backoff backoff(crowded_); !condition();) {
+  for (Backoff backoff(cores_); !condition();) {
     if (backoff.pause()) continue;
     const std::uint32_t ticket = bell.arm();
     if (condition()) return;

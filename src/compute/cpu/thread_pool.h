@@ -68,7 +68,7 @@ class ThreadPool {
   Doorbell emptied_;
   alignas(128) std::atomic<bool> taken_{false};
   alignas(128) std::vector<Share> shares_;
-  bool crowded_;
+  Cores cores_;
   ForkMark mark_;
   std::shared_ptr<std::vector<std::thread>> helpers_ = std::make_shared<std::vector<std::thread>>();
 };

@@ -14,6 +14,7 @@ inline std::vector<std::size_t> size_boundaries(int ranks) {
                                     shm_ring_bytes(ranks) / 4,
                                     shm_ring_bytes(ranks),
                                     least_given_back_bytes,
+                                    least_bytes_through_memory,
                                     eager_bytes,
                                     network_inline_block_bytes(ranks),
                                     network_inline_bytes(ranks),

@@ -211,6 +211,7 @@ TEST(Algorithms, Reduce) {
     if (!with_large) return;
     check_reduce(ranks, calls, DataType::float32, detail::reduce_chunk_bytes / 4 + 999,
                  algorithms::every_rank);
+    // In a clique, enough steps to use the memory for results twice.
     check_reduce(ranks, calls, DataType::float64, detail::reduce_chunk_bytes / 8 + 999, calls.rank());
   });
 }

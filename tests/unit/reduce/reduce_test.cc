@@ -189,7 +189,7 @@ TEST_P(Reduce, AvgIsATrueDivision) {
 }
 
 /// Three inputs and two spare arrays lie in one arena, at random alignments and with random bytes between
-/// them. The outputs are any two of the five, and nothing else in the arena may change.
+/// them. The result goes to any of the five, and a side copy may go to another. Nothing else may change.
 TEST_P(Reduce, WritesOnlyItsOutputsAtAnyCountAlignmentAndAliasing) {
   std::vector<std::size_t> counts(70);
   std::iota(counts.begin(), counts.end(), 0);
@@ -200,7 +200,7 @@ TEST_P(Reduce, WritesOnlyItsOutputsAtAnyCountAlignmentAndAliasing) {
       for (const std::size_t count : counts) {
         const std::size_t bytes = count * size_of(type);
         const std::size_t stride = bytes + 256;
-        const Bytes dice = test::random_bytes(8, ++seed);
+        const Bytes dice = test::random_bytes(9, ++seed);
         const auto roll = [&](std::size_t die) { return static_cast<std::size_t>(dice[die]); };
         const auto offset = [&](std::size_t slot) {
           return slot * stride + 64 + roll(slot) % 16 * size_of(type);
@@ -216,12 +216,34 @@ TEST_P(Reduce, WritesOnlyItsOutputsAtAnyCountAlignmentAndAliasing) {
         const Bytes result = test::reference_reduce(type, op, inputs, 3);
         Bytes expected = arena;
         std::ranges::copy(result, &expected[offset(out)]);
+        const std::size_t refilled = roll(7) % 5;
+        const Bytes refill = test::random_bytes(bytes + 1, ++seed);
+        SideCopy copy;
+        if (refilled != out && roll(8) % 2 == 0) {
+          copy = {&arena[offset(refilled)], refill.data()};
+          std::copy_n(refill.begin(), bytes, &expected[offset(refilled)]);
+        }
 
-        reduce({type, op, 3}, pointers, count, &arena[offset(out)]);
+        reduce({type, op, 3}, pointers, count, &arena[offset(out)], copy);
         ASSERT_EQ(test::difference(type, arena, expected), "")
             << describe({type, op, 3}, inputs.size()) << ", count " << count << ", slot " << out;
       }
     }
+  }
+}
+
+TEST_P(Reduce, CopiesInStepReadEachByteBeforeTheyOverwriteIt) {
+  constexpr std::size_t stride = 301;
+  for (std::size_t bytes = 0; bytes < stride; ++bytes) {
+    Bytes arena = test::random_bytes(5 * stride, bytes);
+    Bytes expected = arena;
+    const auto copy = [&](bool is_made, std::size_t to, std::size_t from) -> SideCopy {
+      if (!is_made) return {};
+      std::copy_n(&arena[from * stride], bytes, &expected[to * stride]);
+      return {&arena[to * stride], &arena[from * stride]};
+    };
+    copy_in_step(copy(true, 0, 1), copy(bytes % 2 == 0, 1, 2), copy(bytes % 3 == 0, 3, 4), bytes);
+    ASSERT_EQ(test::difference(DataType::uint8, arena, expected), "") << bytes;
   }
 }
 
