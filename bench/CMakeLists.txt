@@ -33,13 +33,14 @@ function(add_contender name source)
 endfunction()
 
 add_contender(ours ours.cc collectives::collectives)
+add_contender(limits limits.cc collectives::collectives collectives_net OpenSSL::Crypto)
 add_contender(probe probe.cc collectives::collectives)
 if(TARGET collectives_gloo_headers)
   add_contender(gloo gloo.cc gloo)
 endif()
 
 # bench/compare sets these variables from what each MPI's compiler wrapper says. FindMPI can hold only one.
-foreach(mpi openmpi mpich)
+foreach(mpi openmpi mpich intelmpi)
   if(COMPARE_${mpi}_LINK)
     add_contender(${mpi} mpi.cc ${COMPARE_${mpi}_LINK})
     target_include_directories(compare_${mpi} SYSTEM PRIVATE ${COMPARE_${mpi}_INCLUDE})

@@ -1,4 +1,4 @@
-"""Times this library beside MPI and Gloo, prints the tables, and writes them with JSON and a plot."""
+"""Times this library beside MPI and Gloo, prints the tables, and writes them with JSON and plots."""
 
 import argparse
 import json
@@ -7,8 +7,7 @@ import signal
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,11 +15,11 @@ from pathlib import Path
 from comparison import machine, results, tools
 from comparison.results import Json
 from comparison.runner import Runner, Samples
-from comparison.suites import GIB, KIB, MIB, Case, Contender, ProbeTable, Scale, Table, make_suites
+from comparison.suites import GIB, KIB, MIB, MPIS, Case, Contender, Layout, ProbeTable, Scale, Table, make_suites
 from comparison.tools import ROOT, ComparisonError, say
 
 JSON_VERSION = 1
-MPI_NAMES = {"openmpi": "Open MPI", "mpich": "MPICH"}
+MPI_NAMES = {mpi.program: mpi.label for mpi in MPIS}
 
 
 def size_argument(text: str) -> int:
@@ -96,17 +95,21 @@ def programs_of(table: Table | ProbeTable) -> set[str]:
     return {column.contender.program for column in table.columns} if isinstance(table, Table) else {"probe"}
 
 
+def layouts_of(table: Table | ProbeTable) -> list[Layout]:
+    return [table.layout] if isinstance(table, Table) else [probe.layout for probe in table.probes]
+
+
 def without(table: Table, programs: set[str]) -> Table:
     kept = tuple(column for column in table.baselines if column.contender.program not in programs)
     return replace(table, baselines=kept)
 
 
 def run_timings(suite: str, tables: list[Table], runner: Runner, rounds: int) -> list[Json]:
-    jobs: dict[tuple[Contender, int, int], dict[Case, Samples]] = defaultdict(dict)
+    jobs: dict[tuple[Contender, Layout], dict[Case, Samples]] = defaultdict(dict)
     for table in tables:
         for size in table.sizes:
             for column in table.columns:
-                jobs[column.contender, table.ranks, table.hosts][replace(column.case, size=size)] = Samples()
+                jobs[column.contender, table.layout][replace(column.case, size=size)] = Samples()
 
     order = list(jobs)
     for index in range(rounds if order else 0):
@@ -122,13 +125,13 @@ def run_timings(suite: str, tables: list[Table], runner: Runner, rounds: int) ->
 
     def finish(table: Table) -> Json:
         return results.timing_table(
-            table, lambda who, case: jobs[who, table.ranks, table.hosts][case], levels
+            table, lambda who, case: jobs[who, table.layout][case], levels
         )
 
     return [finish(table) for table in tables]
 
 
-def run_suite(suite: str, tables: list[Table | ProbeTable], runner: Runner, rounds: int) -> list[Json]:
+def run_suite(suite: str, tables: Sequence[Table | ProbeTable], runner: Runner, rounds: int) -> list[Json]:
     absent = MPI_NAMES.keys() - runner.mpis.keys()
     timed = [without(table, absent) for table in tables if isinstance(table, Table) and table.sizes]
     done = run_timings(suite, timed, runner, rounds)
@@ -172,10 +175,22 @@ def write(report: Json, folder: Path) -> None:
     print(text, end="", flush=True)
     (folder / "results.md").write_text(text, encoding="utf-8")
     (folder / "results.json").write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-    (folder / "results.svg").unlink(missing_ok=True)
-    if results.plottable(report) and not tools.draw(folder / "results.json", folder / "results.svg"):
+    for picture in folder.glob("results-*.svg"):
+        picture.unlink()
+    if results.plottable(report) and not tools.draw(folder / "results.json"):
         raise ComparisonError(f"the tables are in {folder}, but the plot failed; it needs matplotlib")
     say(f"The results are in {folder}")
+
+
+def why_no_network(table: Table | ProbeTable, runner: Runner) -> str | None:
+    try:
+        for layout in layouts_of(table):
+            if layout.hosts > 1:
+                tools.call_script("install_packages", "iproute2", "procps")
+                runner.hosts(layout)
+    except ComparisonError as error:
+        return f"network namespaces need root, and {error}"
+    return None
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -184,19 +199,18 @@ def compare(args: argparse.Namespace) -> None:
         args, {name for suite in args.suite for table in suites[suite] for name in programs_of(table)}
     )
     report = describe_run(args, runner)
-    with ExitStack() as cleanup:
+    with runner.cleanup as cleanup:
         # A failure in one suite does not lose the tables of those before it.
         cleanup.callback(lambda: write(report, args.out) if report["tables"] else None)
-        if "hosts" in args.suite:
-            tools.call_script("install_packages", "iproute2")
-            try:
-                runner.namespaces = cleanup.enter_context(machine.two_hosts())
-            except ComparisonError as error:
-                report["skipped"]["hosts"] = f"network namespaces need root, and {error}"
-                say(f"Skipping hosts: {report['skipped']['hosts']}")
         for suite in args.suite:
-            if suite not in report["skipped"]:
-                report["tables"] += run_suite(suite, suites[suite], runner, args.rounds)
+            tables = []
+            for table in suites[suite]:
+                if problem := why_no_network(table, runner):
+                    report["skipped"][table.title] = problem
+                    say(f"Skipping {table.title}: {problem}")
+                else:
+                    tables.append(table)
+            report["tables"] += run_suite(suite, tables, runner, args.rounds)
     if not report["tables"]:
         raise ComparisonError("the chosen suites and sizes leave nothing to measure")
 

@@ -52,17 +52,35 @@ def ip(arguments: str) -> None:
 
 
 @contextmanager
-def two_hosts() -> Iterator[list[Host]]:
-    """Two new network namespaces, joined to each other by a veth pair and to nothing else."""
-    hosts = [Host(f"10.0.0.{index + 1}", f"collectives-compare-{os.getpid()}-{index}") for index in range(2)]
+def network(count: int, gigabits: int | None) -> Iterator[list[Host]]:
+    """New network namespaces, joined by a bridge to each other and to nothing else."""
+    switch = f"collectives-compare-{os.getpid()}-{count}-{gigabits}"
+    hosts = [Host(f"10.0.0.{index + 1}", f"{switch}-10.0.0.{index + 1}") for index in range(count)]
     with ExitStack() as cleanup:
-        for host in hosts:
-            ip(f"netns add {host.namespace}")
-            cleanup.callback(ip, f"netns delete {host.namespace}")
-        near, far = (f"name {INTERFACE} netns {host.namespace}" for host in hosts)
-        ip(f"link add {near} type veth peer {far}")
-        for host in hosts:
+        for namespace in (switch, *(host.namespace for host in hosts)):
+            ip(f"netns add {namespace}")
+            cleanup.callback(ip, f"netns delete {namespace}")
+        ip(f"-n {switch} link add name switch up type bridge")
+        # A real switch runs no firewall on its hosts' cores.
+        ip(f"netns exec {switch} sysctl --ignore net.bridge.bridge-nf-call-iptables=0")
+        for index, host in enumerate(hosts):
+            port = f"port{index}"
+            ip(f"-n {switch} link add {port} up master switch type veth peer {INTERFACE} netns {host.namespace}")
             ip(f"-n {host.namespace} address add {host.address}/24 dev {INTERFACE}")
             ip(f"-n {host.namespace} link set {INTERFACE} up")
             ip(f"-n {host.namespace} link set lo up")
+            # The bucket holds one of TCP's 64 KiB packets whole, so that the kernel need not cut them up.
+            shape = f"root tbf rate {gigabits}gbit burst 128kb latency 10ms"
+            for namespace, device in ((host.namespace, INTERFACE), (switch, port)) if gigabits else ():
+                ip(f"netns exec {namespace} tc qdisc add dev {device} {shape}")
         yield hosts
+
+
+@contextmanager
+def busy_processes(cores: list[int]) -> Iterator[None]:
+    with ExitStack() as cleanup:
+        for core in cores:
+            process = subprocess.Popen(["taskset", "--cpu-list", str(core), "sh", "-c", "while :; do :; done"])
+            cleanup.callback(process.wait)
+            cleanup.callback(process.kill)
+        yield

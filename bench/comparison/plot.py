@@ -1,5 +1,6 @@
-"""Draws a results file: python -m comparison.plot RESULTS.json PICTURE.svg"""
+"""Draws each suite of a results file, beside it: python -m comparison.plot RESULTS.json"""
 
+import itertools
 import json
 import math
 import sys
@@ -13,23 +14,24 @@ from comparison.suites import format_size
 
 COLUMNS = 2
 SUBJECT_COLOUR = "#0072b2"
-OTHER_COLOURS = {"Open MPI": "#d55e00", "MPICH": "#009e73", "gloo::allreduce": "#cc79a7"}
+OTHER_COLOURS = {"Open MPI": "#d55e00", "MPICH": "#009e73", "Intel MPI": "#e69f00", "gloo::allreduce": "#cc79a7"}
+YARDSTICK_STYLES = (":", "--")
 
 
-def draw(results: Json, picture: Path) -> None:
-    tables = plottable(results)
+def draw(tables: list[Json], cpu: str, picture: Path) -> None:
     columns = min(COLUMNS, len(tables))
     rows = math.ceil(len(tables) / columns)
     figure = Figure(figsize=(5.5 * columns, 3.6 * rows), layout="constrained")
-    figure.suptitle(f"{results['hardware']['cpu']}; lower is better", fontsize=10)
+    figure.suptitle(f"{cpu}; lower is better", fontsize=10)
     for index, table in enumerate(tables):
         axes = figure.add_subplot(rows, columns, index + 1, xscale="log", yscale="log")
         sizes = [row["size"] for row in table["rows"]]
+        styles = itertools.cycle(YARDSTICK_STYLES)
         for label in table["rows"][0]["cells"]:
             axes.plot(
                 sizes,
                 [row["cells"][label]["median_us"] for row in table["rows"]],
-                ".-" if label in (table["subject"], *table["baselines"]) else ":",
+                ".-" if label in (table["subject"], *table["baselines"]) else next(styles),
                 color=SUBJECT_COLOUR if label == table["subject"] else OTHER_COLOURS.get(label, "grey"),
                 label=label,
             )
@@ -43,8 +45,14 @@ def draw(results: Json, picture: Path) -> None:
         axes.grid(alpha=0.3)
         axes.legend(fontsize=8)
     with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(picture)
+        figure.savefig(picture, metadata={"Date": None, "Creator": None})
+
+
+def main(path: Path) -> None:
+    results = json.loads(path.read_text(encoding="utf-8"))
+    for suite, tables in itertools.groupby(plottable(results), lambda table: table["suite"]):
+        draw(list(tables), results["hardware"]["cpu"], path.with_name(f"results-{suite}.svg"))
 
 
 if __name__ == "__main__":
-    draw(json.loads(Path(sys.argv[1]).read_text(encoding="utf-8")), Path(sys.argv[2]))
+    main(Path(sys.argv[1]))

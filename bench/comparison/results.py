@@ -72,10 +72,23 @@ def summarise(samples: Samples) -> Json:
     }
 
 
+def against_limits(table: Table, size: int, cells: Json) -> dict[str, float]:
+    micros = cells[table.subject.label]["median_us"]
+    figures = {}
+    if table.limit:
+        figures["over_limit"] = micros / sum(cells[column.label]["median_us"] for column in table.limit)
+    if table.layout.gigabits:
+        # No allreduce sends less than this from each host.
+        bits = 8 * size * 2 * (table.layout.hosts - 1) / table.layout.hosts
+        figures["link_use"] = bits / (table.layout.gigabits * 1e3 * micros)
+    return figures
+
+
 def timing_table(
     table: Table, samples_of: Callable[[Contender, Case], Samples], levels: dict[str, float]
 ) -> Json:
     rows: list[Json] = []
+    trips: list[float] = []
     for size in table.sizes:
         samples = {
             column.label: samples_of(column.contender, replace(column.case, size=size))
@@ -89,12 +102,15 @@ def timing_table(
         )
         ratio = best / cells[table.subject.label]["median_us"]
         rows.append({"size": size, "cells": cells, "ratio": ratio, "ratios_by_level": by_level})
+        rows[-1] |= against_limits(table, size, cells)
+        trips += [trip for _, trip, _ in samples[table.subject.label].placed_batches]
     worst = min(rows, key=lambda row: row["ratio"])
     return {
         "kind": "timing",
         "title": table.title,
-        "ranks": table.ranks,
-        "hosts": table.hosts,
+        "ranks": table.layout.ranks,
+        "hosts": table.layout.hosts,
+        "line_round_trip_ns": 2e9 * statistics.median(trips) if trips else None,
         "subject": table.subject.label,
         "baselines": [column.label for column in table.baselines],
         "rows": rows,
@@ -140,13 +156,15 @@ def table_markdown(table: Json) -> str:
         )
 
     labels = list(rows[0]["cells"])
-    counted = labels if table["hosts"] > 1 else []
-    headings = ["size", *labels, "ratio", *(f"bytes between hosts, {label}" for label in counted)]
+    counted = [label for label in labels if rows[0]["cells"][label]["bytes_between_hosts"] is not None]
+    ratios = [name for name in ("ratio", "over_limit", "link_use") if name in rows[0]]
+    headings = ["size", *labels, *(name.replace("_", " ") for name in ratios)]
+    headings += (f"bytes between hosts, {label}" for label in counted)
     body = [
         [
             format_size(row["size"]),
             *(f"{number(cell['median_us'])} ({number(cell['p99_us'])})" for cell in row["cells"].values()),
-            f"{row['ratio']:.2f}",
+            *(f"{row[name]:.2f}" for name in ratios),
             *(f"{row['cells'][label]['bytes_between_hosts']:,.0f}" for label in counted),
         ]
         for row in rows
@@ -171,6 +189,8 @@ def markdown(results: Json) -> str:
     for table in results["tables"]:
         parts += [f"## {table['title']}", table_markdown(table)]
         if table["kind"] == "timing":
+            if trip := table["line_round_trip_ns"]:
+                parts.append(f"A cache line's round trip took {trip:.0f} ns meanwhile.")
             lowest = f"{table['lowest_ratio']:.2f} at {format_size(table['lowest_ratio_size'])}"
             against = ", ".join(table["baselines"])
             summary.append(
@@ -180,5 +200,5 @@ def markdown(results: Json) -> str:
     if summary:
         headings = ["case", "subject", "baselines", "geometric mean", "lowest", "cores near", "cores far"]
         parts += ["## Ratios", grid(headings, summary)]
-    parts += [f"Skipped {suite}: {reason}" for suite, reason in results["skipped"].items()]
+    parts += [f"Skipped {title}: {reason}" for title, reason in results["skipped"].items()]
     return "\n\n".join(parts) + "\n"

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from comparison import machine
 from comparison.machine import INTERFACE, Host
-from comparison.suites import AUTOMATIC, Case, Contender, Probe
+from comparison.suites import GLOO, GLOO_BACKEND, Case, Contender, Layout, Probe
 from comparison.tools import ComparisonError, Mpi
 
 LOOPBACK = Host("127.0.0.1")
@@ -43,81 +44,105 @@ def stop(process: subprocess.Popen[str]) -> None:
     process.communicate()
 
 
+def on_cores(cores: list[int]) -> list[str]:
+    return ["taskset", "--cpu-list", ",".join(map(str, cores))]
+
+
+def inside(host: Host) -> list[str]:
+    return ["ip", "netns", "exec", host.namespace] if host.namespace else []
+
+
 @dataclass
 class Runner:
     build: Path
     mpis: dict[str, Mpi]
     cores: list[int]
     batch_seconds: float
-    namespaces: list[Host] = field(default_factory=list)
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Removes the networks."""
+    networks: dict[tuple[int, int | None], list[Host]] = field(default_factory=dict)
 
-    def time(self, contender: Contender, ranks: int, hosts: int, cases: list[Case]) -> list[dict[str, Any]]:
-        own_cores = ",".join(map(str, self.cores)) if ranks <= len(self.cores) else "-"
+    def hosts(self, layout: Layout) -> list[Host]:
+        if layout.hosts == 1:
+            return [LOOPBACK]
+        key = (layout.hosts, layout.gigabits)
+        if key not in self.networks:
+            self.networks[key] = self.cleanup.enter_context(machine.network(*key))
+        return self.networks[key]
+
+    def time(self, contender: Contender, layout: Layout, cases: list[Case]) -> list[dict[str, Any]]:
+        crowded = layout.ranks > len(self.cores)
         # A batch must span several of the scheduler's time slices wherever threads compete for a core.
-        competing = own_cores == "-" or hosts > 1 or "gloo" in (contender.program, contender.backend)
-        batch_seconds = self.batch_seconds * (5 if competing else 1)
-        arguments = [str(batch_seconds), own_cores, INTERFACE if hosts > 1 else "-", *map(str, cases)]
-        lines = self._run(contender, ranks, self.namespaces if hosts > 1 else [LOOPBACK], arguments)
+        competing = crowded or contender in (GLOO, GLOO_BACKEND)
+        arguments = [
+            str(self.batch_seconds * (15 if layout.busy else 5 if competing else 1)),
+            "-" if crowded else ",".join(map(str, self.cores)),
+            INTERFACE if 1 < layout.hosts < layout.ranks else "-",
+            *map(str, cases),
+        ]
+        lines = self._run(contender, layout, arguments)
         if len(lines) != len(cases):
             raise ComparisonError(f"{contender.label} printed {len(lines)} results for {len(cases)} cases")
         return lines
 
     def probe(self, probe: Probe) -> dict[str, float]:
-        contender = Contender(probe.arguments[0], "probe", AUTOMATIC.backend)
-        return self._run(contender, probe.ranks, [LOOPBACK], list(probe.arguments))[0]
+        return self._run(Contender(probe.arguments[0], "probe"), probe.layout, list(probe.arguments))[0]
 
-    def _launcher(self, program: str, ranks: int, hosts: list[Host], index: int) -> list[str]:
-        crowded = ranks > len(self.cores)
-        if program in self.mpis:
-            command = [
-                str(self.mpis[program].launcher),
-                "-n",
-                str(ranks),
-                "--bind-to",
-                "none" if crowded else "core",
-            ]
-            if program == "mpich":
-                return [*command, "-launcher", "fork", "-hosts", LOOPBACK.address]
-            # One host needs no TCP, and Open MPI complains where it finds no interface for it.
-            command += ["--allow-run-as-root", "--oversubscribe", "--mca", "btl", "^tcp"]
-            return [*command, "--mca", "mpi_yield_when_idle", "1" if crowded else "0"]
+    def _mpi_launcher(self, program: str, layout: Layout) -> list[str]:
+        hosts = self.hosts(layout)
+        command = [*on_cores(self.cores), *inside(hosts[0]), str(self.mpis[program].launcher)]
+        command += ["-n", str(layout.ranks)]
+        if program == "mpich":
+            return [*command, "-launcher", "fork", "-hosts", LOOPBACK.address]
+        if program == "intelmpi":
+            command += ["-genv", "I_MPI_FABRICS", "shm", "-iface", "lo"]
+            return [*command, "-bootstrap", "fork", "-hosts", LOOPBACK.address]
+        # One host needs no TCP, and Open MPI complains where it finds no interface for it.
+        settings = {"btl": "^tcp", "mpi_yield_when_idle": f"{layout.ranks > len(self.cores):d}"}
+        if layout.hosts > 1:
+            settings |= {"pml": "ob1", "btl": "self,tcp", "btl_tcp_if_include": INTERFACE}
+            command += ["--host", ",".join(host.address for host in hosts), "--prtemca", "plm_ssh_agent"]
+            command.append(str(Path(__file__).with_name("enter-host")))
+        command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        return command + [word for setting in settings.items() for word in ("--mca", *setting)]
 
-        command = [str(self.build / "bin/collectives"), "run", "-n", str(ranks // len(hosts))]
-        if crowded:
-            command.append("--no-bind")
-        if namespace := hosts[index].namespace:
-            command = ["ip", "netns", "exec", namespace, *command, "--nnodes", str(len(hosts))]
+    def _own_launcher(self, layout: Layout, index: int) -> list[str]:
+        hosts = self.hosts(layout)
+        each = layout.ranks // layout.hosts
+        crowded = layout.ranks > len(self.cores)
+        command = on_cores(self.cores if crowded else self.cores[index * each :][:each]) + inside(hosts[index])
+        command += ["env", f"COMPARE_ADDRESS={hosts[index].address}"]
+        if layout.hosts > 1:
+            command.append(f"COLLECTIVES_HOST_ID={hosts[index].namespace}")
+        command += [str(self.build / "bin/collectives"), "run", "-n", str(each)]
+        if layout.hosts > 1:
             # No port is taken in a namespace that the comparison has made.
-            command += [
-                "--node-rank",
-                str(index),
-                "--master-addr",
-                hosts[0].address,
-                "--master-port",
-                "29500",
-            ]
-        return [*command, "--"]
+            command += ["--nnodes", str(layout.hosts), "--node-rank", str(index)]
+            command += ["--master-addr", hosts[0].address, "--master-port", "29500"]
+        return [*command, *(["--no-bind"] if crowded else []), "--"]
 
-    def _run(
-        self, contender: Contender, ranks: int, hosts: list[Host], arguments: list[str]
-    ) -> list[dict[str, Any]]:
-        program = [str(self.build / "bench" / f"compare_{contender.program}"), *arguments]
-        on_cores = ["taskset", "--cpu-list", ",".join(map(str, self.cores))]
+    def _run(self, contender: Contender, layout: Layout, arguments: list[str]) -> list[dict[str, Any]]:
+        launchers = (
+            [self._mpi_launcher(contender.program, layout)]
+            if contender.program in self.mpis
+            else [self._own_launcher(layout, index) for index in range(layout.hosts)]
+        )
         with ExitStack() as cleanup:
-            shared = {
-                "COLLECTIVES_CPU_BACKEND": contender.backend,
-                "COMPARE_SHARED": f"{contender.shared_buffers:d}",
+            store = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="compare-"))
+            program = ["env", *contender.variables, f"COMPARE_STORE={store}"]
+            if layout.ranks == 2 <= len(self.cores) and not layout.busy:
+                program.append(f"COMPARE_METER={store}/distance")
+            program += [str(self.build / "bench" / f"compare_{contender.program}"), *arguments]
+            environment = os.environ | {
                 "COLLECTIVES_TOKEN": secrets.token_hex(16),
-                "COMPARE_STORE": cleanup.enter_context(tempfile.TemporaryDirectory(prefix="compare-")),
+                "COMPARE_NETWORK": (self.hosts(layout)[0].namespace or "").rpartition("-")[0],
             }
+            cleanup.enter_context(machine.busy_processes(self.cores if layout.busy else []))
             processes = []
-            for index, host in enumerate(hosts):
-                own = {"COMPARE_ADDRESS": host.address}
-                if host.namespace:
-                    own["COLLECTIVES_HOST_ID"] = host.namespace
+            for launcher in launchers:
                 process = subprocess.Popen(
-                    [*on_cores, *self._launcher(contender.program, ranks, hosts, index), *program],
-                    env=os.environ | shared | own,
+                    launcher + program,
+                    env=environment,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     text=True,
@@ -129,5 +154,5 @@ class Runner:
             except subprocess.TimeoutExpired:
                 raise ComparisonError(f"{contender.label} did not finish in {JOB_SECONDS} s") from None
         if any(process.returncode != 0 for process in processes):
-            raise ComparisonError(f"{contender.label} failed with {ranks} ranks")
+            raise ComparisonError(f"{contender.label} failed with {layout}")
         return [json.loads(line) for line in output.splitlines() if line.startswith("{")]

@@ -1,5 +1,6 @@
 """What is compared: each suite is a list of tables."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 KIB = 1 << 10
@@ -25,8 +26,26 @@ class Case:
 class Contender:
     label: str
     program: str
-    backend: str = "auto"
-    shared_buffers: bool = False
+    variables: tuple[str, ...] = ()
+    """Its environment, as NAME=VALUE."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a job's ranks run."""
+
+    ranks: int
+    hosts: int = 1
+    gigabits: int | None = None
+    """The rate of each host's link, each way."""
+    busy: bool = False
+    """Whether another process spins on each core."""
+
+    def __str__(self) -> str:
+        text = f"{self.ranks} ranks" if self.hosts == 1 else f"{self.hosts} hosts"
+        text += f" of {self.ranks // self.hosts} ranks" if 1 < self.hosts < self.ranks else ""
+        text += f" at {self.gigabits} Gbit/s" if self.gigabits else ""
+        return text + (", busy cores" if self.busy else "")
 
 
 @dataclass(frozen=True)
@@ -45,13 +64,14 @@ class Table:
     subject: Column
     baselines: tuple[Column, ...]
     sizes: tuple[int, ...]
-    ranks: int
-    hosts: int = 1
+    layout: Layout
     yardsticks: tuple[Column, ...] = ()
+    limit: tuple[Column, ...] = ()
+    """The subject cannot be expected to take less than the sum of these."""
 
     @property
     def columns(self) -> tuple[Column, ...]:
-        return (self.subject, *self.baselines, *self.yardsticks)
+        return tuple(dict.fromkeys((self.subject, *self.baselines, *self.yardsticks, *self.limit)))
 
 
 @dataclass(frozen=True)
@@ -60,7 +80,7 @@ class Probe:
 
     label: str
     arguments: tuple[str, ...]
-    ranks: int
+    layout: Layout
 
 
 @dataclass(frozen=True)
@@ -69,14 +89,24 @@ class ProbeTable:
     probes: tuple[Probe, ...]
 
 
-SHM = Contender("shm", "ours", "shm")
-SHARED = Contender("shared buffers", "ours", "shm", shared_buffers=True)
-GLOO_BACKEND = Contender("gloo backend", "ours", "gloo")
-AUTOMATIC = Contender("auto", "ours", "auto")
+PLAIN = "COLLECTIVES_ENCRYPT=off"
+SHM = Contender("shm", "ours", ("COLLECTIVES_CPU_BACKEND=shm",))
+SHARED = Contender("shared buffers", "ours", (*SHM.variables, "COMPARE_SHARED=1"))
+GLOO_BACKEND = Contender("gloo backend", "ours", ("COLLECTIVES_CPU_BACKEND=gloo",))
+AUTOMATIC = Contender("auto", "ours")
+TCP = Contender("tcp", "ours", (PLAIN,))
+ENCRYPTED = Contender("encrypted", "ours")
 OPEN_MPI = Contender("Open MPI", "openmpi")
 MPICH = Contender("MPICH", "mpich")
+INTEL_MPI = Contender("Intel MPI", "intelmpi")
+MPIS = (OPEN_MPI, MPICH, INTEL_MPI)
 GLOO = Contender("gloo::allreduce", "gloo")
 MEMCPY = Column("memcpy", SHM, Case("copy"))
+
+
+def limit(label: str, name: str, case: Case) -> Column:
+    """One of bench/contenders/limits.cc."""
+    return Column(label, Contender(label, "limits", (f"COMPARE_LIMIT={name}", PLAIN)), case)
 
 
 @dataclass(frozen=True)
@@ -106,85 +136,143 @@ def format_size(size: int) -> str:
 
 
 def versus(
-    title: str, case: Case, contenders: list[Contender], sizes: tuple[int, ...], ranks: int, hosts: int = 1
+    title: str, case: Case, contenders: list[Contender], sizes: tuple[int, ...], layout: Layout
 ) -> Table:
     subject, *baselines = (Column(contender.label, contender, case) for contender in contenders)
-    layout = f"{ranks} ranks" if hosts == 1 else f"{hosts} hosts x {ranks // hosts} ranks"
-    return Table(f"{title}, {layout}", subject, tuple(baselines), sizes, ranks, hosts)
+    return Table(f"{title}, {layout}", subject, tuple(baselines), sizes, layout)
 
 
-def make_suites(scale: Scale) -> dict[str, list[Table | ProbeTable]]:
-    ranks = scale.ranks
-    mpis = [SHM, OPEN_MPI, MPICH]
+def also_rewritten(*tables: Table) -> list[Table]:
+    """Each table, and then the same with every input written again before each call."""
 
-    def allreduce(note: str, rewrite: bool, factor: int) -> list[Table | ProbeTable]:
-        tables = (
-            versus(
-                f"allreduce, {name}{note}",
-                Case(in_place=in_place, rewrite=rewrite),
-                mpis,
-                scale.sizes(factor),
-                ranks,
-            )
-            for name, in_place in (("out of place", False), ("in place", True))
+    def rewrite(*columns: Column) -> tuple[Column, ...]:
+        return tuple(replace(column, case=replace(column.case, rewrite=True)) for column in columns)
+
+    def twin(table: Table) -> Table:
+        return replace(
+            table,
+            title=f"{table.title}, rewritten",
+            subject=rewrite(table.subject)[0],
+            baselines=rewrite(*table.baselines),
+            yardsticks=rewrite(*table.yardsticks),
+            limit=rewrite(*table.limit),
         )
-        return [replace(table, yardsticks=() if rewrite else (MEMCPY,)) for table in tables]
+
+    return [each for table in tables for each in (table, twin(table))]
+
+
+Suites = dict[str, Sequence[Table | ProbeTable]]
+
+
+def suites_on_one_host(scale: Scale) -> Suites:
+    host = Layout(scale.ranks)
+    mpis = [SHM, *MPIS]
+    read = limit("the other core's bytes", "read", Case("sendrecv", rewrite=True))
+
+    def allreduce(title: str, in_place: bool) -> Table:
+        table = versus(title, Case(in_place=in_place), mpis, scale.sizes(2), host)
+        return replace(table, yardsticks=(MEMCPY,), limit=(read,) if host.ranks == 2 else ())
 
     def half(name: str) -> Table:
         return Table(
-            f"allreduce, {name} against float32, {ranks} ranks",
+            f"allreduce of {name}, {host}",
             Column(name, SHM, Case(type=name)),
             (Column("float32", SHM, Case()),),
             scale.sizes(2, least=256 * KIB),
-            ranks,
+            host,
         )
 
     def shared(name: str, in_place: bool) -> Table:
         return Table(
-            f"allreduce on shared buffers, {name}, against memcpy, {ranks} ranks",
+            f"allreduce on shared buffers, {name}, against memcpy, {host}",
             Column(SHARED.label, SHARED, Case(in_place=in_place)),
             (MEMCPY,),
             scale.sizes(least=MIB),
-            ranks,
+            host,
             yardsticks=(Column("ordinary buffers", SHM, Case(in_place=in_place)),),
         )
 
-    def probes(title: str, name: str, sizes: list[int]) -> ProbeTable:
-        return ProbeTable(
-            f"{title}, {ranks} ranks",
-            tuple(Probe(format_size(size), (name, str(size)), ranks) for size in sizes),
-        )
-
-    one_element_each = 4 * ranks
+    one_element_each = 4 * host.ranks
     return {
-        "allreduce": allreduce("", rewrite=False, factor=2),
-        "rewrite": allreduce(", input rewritten", rewrite=True, factor=4),
-        "half": [half("bfloat16"), half("float16")],
-        "shared": [shared("out of place", in_place=False), shared("in place", in_place=True)],
+        "allreduce": also_rewritten(allreduce("allreduce", False), allreduce("allreduce in place", True)),
         "collectives": [
-            *(
-                versus(name, Case(name), mpis, scale.sizes(least=one_element_each), ranks)
-                for name in ("all_gather", "reduce_scatter", "all_to_all")
+            *also_rewritten(
+                *(
+                    versus(name, Case(name), mpis, scale.sizes(least=one_element_each), host)
+                    for name in ("all_gather", "reduce_scatter", "all_to_all")
+                ),
+                versus("broadcast", Case("broadcast"), mpis, scale.sizes(), host),
+                versus("round trip", Case("round_trip"), mpis, scale.sizes(), Layout(2)),
             ),
-            versus("broadcast", Case("broadcast"), mpis, scale.sizes(), ranks),
-            versus("barrier", Case("barrier"), mpis, (0,), ranks),
-            versus("send/receive round trip", Case("round_trip"), mpis, scale.sizes(), 2),
+            versus("barrier", Case("barrier"), mpis, (0,), host),
         ],
+        "half": also_rewritten(half("bfloat16"), half("float16")),
+        "shared": [shared("out of place", in_place=False), shared("in place", in_place=True)],
         "crowded": [
-            versus(f"allreduce on {ranks} cores", Case(), [SHM, OPEN_MPI], scale.sizes(), ranks * per_core)
-            for per_core in (2, 4)
+            versus(f"allreduce on {host.ranks} cores", Case(), [SHM, OPEN_MPI], scale.sizes(), Layout(ranks))
+            for ranks in (2 * host.ranks, 4 * host.ranks)
         ],
-        "gloo": [versus("allreduce over TCP", Case(), [GLOO_BACKEND, GLOO], scale.sizes(), ranks)],
-        "hosts": [versus("allreduce", Case(), [AUTOMATIC, GLOO], scale.sizes(), 4, hosts=2)],
-        "memory": [probes("memory of one allreduce", "memory", [64 * MIB, GIB])],
+        "gloo": [versus("allreduce over TCP", Case(), [GLOO_BACKEND, GLOO], scale.sizes(), host)],
+    }
+
+
+def suites_between_hosts(scale: Scale) -> Suites:
+    def beside_open_mpi(layout: Layout, sizes: tuple[int, ...]) -> Table:
+        return versus("allreduce", Case(), [TCP, OPEN_MPI], sizes, layout)
+
+    def encrypted(layout: Layout, sizes: tuple[int, ...]) -> Table:
+        return versus("encrypted allreduce", Case(), [ENCRYPTED, TCP], sizes, layout)
+
+    pair = Layout(2, hosts=2)
+    socket = limit("bare socket", "socket", Case("sendrecv"))
+    cipher = limit("cipher", "cipher", Case("copy"))
+    unshaped = encrypted(pair, scale.sizes())
+    few_sizes = scale.sizes(8)
+    return {
+        "tcp": also_rewritten(
+            replace(beside_open_mpi(pair, scale.sizes()), limit=(socket,)),
+            beside_open_mpi(Layout(4, hosts=4), scale.sizes()),
+        ),
+        "busy": also_rewritten(
+            versus("allreduce", Case(), [SHM, *MPIS], few_sizes, Layout(scale.ranks, busy=True)),
+            beside_open_mpi(replace(pair, busy=True), few_sizes),
+        ),
+        "encryption": [
+            replace(unshaped, limit=(*unshaped.baselines, cipher)),
+            encrypted(replace(pair, gigabits=5), scale.sizes(least=MIB)),
+        ],
+        "link": [
+            versus("allreduce", Case(), [ENCRYPTED, OPEN_MPI], (scale.most,), Layout(4, hosts=4, gigabits=1))
+        ],
+        "hosts": [versus("allreduce", Case(), [AUTOMATIC, GLOO], scale.sizes(), Layout(4, hosts=2))],
+    }
+
+
+def probe_suites(scale: Scale) -> Suites:
+    def by_size(title: str, name: str, sizes: list[int], layout: Layout) -> ProbeTable:
+        probes = tuple(Probe(format_size(size), (name, str(size)), layout) for size in sizes)
+        return ProbeTable(f"{title}, {layout}", probes)
+
+    host = Layout(scale.ranks)
+    return {
+        "memory": [by_size("memory of one allreduce", "memory", [64 * MIB, GIB], host)],
         "startup": [
             ProbeTable(
-                f"init() and a first allreduce on {ranks} cores",
-                tuple(Probe(f"{count} ranks", ("startup",), count) for count in (4, 64)),
+                f"init() and a first allreduce on {host.ranks} cores",
+                tuple(Probe(f"{count} ranks", ("startup",), Layout(count)) for count in (4, 64)),
             )
         ],
-        "overlap": [probes("async allreduce", "overlap", [8, MIB, 16 * MIB])],
+        "overlap": [
+            by_size("async allreduce", "overlap", [8, MIB, 16 * MIB], host),
+            by_size("async allreduce", "overlap", [MIB, 8 * MIB], Layout(2, hosts=2, gigabits=1)),
+        ],
         "split": [
-            ProbeTable(f"split_group into halves on {ranks} cores", (Probe("4 ranks", ("split",), 4),))
+            ProbeTable(
+                f"split_group into halves on {host.ranks} cores", (Probe("4 ranks", ("split",), Layout(4)),)
+            )
         ],
     }
+
+
+def make_suites(scale: Scale) -> Suites:
+    return suites_on_one_host(scale) | suites_between_hosts(scale) | probe_suites(scale)

@@ -40,11 +40,13 @@ class Mpi:
 
     def version(self) -> str:
         lines = subprocess.check_output([self.launcher, "--version"], text=True).splitlines()
-        return next((line for line in lines if "Version:" in line), lines[0]).split()[-1]
+        line = next((line for line in lines if "Version" in line), lines[0])
+        return next(word for word in line.split() if word[0].isdigit())
 
     def cmake_settings(self, name: str) -> list[str]:
         """The wrapper's flags without its compiler, so that all contenders are compiled by the same one."""
-        flags = shlex.split(subprocess.check_output([self.wrapper, "-show"], text=True))
+        environment = os.environ | {"I_MPI_ROOT": str(self.wrapper.parents[1])}
+        flags = shlex.split(subprocess.check_output([self.wrapper, "-show"], text=True, env=environment))
         include = [flag[2:] for flag in flags if flag.startswith("-I")]
         folders = [flag[2:] for flag in flags if flag.startswith("-L")]
         link = [flag for flag in flags if flag.startswith(("-L", "-l"))]
@@ -54,9 +56,14 @@ class Mpi:
 
 
 def find_mpi(name: str, prefix: Path | None) -> Mpi | None:
-    """`name` is "openmpi" or "mpich"."""
+    """`name` is "openmpi", "mpich" or "intelmpi"."""
     if prefix:
         return Mpi.at(prefix)
+    if name == "intelmpi":
+        if folder := call_script("python_environment", name, "impi-rt", "impi-devel"):
+            return Mpi.at(Path(folder))
+        say("Cannot get Intel MPI from PyPI, and --intelmpi is not given; leaving it out")
+        return None
     if folder := call_script("conda_environment", name, f"{name}=5"):
         return Mpi.at(Path(folder))
     say(f"Cannot get {name} 5 from conda-forge (that takes micromamba), and --{name} is not given")
@@ -79,7 +86,7 @@ def build(programs: set[str], mpis: dict[str, Mpi]) -> None:
         raise ComparisonError("the build failed")
 
 
-def draw(results: Path, picture: Path) -> bool:
+def draw(results: Path) -> bool:
     """Draws with this Python's matplotlib if it has one, and otherwise with one of a cached environment."""
     python = sys.executable
     if subprocess.run([python, "-c", "import matplotlib"], capture_output=True, check=False).returncode != 0:
@@ -87,7 +94,7 @@ def draw(results: Path, picture: Path) -> bool:
         if folder is None:
             return False
         python = f"{folder}/bin/python"
-    command = [python, "-m", "comparison.plot", str(results), str(picture)]
+    command = [python, "-m", "comparison.plot", str(results)]
     return (
         subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT / "bench")}, check=False).returncode
         == 0

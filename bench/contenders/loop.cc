@@ -85,6 +85,7 @@ class Loop {
   void check() {
     std::ranges::fill(bytes_of(arguments_.out), poison);
     repeat(tile_, bytes_of(arguments_.in));
+    contender_.barrier();
     call();
     const std::size_t mine = count_wrong(trial_.call, contender_.rank(), bytes_of(arguments_.out));
     std::array wrong{static_cast<double>(mine)};
@@ -196,9 +197,8 @@ int contender_main(int argc, char** argv, const std::function<std::unique_ptr<Co
     const std::unique_ptr<Contender> contender = connect();
     if (arguments[1] != "-") pin_to(split_at_commas(arguments[1]).at(contender->rank()));
     std::optional<DistanceMeter> meter;
-    const auto folder = detail::environment_variable("COMPARE_STORE");
-    if (folder && contender->size() == 2 && arguments[1] != "-")
-      meter.emplace(*folder + "/distance", contender->rank());
+    if (const auto path = detail::environment_variable("COMPARE_METER"))
+      meter.emplace(*path, contender->rank());
     // Printed at the end, so that nothing wakes the launcher while calls are being timed.
     std::string lines;
     for (const std::string& text : std::span(arguments).subspan(3)) {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from comparison import cli, machine, results
 from comparison.runner import Runner, Samples
-from comparison.suites import MIB, MPICH, OPEN_MPI, SHM, Case, Contender, Probe, Scale, make_suites, versus
+from comparison.suites import MIB, MPICH, OPEN_MPI, SHM, Case, Contender, Layout, Probe, Scale, limit, make_suites, versus
 from comparison.tools import ComparisonError
 
 
@@ -18,7 +18,7 @@ class Arithmetic(unittest.TestCase):
             seconds = micros[contender][case.size] / 1e6
             return Samples([seconds, 50 * seconds, seconds], single_calls=[seconds])
 
-        table = results.timing_table(versus("t", Case(), [SHM, OPEN_MPI, MPICH], (8, 16), 2), samples, {})
+        table = results.timing_table(versus("t", Case(), [SHM, OPEN_MPI, MPICH], (8, 16), Layout(2)), samples, {})
         self.assertAlmostEqual(table["geometric_mean"], 2)
         self.assertAlmostEqual(table["lowest_ratio"], 0.5)
         self.assertEqual(table["lowest_ratio_size"], 16)
@@ -38,6 +38,13 @@ class Arithmetic(unittest.TestCase):
         self.assertEqual(results.ratios_by_level(ours, [peer], levels), {"near": 2, "far": 3})
         peer.placed_batches.pop()
         self.assertEqual(results.ratios_by_level(ours, [peer], levels), {"near": 2})
+
+    def test_times_are_set_against_the_sum_of_the_limits_and_the_rate_of_the_link(self) -> None:
+        suites = make_suites(Scale(most=1_000_000))
+        cells = {"encrypted": {"median_us": 15_000}, "tcp": {"median_us": 8_000}, "cipher": {"median_us": 2_000}}
+        self.assertEqual(results.against_limits(suites["encryption"][0], 8, cells), {"over_limit": 1.5})
+        # Each of 4 hosts sends 1.5 MB, which takes 12 ms.
+        self.assertEqual(results.against_limits(suites["link"][0], 1_000_000, cells), {"link_use": 0.8})
 
     def test_percentile(self) -> None:
         self.assertEqual(results.percentile(range(1000, 0, -1), 99), 990)
@@ -62,12 +69,19 @@ class Jobs(unittest.TestCase):
     def test_a_wrong_result_fails_the_job(self) -> None:
         # That program can only allreduce, so as an all-to-all its result is wrong.
         with self.assertRaisesRegex(ComparisonError, "failed"):
-            self.runner.time(Contender("gloo", "gloo"), 2, 1, [Case("all_to_all", size=64)])
+            self.runner.time(Contender("gloo", "gloo"), Layout(2), [Case("all_to_all", size=64)])
+
+    def test_every_limit_moves_the_right_bytes(self) -> None:
+        for name, collective in (("read", "sendrecv"), ("socket", "sendrecv"), ("cipher", "copy")):
+            with self.subTest(name):
+                column = limit(name, name, Case(collective, size=600_000, rewrite=True))
+                (line,) = self.runner.time(column.contender, Layout(2), [column.case])
+                self.assertGreater(min(line["batch_means"]), 0)
 
     def test_every_probe_reports(self) -> None:
         for arguments in (("memory", "4096"), ("overlap", "4096"), ("startup",), ("split",)):
             with self.subTest(arguments[0]):
-                self.assertGreater(next(iter(self.runner.probe(Probe("", arguments, 2)).values())), 0)
+                self.assertGreater(next(iter(self.runner.probe(Probe("", arguments, Layout(2))).values())), 0)
 
 
 if __name__ == "__main__":
