@@ -101,7 +101,7 @@ class Runner:
         settings = {"btl": "^tcp", "mpi_yield_when_idle": f"{layout.ranks > len(self.cores):d}"}
         if layout.hosts > 1:
             settings |= {"pml": "ob1", "btl": "self,tcp", "btl_tcp_if_include": INTERFACE}
-            command += ["--host", ",".join(host.address for host in hosts), "--prtemca", "plm_ssh_agent"]
+            command += ["--host", ",".join(host.address for host in hosts), "--mca", "plm_rsh_agent"]
             command.append(str(Path(__file__).with_name("enter-host")))
         command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
         return command + [word for setting in settings.items() for word in ("--mca", *setting)]
@@ -133,7 +133,8 @@ class Runner:
             if layout.ranks == 2 <= len(self.cores) and not layout.busy:
                 program.append(f"COMPARE_METER={store}/distance")
             program += [str(self.build / "bench" / f"compare_{contender.program}"), *arguments]
-            environment = os.environ | {
+            ours = ("COLLECTIVES_", "COMPARE_")
+            environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)} | {
                 "COLLECTIVES_TOKEN": secrets.token_hex(16),
                 "COMPARE_NETWORK": (self.hosts(layout)[0].namespace or "").rpartition("-")[0],
             }

@@ -171,7 +171,7 @@ def suites_on_one_host(scale: Scale) -> Suites:
 
     def allreduce(title: str, in_place: bool) -> Table:
         table = versus(title, Case(in_place=in_place), mpis, scale.sizes(2), host)
-        return replace(table, yardsticks=(MEMCPY,), limit=(read,) if host.ranks == 2 else ())
+        return replace(table, yardsticks=(MEMCPY,), limit=(read,) if host.ranks == 2 and not in_place else ())
 
     def half(name: str) -> Table:
         return Table(

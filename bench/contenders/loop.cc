@@ -121,7 +121,10 @@ class Loop {
     std::vector<double> seconds(calls);
     if (!one_at_a_time_) contender_.barrier();
     for (double& taken : seconds) {
-      if (trial_.rewrite) repeat(tile_, bytes_of(arguments_.in));
+      if (trial_.rewrite) {
+        contender_.barrier();  // a limit may still be reading this rank's input
+        repeat(tile_, bytes_of(arguments_.in));
+      }
       if (one_at_a_time_) contender_.barrier();
       const auto start = Clock::now();
       call();

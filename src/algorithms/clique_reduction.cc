@@ -41,7 +41,7 @@ void reduce_segments(const Peers& peers, const Reduction& reduction, std::size_t
 // for memory whose input is still to be sent, but it cannot arrive before that has gone.
 void reduce_in_clique(const Peers& peers, const Reduction& reduction, Bytes in, MutableBytes out, int root) {
   const std::size_t element = size_of(reduction.type);
-  const std::size_t chunk_bytes = segment_bytes * static_cast<std::size_t>(peers.size());
+  const std::size_t chunk_bytes = clique_chunk_bytes(peers.size());
   const std::size_t steps = (in.size() + chunk_bytes - 1) / chunk_bytes;
   const auto segment_of = [&](auto message, int rank, std::size_t step) {
     const auto chunk = slice(message, step * chunk_bytes, chunk_bytes);

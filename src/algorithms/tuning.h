@@ -35,6 +35,10 @@ inline constexpr std::size_t reduce_chunk_bytes = 4 * mib;
 /// EPYC, 128 KiB and 2 MiB both made a large allreduce 1.25 times slower.
 inline constexpr std::size_t segment_bytes = 256 * kib;
 
+constexpr std::size_t clique_chunk_bytes(int ranks) {
+  return segment_bytes * static_cast<std::size_t>(ranks);
+}
+
 /// A broadcast of this size goes along a ring. Filling the ring then takes at most half as long as sending
 /// the message, whereas the tree sends it twice.
 constexpr std::size_t ring_broadcast_bytes(int ranks) {

@@ -14,7 +14,7 @@ namespace collectives::detail {
 namespace {
 
 /// A yield to a thread that computes, and does not wait, loses a whole time slice. After two such yields
-/// close together, this thread makes none for a while.
+/// close together, a thread that should have its core to itself makes none for a while.
 constexpr auto lost_slice = std::chrono::microseconds(700);
 constexpr Milliseconds close_together(50);
 constexpr Milliseconds time_without_yields(250);
@@ -39,7 +39,7 @@ bool Backoff::yield() noexcept {
     give_up_ = now + (cores_ == Cores::rationed ? busy_time_under_quota : busy_time);
   if (now >= give_up_) return false;
   // A thread of the library would take the time from its own application.
-  if (now < no_yields_until) return cores_ == Cores::own && !on_library_thread();
+  if (cores_ == Cores::own && now < no_yields_until) return !on_library_thread();
   ::sched_yield();
   if (const TimePoint back = Clock::now(); back - now > lost_slice)
     no_yields_until = now < no_yields_until + close_together ? back + time_without_yields : back;

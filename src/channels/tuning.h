@@ -26,16 +26,19 @@ constexpr std::size_t shm_share_bytes(int ranks) {
   return round_down(shm_chunk_bytes(ranks) / static_cast<std::size_t>(ranks), cache_line);
 }
 
+/// Two ranks cut a message no finer than this, since each piece costs a trip between their cores.
+inline constexpr std::size_t least_piece_bytes = 16 * kib;
+
 /// What two ranks that swap equally long messages put in a slot at a time. A sixteenth of the second-level
 /// cache was best on EPYCs with 512 KiB and 1 MiB of it.
 constexpr std::size_t shm_swap_bytes(std::size_t message, std::size_t second_level_cache) {
   const std::size_t most = std::clamp(second_level_cache / 16, 32 * kib, shm_chunk_bytes(2));
-  return round_down(std::clamp(message / 4, 16 * kib, most), 4 * kib);
+  return round_down(std::clamp(message / 4, least_piece_bytes, most), 4 * kib);
 }
 
-/// The same for a message that goes one way, whose reader waits for the first piece. Each costs about 0.2 µs.
+/// The same for a message that goes one way, whose reader waits for the first piece.
 constexpr std::size_t shm_handover_bytes(std::size_t message) {
-  return round_down(std::clamp(message / 8, 16 * kib, 64 * kib), 4 * kib);
+  return round_down(std::clamp(message / 8, least_piece_bytes, 64 * kib), 4 * kib);
 }
 
 /// A Handover of less than this stays in the caches. Through memory, 2 KiB took 1.5 times as long.

@@ -128,8 +128,13 @@ std::shared_ptr<Completion> Worker::submit(std::function<void()> task, bool from
 
 // Otherwise async() would often return only once its task had ended.
 void Worker::await_task(std::unique_lock<std::mutex>& lock) {
-  const WakesWithoutPreempting scope;
-  changed_.wait_for(lock, idle_thread_lifetime, [this] { return stopping_ || !queue_.empty(); });
+  lock.unlock();
+  {
+    const WakesWithoutPreempting scope;
+    std::unique_lock waiting(mutex_);
+    changed_.wait_for(waiting, idle_thread_lifetime, [this] { return stopping_ || !queue_.empty(); });
+  }
+  lock.lock();
 }
 
 void Worker::run() {

@@ -1,4 +1,5 @@
 // Ranks that die, leave, stop or never make the call, and who is blamed for it.
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -405,6 +406,35 @@ TEST_P(NoFault, WhenARankExitsRightAfterItsLastCall) {
         },
         {1, 2, 3});
   }
+}
+
+// Rank 1 stalls on writing its output, when rank 2 already has all that it needs.
+TEST(NoFaultOnTcp, WhenARankFinishesAndExitsWhileTwoOthersAreStillInTheCall) {
+  const auto body = [] {
+    GroupCoordinator world = init({.device = Device::cpu()});
+    const std::array<std::size_t, 3> counts = {200'000, 1, 1};
+    const Floats in(200'002, 1);
+    constexpr std::size_t bytes = 1 << 20;
+    static void* const memory =
+        ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const std::span out(static_cast<float*>(memory), counts[world.rank()]);
+    world.reduce_scatter_v(in, counts, out);  // opens the connections
+    std::ranges::fill(out, 0);
+    if (world.rank() == 1) {
+      struct sigaction stall{};
+      stall.sa_handler = [](int) {
+        ::sleep(1);
+        ::mprotect(memory, bytes, PROT_READ | PROT_WRITE);
+      };
+      ASSERT_EQ(::sigaction(SIGSEGV, &stall, nullptr), 0);
+      ASSERT_EQ(::mprotect(memory, bytes, PROT_NONE), 0);
+    }
+    world.reduce_scatter_v(in, counts, out);
+    EXPECT_EQ(std::ranges::count(out, 3), std::ssize(out));
+    if (world.rank() == 2) ::_exit(0);
+  };
+  const auto own_hosts = [](int rank) { return Variables{{"COLLECTIVES_HOST_ID", std::to_string(rank)}}; };
+  testing::run_ranks(3, body, {.environment = own_hosts, .may_die = {2}});
 }
 
 TEST_P(NoFault, WhenARankThatNobodyNeedsHasLeft) {

@@ -6,6 +6,7 @@
 
 #include <map>
 #include <numeric>
+#include <random>
 #include <set>
 
 #include "channels/shm/rounds.h"
@@ -74,6 +75,26 @@ COLLECTIVES_TEST(LargeHost, FewRanksPollOrWriteAnyCacheLineAndEachWritesItsOwnPa
   EXPECT_EQ(writers, 15);
   EXPECT_EQ(most_sharers(world, own_pages), 1);
   if (world.is_first_rank()) fmt::print("At most {} ranks poll a line, and {} write one\n", pollers, writers);
+}
+
+TEST(Handover, CopiesExactlyItsBytesEitherWayAndSpoilsOnlyThose) {
+  const auto handover = std::make_unique<Handover>();
+  std::mt19937 random(3);
+  std::vector<std::byte> source(4 * least_bytes_through_memory);
+  std::ranges::generate(source, [&] { return static_cast<std::byte>(random() | 1); });
+  for (int trial = 0; trial < 300; ++trial) {
+    const Bytes from = Bytes(source).subspan(random() % 100, random() % (3 * least_bytes_through_memory));
+    std::vector memory(source.size(), std::byte{2});
+    std::vector expected = memory;
+    const std::size_t at = random() % 200;
+    std::ranges::copy(from, &expected[at]);
+    handover->send_through_memory(trial % 2 == 0);
+    handover->write(&memory[at], from);
+    ASSERT_TRUE(memory == expected) << trial;
+    handover->give_back({&memory[at], from.size()});
+    std::ranges::copy(from, &memory[at]);
+    ASSERT_TRUE(memory == expected) << trial;
+  }
 }
 
 }  // namespace

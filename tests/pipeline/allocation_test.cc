@@ -25,7 +25,7 @@ namespace {
 
 // A process's first wait that got as far as yielding is the one that could read the CPU quota.
 COLLECTIVES_TEST(Waits, AllocateNothingEvenTheFirstTime, 1) {
-  const std::array all_cores = {detail::cores_when(false), detail::cores_when(true), detail::Cores::rationed};
+  const std::array all_cores = {detail::Cores::own, detail::Cores::shared, detail::Cores::rationed};
   if (allocations == 0) GTEST_SKIP() << "the sanitizer has its own operator new";
   allocations = 0;
   for (const detail::Cores cores : all_cores) {

@@ -138,9 +138,14 @@ struct Brain {
   static HWY_INLINE auto encode_split(D /*d*/, hn::Vec<D> even, hn::Vec<D> odd) {
     const hn::RebindToUnsigned<D> du;
     const hn::Repartition<std::int16_t, D> d16;
-    const auto low = hn::ShiftRight<16>(add_rounding<16>(du, hn::BitCast(du, even)));
-    const auto high = add_rounding<16>(du, hn::BitCast(du, odd));
-    const auto bits = hn::BitCast(d16, hn::OrAnd(low, high, hn::Set(du, 0xFFFF0000)));
+    const auto kept =
+        hn::OddEven(hn::BitCast(d16, odd), hn::BitCast(d16, hn::ShiftRight<16>(hn::BitCast(du, even))));
+    const auto dropped =
+        hn::OddEven(hn::BitCast(d16, hn::ShiftLeft<16>(hn::BitCast(du, odd))), hn::BitCast(d16, even));
+    // It rounds up above one half, 0x8000, and an odd last bit lifts a tie above that.
+    const auto tipped = hn::OrAnd(dropped, kept, hn::Set(d16, 1));
+    const auto rounds_up = hn::Gt(hn::Xor(tipped, hn::Set(d16, -0x8000)), hn::Zero(d16));
+    const auto bits = hn::Sub(kept, hn::VecFromMask(d16, rounds_up));
     const auto is_nan = hn::Gt(hn::And(bits, hn::Set(d16, 0x7FFF)), hn::Set(d16, 0x7F80));
     return hn::BitCast(hn::Repartition<Stored, D>(), hn::IfThenElse(is_nan, hn::Set(d16, 0x7FC0), bits));
   }

@@ -58,7 +58,7 @@ struct Stretch {
 
   /// Inputs often lie in another core's cache. The arithmetic of 16-bit floats leaves the CPU too little
   /// room to ask for enough of them at once by itself: asking 4 KiB ahead made their allreduce 1.4 times as
-  /// fast on an EPYC, and 1 KiB ahead 1.2 times. It made float32 5% slower.
+  /// fast on an EPYC with AVX-512. On one with AVX2 it cost 5 to 10%, for float32 too.
   HWY_INLINE void prefetch(std::size_t at, std::size_t step, std::size_t count) const {
     const std::size_t ahead = at + 4096 / sizeof(Stored);
     if (ahead + step > count) return;
@@ -147,7 +147,7 @@ HWY_NOINLINE void walk(double divisor, Pointers inputs, std::size_t count, std::
   if constexpr (full_lanes > 1) {
     if (count >= narrow_lanes) {
       for (; count - at >= 4 * full_lanes; at += 4 * full_lanes) {
-        if constexpr (element < sizeof(Lane)) stretch.prefetch(at, 4 * full_lanes, count);
+        if constexpr (element < sizeof(Lane) && full_lanes >= 16) stretch.prefetch(at, 4 * full_lanes, count);
         stretch.four_vectors(full, at);
         if (refill.to != nullptr) copy_vectors<4 * full_lanes * element>(refill, at * element);
       }

@@ -114,6 +114,7 @@ void NetworkExchange::sleep(bool for_sends) {
   awaited_.clear();
   for (Peer* peer : busy_) {
     peer->lane.prepare_to_sleep();
+    if (!for_sends && !peer->is_receiving() && peer->next_send == peer->sends.size()) continue;
     // The first is shown to the other ranks, and one that owes data says more than one that is owed.
     awaited_.insert(peer->is_receiving() ? awaited_.begin() : awaited_.end(), peer->rank);
   }

@@ -10,22 +10,27 @@ namespace collectives::detail {
 // take(offset, bytes, from, refill) consumes `bytes` of the peer's.
 template <class Take>
 void ShmTransport::swap_with_peer(Bytes given, Watch& watch, Take take) {
-  if (given.empty()) return;
   const std::size_t step = shm_swap_bytes(given.size(), segment_.second_level_cache());
-  stage(next_data(), slice(given, 0, step));
-  rounds_.publish();
-  // The peer may still be reading that slot's header, but nothing behind it.
-  stage(next_data(), slice(given, step, step));
-  for (std::size_t offset = 0; offset < given.size(); offset += step) {
+  const auto send = [&](Bytes piece, std::uint64_t number) {
+    if (piece.empty()) return;
+    stage(segment_.swap_buffer(rank(), number), piece);
+    rounds_.publish();
+  };
+  send(slice(given, 0, step), pieces_swapped_);
+  send(slice(given, step, step), pieces_swapped_ + 1);
+  for (std::size_t offset = 0; offset < given.size(); offset += step, ++pieces_swapped_) {
     rounds_.await(watch);
-    if (offset == 0 && step < given.size()) rounds_.publish();
+    std::byte* const buffer = segment_.swap_buffer(peer(), pieces_swapped_);
     const std::size_t bytes = slice(given, offset, step).size();
     const Bytes later = slice(given, offset + 2 * step, step);
-    const bool refills = later.size() == bytes;
-    take(offset, bytes, last_data(peer()), refills ? SideCopy{next_data(), later.data()} : SideCopy{});
-    traffic_.shared_bytes_written += refills ? bytes : 0;
-    if (!refills) stage(next_data(), later);
-    if (!later.empty()) rounds_.publish();
+    if (later.size() == bytes) {
+      take(offset, bytes, buffer, SideCopy{buffer, later.data()});
+      traffic_.shared_bytes_written += bytes;
+      rounds_.publish();
+    } else {
+      take(offset, bytes, buffer, SideCopy{});
+      send(later, pieces_swapped_ + 2);
+    }
   }
 }
 

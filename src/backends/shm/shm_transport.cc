@@ -50,7 +50,6 @@ Records& ShmTransport::gather_records(const Signature& call, Bytes payload, Watc
   const std::size_t expected = receives_broadcast ? call.count * size_of(call.data_type()) : payload.size();
   // A long copy is a string move, which prefetching only held up: 1.2 times for 4 and 8 KiB on an EPYC.
   rounds_.await(watch, receives_broadcast && expected > 2 * kib ? 0 : expected);
-  records_round_ = rounds_.last();
   return records_;
 }
 
@@ -100,7 +99,6 @@ void ShmTransport::deliver(const Reduction& reduction, std::span<const std::byte
 
 template <class InputFor>
 bool ShmTransport::open_views(InputFor input_for, Watch& watch) {
-  if (records_round_ == rounds_.last()) rounds_.skip_trade();
   using Location = SharedRegions::Location;
   const SharedRegions& regions = segment_.regions();
   views_.clear();

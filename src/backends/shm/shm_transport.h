@@ -68,7 +68,7 @@ class ShmTransport final : public FlatTransport {
   void reduce_at_one(const Reduction& reduction, Bytes in, MutableBytes out, Watch& watch);
   void copy_to_one(Bytes in, MutableBytes out, Watch& watch);
 
-  /// Every bulk pattern starts with it. It offers each rank `input_for(rank)`. If all that any rank offers
+  /// Offers each rank `input_for(rank)`. If all that any rank offers
   /// lies in shared regions, this fills views_ with what the others offer to this one, and the caller reads
   /// those and calls close_views().
   template <class InputFor>
@@ -80,8 +80,8 @@ class ShmTransport final : public FlatTransport {
   Rounds rounds_;
   std::size_t share_bytes_;
   Traffic& traffic_;
-  std::uint64_t records_round_ = 0;  // the last that gather_records() ran
-  bool past_cache_ = false;          // for the output of the current call
+  std::uint64_t pieces_swapped_ = 0;
+  bool past_cache_ = false;  // for the output of the current call
   Records records_;
   std::vector<std::shared_ptr<const std::byte>> views_;
 };

@@ -45,8 +45,7 @@ void Handover::measure_distance() noexcept {
   if (std::exchange(reads_seen_, reads) == reads) return;  // the line had not moved
   const bool is_far = (after - before) - (before - first) > slowest_near_fetch;
   far_votes_ = std::clamp(far_votes_ + (is_far ? 1 : -1), 0, most_votes);
-  if (far_votes_ == (goes_through_memory() ? 0 : most_votes))
-    through_memory_.store(is_far, std::memory_order_relaxed);
+  if (far_votes_ == (goes_through_memory() ? 0 : most_votes)) send_through_memory(is_far);
 }
 
 }  // namespace collectives::detail

@@ -21,6 +21,8 @@ class Handover {
   /// The reader is done with `read`, and may spoil it. That must be whole cache lines, but for the last.
   void give_back(Bytes read) noexcept;
   bool goes_through_memory() const noexcept { return through_memory_.load(std::memory_order_relaxed); }
+  /// The writer's measurements call it, and may soon undo it.
+  void send_through_memory(bool yes) noexcept { through_memory_.store(yes, std::memory_order_relaxed); }
 
  private:
   void measure_distance() noexcept;

@@ -35,13 +35,11 @@ class Rounds {
 
   Rounds(const Segment& segment, Team& team);
 
-  /// The number of the last round that was awaited.
-  std::uint64_t last() const noexcept { return awaited_; }
   /// This rank's slot for the round that it publishes next, and any rank's for the last one.
-  std::byte* next_slot() const noexcept { return slot(rank_, published_ + 1); }
-  std::byte* last_slot(int rank) const noexcept { return slot(rank, awaited_); }
+  std::byte* next_slot() const noexcept { return segment_.slot(rank_, published_ + 1); }
+  std::byte* last_slot(int rank) const noexcept { return segment_.slot(rank, awaited_); }
   /// Where `rank` fills the round that is awaited next.
-  std::byte* coming_slot(int rank) const noexcept { return slot(rank, awaited_ + 1); }
+  std::byte* coming_slot(int rank) const noexcept { return segment_.slot(rank, awaited_ + 1); }
   Header& next_header() const noexcept { return *reinterpret_cast<Header*>(next_slot()); }
   const Header& last_header(int rank) const noexcept { return *reinterpret_cast<Header*>(last_slot(rank)); }
 
@@ -57,10 +55,6 @@ class Rounds {
     await(watch);
   }
 
-  /// For a pair whose last round moved no data. Trading those slots would hand each rank the lines that are
-  /// in the other's cache. Both ranks call it after the same round.
-  void skip_trade() noexcept { skipped_trades_[awaited_ & 1] ^= 2; }
-
   // All that a wait for the last round polls, and sleeps on.
   std::span<const Source> sources() const noexcept { return sources_; }
   std::atomic<std::uint64_t>& flag_of(Source source) const noexcept {
@@ -74,9 +68,6 @@ class Rounds {
 
  private:
   bool has_one_step() const noexcept { return segment_.roster().size <= shm_round_radix; }
-  std::byte* slot(int rank, std::uint64_t round) const noexcept {
-    return segment_.slot(rank, round ^ skipped_trades_[round & 1]);
-  }
   void sleep_until_arrival(Source source, Watch& watch);
 
   const Segment& segment_;
@@ -85,9 +76,6 @@ class Rounds {
   std::vector<Source> sources_;
   std::uint64_t published_ = 0;
   std::uint64_t awaited_ = 0;
-  /// For even and odd rounds: 2 if an odd number of trades were skipped, which flips Segment::slot()'s
-  /// choice.
-  std::array<std::uint64_t, 2> skipped_trades_{};
   std::atomic<Doorbell*> last_slept_on_;
   Team::Subscription subscription_;
 };

@@ -5,7 +5,6 @@
 #include "base/errors.h"
 #include "base/hash.h"
 #include "base/wire.h"
-#include "channels/tuning.h"
 
 namespace collectives::detail {
 namespace {
@@ -14,17 +13,20 @@ std::size_t in_whole_pages(std::size_t bytes) {
   return round_up(bytes, static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)));
 }
 
+std::size_t slot_bytes_for(int ranks) {
+  const std::size_t data = std::max(shm_inline_bytes(ranks), shm_chunk_bytes(ranks));
+  return round_up(cache_line + data, 2 * cache_line) + (ranks == 2 ? shm_chunk_bytes(2) : 0);
+}
+
 }  // namespace
 
 Segment::Segment(Roster roster, Watch& watch)
     : roster_(std::move(roster)),
-      slot_bytes_(
-          round_up(std::max(shm_inline_bytes(roster_.size), shm_chunk_bytes(roster_.size)) + cache_line,
-                   2 * cache_line)),
+      slot_bytes_(slot_bytes_for(roster_.size)),
       rank_bytes_(in_whole_pages(sizeof(Signals) + 2 * slot_bytes_)),
-      ring_bytes_(in_whole_pages(ring_header_bytes + 2 * shm_ring_bytes(roster_.size))) {
+      ring_bytes_(in_whole_pages(ring_header_bytes + shm_ring_bytes(roster_.size))) {
   const auto ranks = static_cast<std::size_t>(roster_.size);
-  const std::size_t bytes = ranks * rank_bytes_ + ranks * ranks * ring_bytes_;
+  const std::size_t bytes = ranks * rank_bytes_ + (ranks * ranks + ranks * (ranks - 1) / 2) * ring_bytes_;
   constexpr std::uint64_t topic = hash_text("shared memory");
   Team& team = watch.team();
   Fd file;
@@ -42,8 +44,11 @@ Segment::Segment(Roster roster, Watch& watch)
   mapping_ = Mapping(file, bytes);
   start_ = mapping_.data();
   // A rank that polls these pages would otherwise be the first to touch them.
-  for (const std::uint64_t round : {0, 1})
-    std::atomic_ref(*reinterpret_cast<std::uint64_t*>(slot(roster_.rank, round))).fetch_or(0);
+  for (const std::uint64_t round : {0, 1}) {
+    std::uint64_t zero = 0;
+    std::atomic_ref(*reinterpret_cast<std::uint64_t*>(slot(roster_.rank, round)))
+        .compare_exchange_strong(zero, 0);
+  }
 }
 
 Segment::Segment(Roster roster, const Segment& other) noexcept
@@ -58,6 +63,12 @@ std::byte* Segment::ring(int from, int to) const noexcept {
   const auto ranks = static_cast<std::size_t>(roster_.size);
   const std::size_t index = static_cast<std::size_t>(from) * ranks + static_cast<std::size_t>(to);
   return start_ + ranks * rank_bytes_ + index * ring_bytes_;
+}
+
+std::byte* Segment::reply_blocks(int one, int other) const noexcept {
+  const auto high = static_cast<std::size_t>(std::max(one, other));
+  const std::size_t index = high * (high - 1) / 2 + static_cast<std::size_t>(std::min(one, other));
+  return ring(roster_.size, 0) + index * ring_bytes_;  // behind the last ring
 }
 
 }  // namespace collectives::detail

@@ -5,6 +5,7 @@
 #include "base/wait.h"
 #include "channels/shm/handover.h"
 #include "channels/shm/shared_regions.h"
+#include "channels/tuning.h"
 #include "control/roster.h"
 #include "control/watch.h"
 
@@ -62,8 +63,14 @@ class Segment {
     const int owner = roster_.size == 2 && (round & 2) != 0 ? 1 - rank : rank;
     return reinterpret_cast<std::byte*>(&signals(owner) + 1) + (round & 1) * slot_bytes_;
   }
-  /// A header, and room for two times shm_ring_bytes().
+  /// A pair's buffer for the `piece`th that `rank` has swapped. These are traded like slots, but by a count
+  /// of their own, which the rounds between two long calls do not upset.
+  std::byte* swap_buffer(int rank, std::uint64_t piece) const noexcept {
+    return slot(rank, piece) + slot_bytes_ - shm_chunk_bytes(2);
+  }
   std::byte* ring(int from, int to) const noexcept;
+  /// As many bytes as a ring has, which the pipes between two ranks share.
+  std::byte* reply_blocks(int one, int other) const noexcept;
 
  private:
   Roster roster_;

@@ -73,7 +73,7 @@ class ShmPipe final : public Pipe {
         in_(*reinterpret_cast<Ring*>(segment.ring(peer, segment.roster().rank))),
         capacity_(shm_ring_bytes(segment.roster().size)),
         doorbell_(segment.signals(peer).transfers),
-        replies_({(segment.roster().rank < peer ? out_ : in_).data() + capacity_, capacity_},
+        replies_({segment.reply_blocks(segment.roster().rank, peer), capacity_},
                  segment.roster().rank < peer) {}
 
   std::size_t max_payload() const noexcept override { return capacity_ / 4; }

@@ -11,6 +11,7 @@ inline std::vector<std::size_t> size_boundaries(int ranks) {
   std::vector<std::size_t> sizes = {shm_inline_bytes(ranks),
                                     shm_chunk_bytes(ranks),
                                     shm_share_bytes(ranks),
+                                    least_piece_bytes,
                                     shm_ring_bytes(ranks) / 4,
                                     shm_ring_bytes(ranks),
                                     least_given_back_bytes,
@@ -22,7 +23,7 @@ inline std::vector<std::size_t> size_boundaries(int ranks) {
                                     segment_bytes,
                                     two_level_chunk_bytes(2),
                                     two_level_chunk_bytes(ranks)};
-  if (ranks > most_direct_ranks) sizes.push_back(ring_broadcast_bytes(ranks));
+  sizes.push_back(ranks > most_direct_ranks ? ring_broadcast_bytes(ranks) : clique_chunk_bytes(ranks));
   std::ranges::sort(sizes);
   sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
   return sizes;
