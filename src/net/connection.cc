@@ -16,8 +16,10 @@ namespace collectives::detail {
 /// and so that a write is never left half done inside it.
 struct Connection::Tls {
   static constexpr std::size_t record_bytes = 16 * kib;
-  /// What is encrypted or fetched for one system call. It stays in the core's own cache.
-  static constexpr std::size_t batch_bytes = 128 * kib;
+  /// What is encrypted for one system call: a segment of a collective, and its headers.
+  static constexpr std::size_t batch_bytes = 272 * kib;
+  /// What is fetched by one: two records. With 128 KiB, an allreduce of 32 KiB took 1.13 times as long.
+  static constexpr std::size_t read_ahead_bytes = 34 * kib;
 
   static Tls& of(BIO* bio) { return *static_cast<Tls*>(BIO_get_data(bio)); }
 
@@ -177,7 +179,7 @@ std::size_t Connection::read(MutableBytes into) {
 void Connection::read_ahead() {
   if (!tls_) return;
   SSL_set_read_ahead(tls_->ssl.get(), 1);
-  SSL_set_default_read_buffer_len(tls_->ssl.get(), Tls::batch_bytes);
+  SSL_set_default_read_buffer_len(tls_->ssl.get(), Tls::read_ahead_bytes);
   SSL_free_buffers(tls_->ssl.get());
 }
 

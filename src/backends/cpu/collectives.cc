@@ -27,11 +27,11 @@ std::span<const Span> only_for(int root, Span bytes, int ranks, std::vector<Span
   return blocks;
 }
 
-/// Any collective can be finished by a rank that has everyone's input.
-void finish_from(std::span<const std::byte*> inputs, const Op& op, int rank) {
+/// Any collective can be finished by a rank that has everyone's input. What is meant for it starts at
+/// `offset`.
+void finish_from(std::span<const std::byte*> inputs, const Op& op, std::size_t offset) {
   if (op.out.count() == 0) return;
   std::byte* out = bytes_of(op.out).data();
-  const std::size_t offset = own_offset(op, rank, inputs.size());
   if (is_reduction(op.kind)) {
     for (const std::byte*& input : inputs) input += offset;
     return reduce(reduction_of(op, static_cast<int>(inputs.size())), inputs, op.out.count(), out);
@@ -69,14 +69,22 @@ void Transport::scatter(Bytes all, MutableBytes mine, int root, Watch& watch) {
 
 bool FlatTransport::begin(const Op& op, Watch& watch) {
   const bool small = largest_input(watch.call(), size()) <= inline_limit_;
-  Records& records = gather_records(watch.call(), small ? bytes_of(op.in) : Bytes(), watch);
+  const Bytes in = small ? bytes_of(op.in) : Bytes();
+  // With one reader, only its block has to travel.
+  const bool swaps_blocks =
+      size() == 2 && (op.kind == OpKind::all_to_all || op.kind == OpKind::reduce_scatter);
+  const auto half = [&](int owner) {
+    return in.subspan(in.size() / 2 * static_cast<std::size_t>(owner), in.size() / 2);
+  };
+  Records& records = gather_records(watch.call(), swaps_blocks ? half(1 - rank()) : in, watch);
   // Merging is the general test, but slower.
   const auto is_mine = [&](const Signature* call) { return same_words(*call, watch.call()); };
   const bool all_same =
       op.kind != OpKind::all_to_all_v && std::all_of(records.calls.begin(), records.calls.end(), is_mine);
   if (!all_same && !is_agreed(merge(records))) fail_on_disagreement(*this, op, watch);
   if (!small) return false;
-  finish_from(records.payloads, op, rank());
+  if (swaps_blocks) records.payloads[rank()] = half(rank()).data();
+  finish_from(records.payloads, op, swaps_blocks ? 0 : own_offset(op, rank(), size()));
   if ((op.kind == OpKind::broadcast || op.kind == OpKind::scatter) && op.root != rank()) {
     done_with({records.payloads[op.root] + own_offset(op, rank(), size()), op.out.size_bytes()});
   }
