@@ -15,7 +15,19 @@ from pathlib import Path
 from comparison import machine, results, tools
 from comparison.results import Json
 from comparison.runner import Runner, Samples
-from comparison.suites import GIB, KIB, MIB, MPIS, Case, Contender, Layout, ProbeTable, Scale, Table, make_suites
+from comparison.suites import (
+    GIB,
+    KIB,
+    MIB,
+    MPIS,
+    Case,
+    Contender,
+    Layout,
+    ProbeTable,
+    Scale,
+    Table,
+    make_suites,
+)
 from comparison.tools import ROOT, ComparisonError, say
 
 JSON_VERSION = 1
@@ -124,9 +136,7 @@ def run_timings(suite: str, tables: list[Table], runner: Runner, rounds: int) ->
     levels = results.find_levels([trip for samples in every for _, trip, _ in samples.placed_batches])
 
     def finish(table: Table) -> Json:
-        return results.timing_table(
-            table, lambda who, case: jobs[who, table.layout][case], levels
-        )
+        return results.timing_table(table, lambda who, case: jobs[who, table.layout][case], levels)
 
     return [finish(table) for table in tables]
 

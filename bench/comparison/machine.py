@@ -65,7 +65,8 @@ def network(count: int, gigabits: int | None) -> Iterator[list[Host]]:
         ip(f"netns exec {switch} sysctl --ignore net.bridge.bridge-nf-call-iptables=0")
         for index, host in enumerate(hosts):
             port = f"port{index}"
-            ip(f"-n {switch} link add {port} up master switch type veth peer {INTERFACE} netns {host.namespace}")
+            peer = f"{INTERFACE} netns {host.namespace}"
+            ip(f"-n {switch} link add {port} up master switch type veth peer {peer}")
             ip(f"-n {host.namespace} address add {host.address}/24 dev {INTERFACE}")
             ip(f"-n {host.namespace} link set {INTERFACE} up")
             ip(f"-n {host.namespace} link set lo up")
@@ -80,7 +81,9 @@ def network(count: int, gigabits: int | None) -> Iterator[list[Host]]:
 def busy_processes(cores: list[int]) -> Iterator[None]:
     with ExitStack() as cleanup:
         for core in cores:
-            process = subprocess.Popen(["taskset", "--cpu-list", str(core), "sh", "-c", "while :; do :; done"])
+            process = subprocess.Popen(
+                ["taskset", "--cpu-list", str(core), "sh", "-c", "while :; do :; done"]
+            )
             cleanup.callback(process.wait)
             cleanup.callback(process.kill)
         yield

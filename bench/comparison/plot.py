@@ -14,7 +14,12 @@ from comparison.suites import format_size
 
 COLUMNS = 2
 SUBJECT_COLOUR = "#0072b2"
-OTHER_COLOURS = {"Open MPI": "#d55e00", "MPICH": "#009e73", "Intel MPI": "#e69f00", "gloo::allreduce": "#cc79a7"}
+OTHER_COLOURS = {
+    "Open MPI": "#d55e00",
+    "MPICH": "#009e73",
+    "Intel MPI": "#e69f00",
+    "gloo::allreduce": "#cc79a7",
+}
 YARDSTICK_STYLES = (":", "--")
 
 

@@ -110,7 +110,9 @@ class Runner:
         hosts = self.hosts(layout)
         each = layout.ranks // layout.hosts
         crowded = layout.ranks > len(self.cores)
-        command = on_cores(self.cores if crowded else self.cores[index * each :][:each]) + inside(hosts[index])
+        command = on_cores(self.cores if crowded else self.cores[index * each :][:each]) + inside(
+            hosts[index]
+        )
         command += ["env", f"COMPARE_ADDRESS={hosts[index].address}"]
         if layout.hosts > 1:
             command.append(f"COLLECTIVES_HOST_ID={hosts[index].namespace}")

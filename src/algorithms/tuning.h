@@ -32,7 +32,7 @@ constexpr std::size_t network_inline_bytes(int ranks) {
 inline constexpr std::size_t reduce_chunk_bytes = 4 * mib;
 
 /// What a rank passes on at a time along a ring, or reduces at a time in a clique. Between two hosts on one
-/// EPYC, 128 KiB and 2 MiB both made a large allreduce 1.25 times slower.
+/// EPYC, 128 KiB and 2 MiB both made a large allreduce at least 1.2 times slower.
 inline constexpr std::size_t segment_bytes = 256 * kib;
 
 constexpr std::size_t clique_chunk_bytes(int ranks) {

@@ -29,8 +29,8 @@ constexpr std::size_t shm_share_bytes(int ranks) {
 /// Two ranks cut a message no finer than this, since each piece costs a trip between their cores.
 inline constexpr std::size_t least_piece_bytes = 16 * kib;
 
-/// What two ranks that swap equally long messages put in a slot at a time. A sixteenth of the second-level
-/// cache was best on EPYCs with 512 KiB and 1 MiB of it.
+/// What two ranks that swap equally long messages pass at a time. With 512 KiB of second-level cache, 32 KiB
+/// was best, and 128 KiB up to 1.3 times slower.
 constexpr std::size_t shm_swap_bytes(std::size_t message, std::size_t second_level_cache) {
   const std::size_t most = std::clamp(second_level_cache / 16, 32 * kib, shm_chunk_bytes(2));
   return round_down(std::clamp(message / 4, least_piece_bytes, most), 4 * kib);

@@ -6,7 +6,21 @@ from pathlib import Path
 
 from comparison import cli, machine, results
 from comparison.runner import Runner, Samples
-from comparison.suites import MIB, MPICH, OPEN_MPI, SHM, Case, Contender, Layout, Probe, Scale, limit, make_suites, versus
+from comparison.suites import (
+    MIB,
+    MPICH,
+    OPEN_MPI,
+    SHM,
+    Case,
+    Contender,
+    Layout,
+    Probe,
+    Scale,
+    Table,
+    limit,
+    make_suites,
+    versus,
+)
 from comparison.tools import ComparisonError
 
 
@@ -18,7 +32,9 @@ class Arithmetic(unittest.TestCase):
             seconds = micros[contender][case.size] / 1e6
             return Samples([seconds, 50 * seconds, seconds], single_calls=[seconds])
 
-        table = results.timing_table(versus("t", Case(), [SHM, OPEN_MPI, MPICH], (8, 16), Layout(2)), samples, {})
+        table = results.timing_table(
+            versus("t", Case(), [SHM, OPEN_MPI, MPICH], (8, 16), Layout(2)), samples, {}
+        )
         self.assertAlmostEqual(table["geometric_mean"], 2)
         self.assertAlmostEqual(table["lowest_ratio"], 0.5)
         self.assertEqual(table["lowest_ratio_size"], 16)
@@ -40,11 +56,17 @@ class Arithmetic(unittest.TestCase):
         self.assertEqual(results.ratios_by_level(ours, [peer], levels), {"near": 2})
 
     def test_times_are_set_against_the_sum_of_the_limits_and_the_rate_of_the_link(self) -> None:
-        suites = make_suites(Scale(most=1_000_000))
-        cells = {"encrypted": {"median_us": 15_000}, "tcp": {"median_us": 8_000}, "cipher": {"median_us": 2_000}}
-        self.assertEqual(results.against_limits(suites["encryption"][0], 8, cells), {"over_limit": 1.5})
+        suites = make_suites(Scale())
+        encryption, link = suites["encryption"][0], suites["link"][0]
+        assert isinstance(encryption, Table) and isinstance(link, Table)
+        cells = {
+            "encrypted": {"median_us": 15_000},
+            "tcp": {"median_us": 8_000},
+            "cipher": {"median_us": 2_000},
+        }
+        self.assertEqual(results.against_limits(encryption, 8, cells), {"over_limit": 1.5})
         # Each of 4 hosts sends 1.5 MB, which takes 12 ms.
-        self.assertEqual(results.against_limits(suites["link"][0], 1_000_000, cells), {"link_use": 0.8})
+        self.assertEqual(results.against_limits(link, 1_000_000, cells), {"link_use": 0.8})
 
     def test_percentile(self) -> None:
         self.assertEqual(results.percentile(range(1000, 0, -1), 99), 990)
