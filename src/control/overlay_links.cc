@@ -243,7 +243,7 @@ Milliseconds Overlay::longest_link_silence() const {
 }
 
 void Overlay::close_silent_links() {
-  if (Clock::now() < next_look_for_silence_) return;
+  if (!spans_hosts_ || Clock::now() < next_look_for_silence_) return;
   next_look_for_silence_ = deadline_after(Milliseconds(500));
   for (const int neighbour : remote_neighbours()) {
     std::unique_lock lock(mutex_);

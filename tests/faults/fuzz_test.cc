@@ -121,8 +121,9 @@ TEST(JobFuzz, ChangedControlMessages) {
       const Error error = error_of([&] { asked.barrier({.timeout = 500ms}); });
       EXPECT_EQ(error.code(), ErrorCode::timeout) << error.what();
     }
-    while (world.rank() == 1 && !asked.failure()) {
-      for (const auto& [kind, sample] : samples)
+    // Without an end, a rank 0 that reads more slowly than this sends would never catch up.
+    for (int batches = 2000; world.rank() == 1 && !asked.failure(); --batches) {
+      for (const auto& [kind, sample] : std::span(samples).first(batches > 0 ? samples.size() : 0))
         plane.overlay().send(0, {.kind = kind}, detail::mutate(sample, random));
       std::this_thread::sleep_for(200us);
     }

@@ -191,6 +191,18 @@ TEST(Generator, AllocatesNothingInADecodeStep) {
                                    R"({"repetition_penalty": 1.5, "no_repeat_ngram_size": 2})");
 }
 
+// Its chores come round every half second, so any of them would now and then fall in a step.
+COLLECTIVES_TEST(Generator, RunsBesideAControlThreadThatAllocatesNothingOnOneHost, 2) {
+  GroupCoordinator world = join_on_cpu();
+  std::array<TimePoint, 2> window{};
+  for (TimePoint& end : window) {
+    std::this_thread::sleep_for(Milliseconds(700));
+    end = Clock::now();
+  }
+  world.barrier();
+  EXPECT_EQ(test::allocations_between(window[0], window[1]), 0U);
+}
+
 COLLECTIVES_TEST(Generator, AllocatesNothingInADecodeStepOnAnyStage, 3) {
   GroupCoordinator world = join_on_cpu();
   // A group sets up a thread and some lists at its first transfers that have to wait, which could otherwise

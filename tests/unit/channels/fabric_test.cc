@@ -1,6 +1,7 @@
 // What is particular to libfabric. It is loaded once in a process, so tests of that run in a fresh one.
 #include <collectives/error.h>
 #include <gtest/gtest.h>
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <csignal>
@@ -66,7 +67,8 @@ TEST(Fabric, IgnoresStraysOnItsPortAndMessagesWithoutTheToken) {
     EXPECT_EQ(::send(stray.get(), words.data(), words.size(), MSG_NOSIGNAL), std::ssize(words));
     return stray;
   };
-  visit("");
+  const detail::Fd leaving = visit("");
+  ::shutdown(leaving.get(), SHUT_WR);
   const detail::Fd silent = visit("");
   const detail::Fd speaking = visit("GET /metrics HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n");
   ChannelEnd stranger(detail::make_fabric_channels(), 1, 0);
@@ -79,6 +81,13 @@ TEST(Fabric, IgnoresStraysOnItsPortAndMessagesWithoutTheToken) {
   end.read_up_to(5);
   EXPECT_EQ(end.read_some(10), 0);
   EXPECT_FALSE(stranger->flush());
+
+  // libfabric 1.17 leaks a connection that is still pending when its port closes.
+  for (const detail::Fd* stray : {&leaving, &silent, &speaking}) {
+    ::shutdown(stray->get(), SHUT_WR);
+    EXPECT_TRUE(
+        detail::wait_ready(stray->get(), POLLRDHUP, detail::deadline_after(std::chrono::seconds(20))));
+  }
 }
 
 }  // namespace
