@@ -92,8 +92,7 @@ void reduce(const Peers& peers, const Reduction& reduction, Bytes in, MutableByt
   peers.await_all();
 }
 
-// A chunk takes a piece of every block. The pieces are first packed in the order of the
-// line.
+// A chunk takes a piece of every block. The pieces are first packed in the order of the line.
 void reduce_scatter(const Peers& peers, const Reduction& reduction, std::span<const Bytes> blocks,
                     MutableBytes out) {
   if (peers.all().is_clique()) return reduce_scatter_in_clique(peers, reduction, blocks, out);

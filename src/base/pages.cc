@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "base/errors.h"
+#include "base/sizes.h"
 
 namespace collectives::detail {
 namespace {
@@ -26,6 +27,10 @@ std::shared_ptr<void> map_pages(std::size_t bytes, int flags) {
 
 }  // namespace
 
+std::size_t in_whole_pages(std::size_t bytes) {
+  return round_up(bytes, static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)));
+}
+
 std::shared_ptr<void> allocate_zeroed(std::size_t bytes) {
   if (bytes >= least_mapped_bytes) return map_pages(bytes, 0);
   void* address = nullptr;
@@ -43,8 +48,7 @@ std::shared_ptr<void> allocate_sparse(std::size_t bytes) {
 
 std::shared_ptr<void> HugePageArena::allocate(std::size_t bytes) {
   if (bytes < least_mapped_bytes) return allocate_zeroed(bytes);
-  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  bytes = (bytes + page - 1) / page * page;
+  bytes = in_whole_pages(bytes);
 
   const std::lock_guard lock(mutex_);
   std::shared_ptr<void> region = region_.lock();

@@ -7,6 +7,8 @@
 
 namespace collectives::detail {
 
+std::size_t in_whole_pages(std::size_t bytes);
+
 std::shared_ptr<void> allocate_zeroed(std::size_t bytes);
 
 /// Address space of which only the small pages that are written take memory.

@@ -78,7 +78,7 @@ bool NetworkExchange::step(bool for_sends) {
 
 bool NetworkExchange::step(Peer& peer, bool for_sends) {
   bool moved = false;
-  if (peer.next_send < peer.sends.size()) {
+  if (peer.is_writing()) {
     std::size_t taken = peer.lane.write(std::span(peer.sends).subspan(peer.next_send));
     moved = taken != 0;
     while (taken != 0) {
@@ -98,15 +98,16 @@ bool NetworkExchange::step(Peer& peer, bool for_sends) {
     peer.receives.clear();
     peer.next_receive = 0;
   }
+  if (peer.sends.empty() || peer.is_writing()) return moved;
   // Waiting for the peer's answer empties the channel, which would cost what is to be received a second copy.
-  if (for_sends && !peer.sends.empty() && peer.next_send == peer.sends.size() && !peer.is_receiving()) {
-    if (!peer.lane.has_delivered()) return moved;
-    peer.sends.clear();
-    peer.next_send = 0;
-    return true;
+  if (!for_sends || peer.is_receiving()) {
+    peer.lane.has_sent();
+    return moved;
   }
-  if (!peer.sends.empty() && peer.next_send == peer.sends.size()) peer.lane.has_sent();
-  return moved;
+  if (!peer.lane.has_delivered()) return moved;
+  peer.sends.clear();
+  peer.next_send = 0;
+  return true;
 }
 
 void NetworkExchange::sleep(bool for_sends) {
@@ -114,7 +115,7 @@ void NetworkExchange::sleep(bool for_sends) {
   awaited_.clear();
   for (Peer* peer : busy_) {
     peer->lane.prepare_to_sleep();
-    if (!for_sends && !peer->is_receiving() && peer->next_send == peer->sends.size()) continue;
+    if (!for_sends && !peer->is_receiving() && !peer->is_writing()) continue;
     // The first is shown to the other ranks, and one that owes data says more than one that is owed.
     awaited_.insert(peer->is_receiving() ? awaited_.begin() : awaited_.end(), peer->rank);
   }

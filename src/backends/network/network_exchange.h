@@ -29,6 +29,7 @@ class NetworkExchange final : public Exchange {
     Peer(const TeamLanes& lanes, int peer, Doorbell& doorbell)
         : rank(peer), lane(lanes.make(peer, TeamLanes::Use::collectives, doorbell)) {}
 
+    bool is_writing() const noexcept { return next_send < sends.size(); }
     bool is_receiving() const noexcept { return next_receive < receives.size(); }
     bool is_done() const noexcept { return !is_receiving() && sends.empty(); }
 

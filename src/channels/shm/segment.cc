@@ -4,14 +4,11 @@
 
 #include "base/errors.h"
 #include "base/hash.h"
+#include "base/pages.h"
 #include "base/wire.h"
 
 namespace collectives::detail {
 namespace {
-
-std::size_t in_whole_pages(std::size_t bytes) {
-  return round_up(bytes, static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)));
-}
 
 std::size_t slot_bytes_for(int ranks) {
   const std::size_t data = std::max(shm_inline_bytes(ranks), shm_chunk_bytes(ranks));
