@@ -35,6 +35,12 @@ void check_usage(const CLI::App& command, const JobSpec& spec) {
   if (spec.command.empty()) {
     detail::throw_invalid("there is no program to run; use: collectives run -n N -- PROGRAM ARGS...");
   }
+  if (command.count("--join") != 0 && spec.join.empty())
+    detail::throw_invalid("--join needs the job's HOST:PORT");
+  for (const char* flag : {"--nnodes", "--node-rank", "--master-addr", "--master-port"}) {
+    if (!spec.join.empty() && command.count(flag) != 0)
+      detail::throw_invalid("{} is for starting a job, and cannot go with --join", flag);
+  }
   for (const char* flag : {"--node-rank", "--master-addr", "--master-port"}) {
     if (spec.nodes > 1 && command.count(flag) == 0)
       detail::throw_invalid("--nnodes {} needs {}", spec.nodes, flag);
@@ -88,6 +94,14 @@ void add_run_command(CLI::App& app, std::vector<std::string> program) {
       "The port that node 0 listens on (default for one node: a free one)")
       ->type_name("P");
   command.add_flag("--keep-going", spec->keep_going, "Let the other ranks go on when one fails");
+  add_number(
+      command, "--max-replacements", 0, std::numeric_limits<int>::max(),
+      [spec](int value) { spec->max_replacements = value; },
+      "Keep going, and start a newcomer for each rank that this node loses, K times at most")
+      ->type_name("K");
+  command
+      .add_option("--join", spec->join, "Bring N newcomers to the job that is running there, and keep going")
+      ->type_name("HOST:PORT");
   command.add_flag_callback(
       "--prefix-output", [spec] { spec->output = detail::OutputMode::prefix; },
       "Put the rank before each line of output");
@@ -101,6 +115,7 @@ void add_run_command(CLI::App& app, std::vector<std::string> program) {
 
   command.callback([&command, spec] {
     check_usage(command, *spec);
+    spec->keep_going |= command.count("--max-replacements") + command.count("--join") != 0;
     run(*spec);
   });
 }

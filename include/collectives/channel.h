@@ -66,6 +66,9 @@ class ChannelProvider {
   virtual std::string_view name() const noexcept = 0;
   /// Called at both ends, on a thread of the library, when two ranks first have something to say. It must not
   /// wait for the peer. The provider outlives its channels.
+  ///
+  /// A group that has taken in newcomers opens all its channels anew, and the old ones last as long as the
+  /// old groups.
   virtual std::unique_ptr<Channel> open(const Ends& ends) = 0;
 };
 

@@ -56,12 +56,14 @@ class SavedState {
   SavedState() = default;
 
   std::uint64_t version_ = 0;
+  int saved_by_ = -1;  // a rank of the group that saved
   std::vector<NamedBuffer> buffers_;
   std::shared_ptr<const void> memory_;
 };
 
 /// States of one version.
 struct Restored {
+  /// A newcomer from repair() gets that of the rank whose place it has. One from grow() gets no buffers.
   SavedState own;
   /// By world rank: the states of the lost ranks whose heir this rank is.
   std::map<int, SavedState> inherited;
@@ -90,6 +92,9 @@ class Checkpointer {
   void save(std::uint64_t version, const std::vector<NamedBuffer>& state, Stream stream = {});
   /// The same, but it returns once the state is copied. It first waits for the save before it.
   void save_in_background(std::uint64_t version, const std::vector<NamedBuffer>& state, Stream stream = {});
+  /// Gets the memory for a state of this size ready, in the background, so that even the first
+  /// save_in_background() takes only one copy. It reads no buffer, and involves no other rank.
+  void reserve(const std::vector<NamedBuffer>& state);
   /// Waits for the save that is under way, if any, and throws its error.
   void wait();
 
@@ -97,9 +102,18 @@ class Checkpointer {
   /// nullopt on all if there is none. Later saves are over that group, and bear as many of the losses first
   /// asked for as it can. Without `choose_heir`, lost states go to ranks 0, 1 and so on.
   ///
+  /// Newcomers call it too, on a new Checkpointer. After repair() they take over their predecessors' shares,
+  /// so the checkpoint is whole again.
+  ///
   /// If too much is lost or corrupt, all get ErrorCode::unavailable. They can then still call own_state(),
-  /// and save. If a rank is lost during the call, shrink `survivors` and call it again.
+  /// and save. If a rank is lost during the call, shrink or repair `survivors` and call it again.
   std::optional<Restored> restore(const GroupCoordinator& survivors, const ChooseHeir& choose_heir = {});
+  /// Takes the buffers called `name` as slices of one array, end to end in the order of the ranks that saved
+  /// them, and fills `out` from element `offset` of that array on. Every rank calls it with what restore()
+  /// has just given it, and chooses its own range. If any range or type does not fit, all get
+  /// invalid_argument.
+  void restore_slice(const Restored& restored, std::string_view name, std::size_t offset, Buffer out,
+                     Stream stream = {});
   /// This rank's part of the stored checkpoint, if there is one. It involves no other rank, and throws
   /// ErrorCode::unavailable if it is corrupt.
   std::optional<SavedState> own_state() const;

@@ -25,7 +25,8 @@ class Group;
 struct Access;
 }  // namespace detail
 
-/// Where a rank runs. It is the same in every group of a world.
+/// Where a rank runs. It is the same in every group, but hosts and machines are numbered anew when newcomers
+/// join.
 struct RankInfo {
   int world_rank = 0;
   /// Ranks with the same `host` can share memory. The world's hosts are numbered from 0.

@@ -43,12 +43,12 @@ struct GroupOptions {
   std::shared_ptr<ChannelProvider> channels{};
 };
 
-/// What the survivors learnt in shrink(). It is the same on all of them.
+/// What the members learnt in shrink(), repair() or grow(). It is the same on all of them.
 struct ShrinkReport {
   /// The world ranks that were left behind, ascending.
   std::vector<int> lost_ranks;
   /// By rank of the new group: the number of the last collective that it finished on the old CPU group,
-  /// and on the old device group. A call can finish on some survivors and fail on others.
+  /// and on the old device group. A call can finish on some survivors and fail on others. A newcomer's is 0.
   std::vector<std::uint64_t> completed_calls;
   std::vector<std::uint64_t> completed_device_calls;
 };
@@ -105,12 +105,25 @@ class GroupCoordinator : public Communicator {
                              const GroupOptions& options = {});
 
   /// Called by the survivors of a failure, which agree on who is left and get a working coordinator in
-  /// their old order. This one is failed afterwards, if it was not already. A rank that the others have
-  /// left behind gets ErrorCode::aborted; without the job's store all get ErrorCode::unavailable.
+  /// their old order. This one is failed afterwards, if it was not already.
+  ///
+  /// There is never more than one successor. Ranks that are known to be dead have no vote, and of the others
+  /// a majority goes on. A minority gets ErrorCode::unavailable, and a rank that the others have left behind
+  /// ErrorCode::aborted.
   GroupCoordinator shrink();
-  /// Empty unless this coordinator came from shrink().
+  /// In place of shrink(), on the group that init() gave or on a successor of that. Waits for one newcomer
+  /// for each lost rank. The size and every survivor's rank stay as they were. If too few come within the
+  /// timeout, all get ErrorCode::timeout, and may call shrink() or repair() next.
+  GroupCoordinator repair();
+  /// A collective of the group that init() gave or of a successor. Admits the newcomers that wait, after the
+  /// present members. If none does, it returns this group.
+  GroupCoordinator grow();
+  /// True on what init() returned to a process that joined a running job: the group that repair() or grow()
+  /// made.
+  bool is_newcomer() const noexcept;
+  /// Empty unless this coordinator is another's successor.
   const ShrinkReport& shrink_report() const noexcept;
-  /// Whether this rank has called shrink() on this coordinator.
+  /// Whether this rank has learnt that this coordinator has a successor.
   bool is_superseded() const noexcept;
 
  private:

@@ -1,5 +1,8 @@
 // Joining a job. Each call makes a world of its own: a process may hold several. Worlds that start at
 // the same time need different names.
+//
+// With COLLECTIVES_JOIN set, the process is a newcomer: each of these waits until a running job admits it in
+// repair() or grow(), and throws ErrorCode::unavailable if the job ends first.
 #pragma once
 
 #include <collectives/group.h>

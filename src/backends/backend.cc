@@ -88,7 +88,7 @@ std::vector<DeviceFacts> swap_facts(const DeviceFacts& mine, Watch& watch) {
 }
 
 std::string describe_member(const Team& team, int rank) {
-  return describe_process(team.plane()->world().members, team.world_ranks()[rank]);
+  return describe_process(team.plane()->world().members, team.plane_ranks()[rank]);
 }
 
 /// Blames every member that has this problem, and quotes the first.
@@ -98,7 +98,7 @@ std::optional<Failure> find_problem(const Team& team, std::span<const DeviceFact
   for (int rank = 0; rank < team.size(); ++rank) {
     if ((facts[rank].*problem).empty()) continue;
     if (failure.culprits.empty()) failure.cause = describe_member(team, rank) + ' ' + facts[rank].*problem;
-    failure.culprits.push_back(team.world_ranks()[rank]);
+    failure.culprits.push_back(team.plane_ranks()[rank]);
   }
   return failure.culprits.empty() ? std::nullopt : std::optional(failure);
 }
@@ -142,18 +142,18 @@ std::unique_ptr<Backend> Backend::split(const SplitRanks& /*lists*/, const Backe
 }
 
 std::string why_unavailable(const BackendRequest& request, std::span<const Member> members,
-                            std::span<const int> world_ranks) {
+                            std::span<const int> plane_ranks) {
   if (request.kind == BackendKind::nccl) {
     if (!request.for_device_group) return "nccl cannot serve a CPU group. Use auto.";
     if (!request.has_gpus) return fmt::format("nccl needs GPUs, but no rank has one: {}", request.why_cpu);
   }
   if (request.kind == BackendKind::gloo) return why_no_gloo();
   if (request.kind == BackendKind::fabric) return why_no_fabric();
-  for (const int other : world_ranks) {
-    if (request.kind == BackendKind::shm && members[other].host != members[world_ranks[0]].host) {
+  for (const int other : plane_ranks) {
+    if (request.kind == BackendKind::shm && members[other].host != members[plane_ranks[0]].host) {
       return fmt::format(
           "the shm backend needs all ranks on one host, but {} and {} share no memory. Use auto or tcp.",
-          describe_process(members, world_ranks[0]), describe_process(members, other));
+          describe_process(members, plane_ranks[0]), describe_process(members, other));
     }
   }
   return {};
@@ -182,7 +182,7 @@ std::unique_ptr<Backend> make_chosen_backend(const DeviceChoice& choice, const B
   if (choice.objection) watch.fail(*choice.objection);
   if (choice.nccl) return make_nccl_backend(request.device, watch);
   Team& team = watch.team();
-  const std::string reason = why_unavailable(request, team.plane()->world().members, team.world_ranks());
+  const std::string reason = why_unavailable(request, team.plane()->world().members, team.plane_ranks());
   if (!reason.empty()) watch.fail({.code = ErrorCode::unavailable, .cause = reason});
   std::unique_ptr<Backend> cpu = std::make_unique<CpuBackend>(request, watch);
   return request.has_gpus ? with_staging(std::move(cpu), request.device, team) : std::move(cpu);

@@ -64,9 +64,9 @@ class Backend {
                                          Watch& parent);
 };
 
-/// Why a backend cannot serve these world ranks, as far as any rank can tell alone; empty if it can.
+/// Why a backend cannot serve these plane ranks, as far as any rank can tell alone; empty if it can.
 std::string why_unavailable(const BackendRequest& request, std::span<const Member> members,
-                            std::span<const int> world_ranks);
+                            std::span<const int> plane_ranks);
 
 /// Every member of `watch`'s team calls it, and all make the same choice. A backend that was asked for
 /// by name and cannot run is `unavailable` on all of them.

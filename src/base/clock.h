@@ -24,4 +24,12 @@ inline Milliseconds time_left(TimePoint deadline) {
   return std::max(std::chrono::ceil<Milliseconds>(deadline - Clock::now()), Milliseconds(0));
 }
 
+/// A moment by the wall clock, which other machines can read about right, and back.
+inline Clock::rep to_wall_time(TimePoint time) {
+  return (std::chrono::system_clock::now().time_since_epoch() + (time - Clock::now())).count();
+}
+inline TimePoint from_wall_time(Clock::rep wall) {
+  return Clock::now() + (Clock::duration(wall) - std::chrono::system_clock::now().time_since_epoch());
+}
+
 }  // namespace collectives::detail

@@ -47,6 +47,9 @@ Config Config::from_environment() {
   config.host_id = environment_variable("COLLECTIVES_HOST_ID").value_or("");
   config.token = environment_variable("COLLECTIVES_TOKEN").value_or("");
   config.trace_folder = environment_variable("COLLECTIVES_TRACE").value_or("");
+  config.join = environment_variable("COLLECTIVES_JOIN").value_or("");
+  if (config.join == "0") config.join.clear();
+  config.launcher_socket = environment_variable("COLLECTIVES_LAUNCHER_SOCKET").value_or("");
   return config;
 }
 

@@ -26,6 +26,8 @@ struct Config {
   bool encrypt = true;                                  ///< COLLECTIVES_ENCRYPT
   LogLevel log_level = LogLevel::warn;                  ///< COLLECTIVES_LOG
   std::string trace_folder;                             ///< COLLECTIVES_TRACE
+  std::string join;                                     ///< COLLECTIVES_JOIN
+  std::string launcher_socket;                          ///< COLLECTIVES_LAUNCHER_SOCKET
 
   /// Throws invalid_argument for a bad value, naming the variable and what it allows.
   static Config from_environment();

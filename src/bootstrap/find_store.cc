@@ -11,25 +11,14 @@
 namespace collectives::detail {
 namespace {
 
-using Scope = StoreServerOptions::Scope;
-
 /// How long an address may stay silent before it is taken for something other than a live store.
 constexpr Milliseconds patience = std::chrono::seconds(2);
-
-std::shared_ptr<StoreServer> start_unless_taken(const StoreServerOptions& options) {
-  try {
-    return std::make_shared<StoreServer>(options);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::unavailable) throw;
-    return nullptr;
-  }
-}
 
 /// What holds the address may be the store of an earlier world of this job, which serves as well, or may be
 /// closing. The store of another job refuses rank 0 at the rendezvous.
 StoreHandle host_or_share(const LaunchInfo& launch, const StoreAccess& access) {
   // The address may be `localhost` here and a real one elsewhere, or a proxy's, so it limits no interface.
-  StoreServerOptions options{.scope = launch.one_host ? Scope::loopback : Scope::all_interfaces,
+  StoreServerOptions options{.scope = tcp_scope(launch.one_host),
                              .port = launch.store.port,
                              .local_socket = launch.store.local_socket,
                              .secret = access.secret,
@@ -37,7 +26,7 @@ StoreHandle host_or_share(const LaunchInfo& launch, const StoreAccess& access) {
                              .waits_for_duplicates = launch.job.empty(),
                              .logger = access.logger};
   StoreAddress here = launch.store;
-  if (!here.local_socket.empty()) options.scope = Scope::local_socket;
+  if (!here.local_socket.empty()) options.scope = StoreServerOptions::Scope::local_socket;
   if (!launch.one_host) here.host = "localhost";
 
   for (const Retry retry(std::min(access.deadline, deadline_after(patience)));;) {
@@ -56,6 +45,15 @@ StoreHandle host_or_share(const LaunchInfo& launch, const StoreAccess& access) {
 }
 
 }  // namespace
+
+std::shared_ptr<StoreServer> start_unless_taken(const StoreServerOptions& options) {
+  try {
+    return std::make_shared<StoreServer>(options);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::unavailable) throw;
+    return nullptr;
+  }
+}
 
 void throw_port_taken(const StoreAddress& address, std::string_view evidence) {
   throw Error(

@@ -25,6 +25,9 @@ struct StoreAccess {
 [[noreturn]] void throw_port_taken(const StoreAddress& address, std::string_view evidence);
 [[noreturn]] void throw_rank_zero_missing(std::string_view reason);
 
+/// Null if the port or name is in use.
+std::shared_ptr<StoreServer> start_unless_taken(const StoreServerOptions& options);
+
 StoreHandle find_store(const LaunchInfo& launch, const StoreAccess& access);
 
 }  // namespace collectives::detail

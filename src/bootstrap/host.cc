@@ -42,7 +42,8 @@ Identity identify_self(const Config& config) {
                 .host_name = host_name(),
                 .machine = short_id(boot_id()),
                 .cores = affinity_mask(),
-                .quotas = cpu_quotas()};
+                .quotas = cpu_quotas(),
+                .launcher_socket = config.launcher_socket};
   self.network = short_id(fmt::format("{}/{}", self.machine, namespace_id("net")));
   // COLLECTIVES_HOST_ID never joins ranks that could not use each other's Unix sockets.
   self.host = short_id(fmt::format("{}/{}/{}", self.network, ::geteuid(),
@@ -54,7 +55,8 @@ std::string encode_identity(const Identity& identity) {
   return encode(identity.pid, identity.host_name, identity.machine, identity.network, identity.host,
                 identity.cores, identity.quotas, identity.addresses, identity.knows_best_address,
                 identity.user_chose_interfaces, identity.store_address, identity.loopback_port,
-                identity.network_port, identity.local_socket, identity.note);
+                identity.network_port, identity.local_socket, identity.note, identity.world_rank,
+                identity.local_rank, identity.is_at_store, identity.launcher_socket);
 }
 
 Identity decode_identity(std::string_view bytes) {
@@ -73,7 +75,11 @@ Identity decode_identity(std::string_view bytes) {
           .loopback_port = reader.get<std::uint16_t>(),
           .network_port = reader.get<std::uint16_t>(),
           .local_socket = reader.get<std::string>(),
-          .note = reader.get<std::string>()};
+          .note = reader.get<std::string>(),
+          .world_rank = reader.get<int>(),
+          .local_rank = reader.get<int>(),
+          .is_at_store = reader.get<std::uint8_t>(),
+          .launcher_socket = reader.get<std::string>()};
 }
 
 std::vector<int> number_hosts(std::span<const Identity> ranks, std::string Identity::* place) {

@@ -36,9 +36,17 @@ struct Identity {
   std::uint16_t network_port = 0;
   std::string local_socket{};
   std::string note{};
+  int world_rank = 0;
+  /// Negative if its launcher gave it none.
+  int local_rank = -1;
+  /// Whether the job's first store would go with it: it hosts that store, or shares a machine with the
+  /// launcher that does.
+  std::uint8_t is_at_store = 0;
+  /// See tell_launcher().
+  std::string launcher_socket{};
 };
 
-/// Fills in all but the addresses, the listeners and the note.
+/// Fills in what the system and the configuration say.
 Identity identify_self(const Config& config);
 
 std::string encode_identity(const Identity& identity);

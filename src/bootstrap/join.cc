@@ -2,77 +2,124 @@
 
 #include <algorithm>
 #include <functional>
+#include <future>
 
 #include "base/text.h"
-#include "bootstrap/addresses.h"
-#include "bootstrap/find_store.h"
-#include "bootstrap/host.h"
+#include "base/thread.h"
+#include "bootstrap/directory.h"
+#include "bootstrap/newcomer.h"
 #include "bootstrap/published_store.h"
-#include "bootstrap/secret.h"
 #include "bootstrap/store/protocol.h"
 #include "bootstrap/torch_store.h"
 #include "net/retry.h"
-#include "net/socket.h"
+#include "net/tls.h"
 
 namespace collectives::detail {
 namespace {
 
-/// One rank's attempt to join one world.
-class Joiner {
- public:
-  Joiner(LaunchInfo launch, const JoinOptions& options)
-      : launch_(std::move(launch)),
-        options_(options),
-        deadline_(deadline_after(options.config.timeout)),
-        interfaces_(options.config.interface_name),
-        self_(identify_self(options.config)) {
-    self_.note = options.note;
-    // Such ranks reach their store over loopback, even where a sandbox gives each another boot id.
-    if (launch_.one_host) self_.network = "one-host";
-  }
+constexpr std::string_view how_to_join =
+    "To join a running job, set COLLECTIVES_JOIN=1 or use `collectives run --join`; its ranks admit "
+    "newcomers in "
+    "repair() and grow().";
 
-  /// `outer` is the caller's store, if there is one.
-  Admission join(Store* outer) const {
-    if (launch_.size == 1) return describe({self_}, random_hex(16));
-    try {
-      const StoreAccess access{.secret = find_secret(options_.config, launch_, outer != nullptr),
-                               .deadline = deadline_,
-                               .logger = {options_.config.log_level, launch_.rank}};
-      // A framework that passes its store has usually found that at MASTER_ADDR.
-      if (outer != nullptr)
-        return join_published(*outer, environment_variable("MASTER_ADDR").value_or(""), access);
-      if (launch_.store_host == StoreHost::torchrun) {
-        TorchStore torch(launch_.store.host, launch_.store.port, deadline_);
-        return join_published(torch, torch.server_address(), access);
-      }
-      return join_found([&] { return find_store(launch_, access); });
-    } catch (const Error& error) {
-      throw explain(error);
-    }
+/// Tells the user of a rank that waits to start a job which is running already. It may yet be the job's next
+/// program, or the members may call repair(), so the rank waits on.
+class RunningJobWarning {
+ public:
+  RunningJobWarning(Directory directory, const Job& job)
+      : thread_(start_thread(
+            "coll-join", [&job, directory = std::move(directory), done = done_.get_future().share()] {
+              if (done.wait_for(std::chrono::seconds(2)) == std::future_status::ready) return;
+              if (probe(directory, job.self.network) != Pulse::running) return;
+              job.logger().write(LogLevel::warn, fmt::format("the job at {} is already running. {}",
+                                                             to_string(job.home), how_to_join));
+            })) {}
+  RunningJobWarning(const RunningJobWarning&) = delete;
+  RunningJobWarning& operator=(const RunningJobWarning&) = delete;
+  ~RunningJobWarning() {
+    done_.set_value();
+    finish_thread(thread_);
   }
 
  private:
-  Admission join_published(Store& outer, const std::string& outer_host, const StoreAccess& access) const {
-    PublishedStore store(outer, interfaces_,
-                         {.world_name = options_.name, .network = self_.network, .outer_host = outer_host});
+  std::promise<void> done_;
+  std::thread thread_;
+};
+
+/// One rank's attempt to join one world.
+class Joiner {
+ public:
+  /// `outer` is the caller's store, if there is one.
+  Joiner(LaunchInfo launch, const JoinOptions& options, Store* outer)
+      : job_(std::make_shared<Job>(std::move(launch), options, outer != nullptr)),
+        launch_(job_->launch),
+        options_(options),
+        outer_(outer),
+        deadline_(deadline_after(options.config.timeout)) {}
+
+  Admission join() const {
+    if (!options_.config.join.empty()) return await_invitation(job_, where_to_apply());
+    if (launch_.size == 1) return met({{job_->self}, random_hex(16), 1}, {});
+    try {
+      const StoreAccess access{.secret = job_->secret(), .deadline = deadline_, .logger = job_->logger()};
+      if (!is_published()) return join_found([&] { return find_store(launch_, access); });
+      return with_published([&](PublishedStore& store) { return join_published(store, access); });
+    } catch (const Error& error) {
+      if (error.what() != place_is_vacant) throw explain(error);
+    }
+    return await_invitation(job_, {job_->home});
+  }
+
+ private:
+  bool is_published() const { return outer_ != nullptr || launch_.store_host == StoreHost::torchrun; }
+
+  /// Such ranks reach their store over loopback, even where a sandbox gives each another boot id.
+  std::string network() const { return launch_.one_host ? "one-host" : job_->self.network; }
+
+  template <class Use>
+  std::invoke_result_t<Use, PublishedStore&> with_published(const Use& use) const {
+    std::optional<TorchStore> torch;
+    if (outer_ == nullptr) torch.emplace(launch_.store.host, launch_.store.port, deadline_);
+    // A framework that passes its store has usually found that at MASTER_ADDR.
+    PublishedStore store(
+        torch ? *torch : *outer_, job_->interfaces,
+        {.world_name = options_.name,
+         .network = network(),
+         .outer_host = torch ? torch->server_address() : environment_variable("MASTER_ADDR").value_or("")});
+    return use(store);
+  }
+
+  std::vector<StoreAddress> where_to_apply() const {
+    const std::string& given = options_.config.join;
+    if (given != "1") return parse_store_addresses("an address in COLLECTIVES_JOIN", given);
+    if (is_published())
+      return with_published([&](PublishedStore& store) { return store.addresses(deadline_); });
+    if (job_->has_port()) return {job_->home};
+    throw_invalid(
+        "COLLECTIVES_JOIN is 1, but nothing says where the job is. Set it to the job's HOST:PORT, or set "
+        "MASTER_ADDR and MASTER_PORT.");
+  }
+
+  Admission join_published(PublishedStore& store, const StoreAccess& access) const {
     try {
       return join_found([&] { return store.find(launch_, access); });
     } catch (const Error& error) {
       // Two that claim rank 0 each wait at a store of their own, and only the key shows it.
       if (error.code() != ErrorCode::timeout || !store.overwritten()) throw;
-      throw Error(
-          ErrorCode::contract_violation,
-          fmt::format("another process claims rank 0, besides pid {} on {}", self_.pid, self_.host_name),
-          {0});
+      throw Error(ErrorCode::contract_violation,
+                  fmt::format("another process claims rank 0, besides pid {} on {}", job_->self.pid,
+                              job_->self.host_name),
+                  {0});
     }
   }
 
   /// A rank can find the store of an earlier world just before it closes. It then starts again.
   Admission join_found(const std::function<StoreHandle()>& find) const {
     for (const Retry retry(deadline_);;) {
-      const StoreHandle store = find();
+      job_->store = {};
+      job_->store = find();
       try {
-        return rendezvous_at(store);
+        return rendezvous_at(*job_->store.client);
       } catch (const Error& error) {
         if (error.what() == foreign_store) throw_port_taken(launch_.store, foreign_store);
         const bool store_failed = error.culprits().empty() && (error.code() == ErrorCode::unavailable ||
@@ -85,60 +132,31 @@ class Joiner {
     }
   }
 
-  Admission rendezvous_at(const StoreHandle& store) const {
-    Identity self = self_;
-    interfaces_.describe(self, store.client->own_address(), store.client->server_address());
-    // Only the rendezvous shows whether the world is on one machine. Listening in both ways beforehand saves
-    // a second rendezvous.
-    Fd loopback_listener = listen_tcp(loopback_address, 0);
-    self.loopback_port = local_port(loopback_listener.get());
-    Fd network_listener = launch_.one_host ? Fd() : listen_tcp_everywhere(0);
-    if (network_listener) self.network_port = local_port(network_listener.get());
-    // Everyone on the host can list these names, so they owe nothing to the secret.
-    self.local_socket = "collectives-" + random_hex(12);
-    Fd local_listener = listen_local(self.local_socket);
+  Admission rendezvous_at(StoreClient& store) const {
+    if (job_->store.server || is_published()) job_->home = store.address();
+    job_->facts.first_store = store.instance();
+    job_->enter(store);
+    Identity self = job_->self;
+    self.network = network();
+    Listeners listeners(self, !launch_.one_host);
 
-    Rendezvous met = store.client->rendezvous(fmt::format("{}{}/{}", join_prefix, launch_.job, options_.name),
-                                              launch_.rank, launch_.size, encode_identity(self), deadline_);
-    std::vector<Identity> identities;
-    identities.reserve(met.payloads.size());
-    for (const std::string& payload : met.payloads) identities.push_back(decode_identity(payload));
-    Fd& tcp_listener = is_one_network(identities) ? loopback_listener : network_listener;
-
-    Admission admission = describe(std::move(identities), std::move(met.secret));
-    admission.tcp_listener = std::move(tcp_listener);
-    admission.local_listener = std::move(local_listener);
-    admission.server = store.server;
-    admission.store = store.client;
+    std::optional<RunningJobWarning> warning;
+    if (auto earlier = read_directory(store, options_.name, deadline_))
+      warning.emplace(std::move(*earlier), *job_);
+    Rendezvous all =
+        store.rendezvous(job_->facts.join_key, launch_.rank, launch_.size, encode_identity(self), deadline_);
+    warning.reset();
+    Membership membership{.identities = {}, .secret = std::move(all.secret), .next_world_rank = launch_.size};
+    for (const std::string& payload : all.payloads) membership.identities.push_back(decode_identity(payload));
+    Admission admission = met(std::move(membership), std::move(listeners));
+    if (launch_.rank == 0) write_directory(store, options_.name, directory_of(admission), deadline_);
     return admission;
   }
 
-  /// All that follows from the ranks' identities.
-  Admission describe(std::vector<Identity> identities, std::string secret) const {
-    const std::vector<int> hosts = number_hosts(identities);
-    const std::vector<int> machines = number_hosts(identities, &Identity::machine);
-    const bool one_network = is_one_network(identities);
-    std::vector<std::vector<std::string>> addresses = choose_addresses(identities, launch_.rank, interfaces_);
-    Admission admission;
-    admission.rank = launch_.rank;
-    const auto own_host = hosts.begin() + launch_.rank;
-    admission.local_rank =
-        launch_.local_rank.value_or(static_cast<int>(std::count(hosts.begin(), own_host, *own_host)));
-    admission.crowded = is_crowded(identities, self_.machine);
-    admission.secret = std::move(secret);
-    admission.members.reserve(identities.size());
-    for (std::size_t rank = 0; rank < identities.size(); ++rank) {
-      Identity& identity = identities[rank];
-      admission.members.push_back({.pid = identity.pid,
-                                   .host_name = std::move(identity.host_name),
-                                   .host = hosts[rank],
-                                   .machine = machines[rank],
-                                   .addresses = std::move(addresses[rank]),
-                                   .port = one_network ? identity.loopback_port : identity.network_port,
-                                   .local_socket = std::move(identity.local_socket),
-                                   .note = std::move(identity.note)});
-    }
-    return admission;
+  Admission met(Membership membership, Listeners listeners) const {
+    // The id is seen in file names.
+    job_->facts.id = WireReader(encode(derive_key(membership.secret, "job id"))).get<std::uint64_t>();
+    return admit(job_, std::move(membership), launch_.rank, std::move(listeners));
   }
 
   Error explain(const Error& error) const {
@@ -148,22 +166,24 @@ class Joiner {
     if (error.code() == ErrorCode::timeout) {
       message += fmt::format(
           "\nCheck that every rank starts and calls init(), or raise the timeout of {} "
-          "(COLLECTIVES_TIMEOUT).",
-          format_duration(options_.config.timeout));
+          "(COLLECTIVES_TIMEOUT). If this rank was started again, the job may be running without it. {}",
+          format_duration(options_.config.timeout), how_to_join);
     }
     return {error.code(), message, error.culprits()};
   }
 
-  LaunchInfo launch_;
+  std::shared_ptr<Job> job_;
+  const LaunchInfo& launch_;
   const JoinOptions& options_;
+  Store* outer_;
   TimePoint deadline_;
-  Interfaces interfaces_;
-  Identity self_;
 };
 
 }  // namespace
 
-Admission join_from_environment(const JoinOptions& options) { return join_launch(read_launch(), options); }
+Admission join_from_environment(const JoinOptions& options) {
+  return join_launch(options.config.join.empty() ? read_launch() : read_newcomers_launch(), options);
+}
 
 Admission join_at(int rank, int size, std::string_view address, const JoinOptions& options) {
   return join_launch(launch_at(rank, size, address), options);
@@ -171,11 +191,11 @@ Admission join_at(int rank, int size, std::string_view address, const JoinOption
 
 Admission join_through(int rank, int size, Store& store, const JoinOptions& options) {
   check_rank(rank, size);
-  return Joiner({.rank = rank, .size = size}, options).join(&store);
+  return Joiner({.rank = rank, .size = size}, options, &store).join();
 }
 
 Admission join_launch(const LaunchInfo& launch, const JoinOptions& options) {
-  return Joiner(launch, options).join(nullptr);
+  return Joiner(launch, options, nullptr).join();
 }
 
 }  // namespace collectives::detail

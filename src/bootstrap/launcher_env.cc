@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 #include <vector>
 
 #include "base/errors.h"
@@ -75,6 +76,7 @@ class LaunchReader {
     launch.one_host = get_(launcher->local_size) == std::to_string(launch.size);
     if (launch.size == 1) {
       for (const Launcher* other : launchers) check_world_of_one(*launcher, *other);
+      find_store_if_given(launch);  // in case the world grows
       return launch;
     }
     if (launcher == &torchrun) {
@@ -88,7 +90,28 @@ class LaunchReader {
     return launch;
   }
 
+  LaunchInfo read_for_newcomer() const {
+    try {
+      if (LaunchInfo launch = read(); launch.size > 1) return launch;
+    } catch (const Error&) {
+      // Its rank may lie past the world's size, or it may have only some of the variables.
+    }
+    const auto hint = [this](const char* name) {
+      const std::int64_t value = parse_integer(get_(name).value_or("")).value_or(-1);
+      return value >= 0 && value < most_ranks ? static_cast<int>(value) : -1;
+    };
+    LaunchInfo launch{.rank = hint(torchrun.size) == 1 ? -1 : hint(torchrun.rank),
+                      .local_rank = hint(torchrun.local_rank)};
+    find_store_if_given(launch);
+    return launch;
+  }
+
  private:
+  void find_store_if_given(LaunchInfo& launch) const {
+    const std::int64_t port = parse_integer(get_("MASTER_PORT").value_or("")).value_or(0);
+    if (get_("MASTER_ADDR") && port >= 1 && port <= 65535) find_torchrun_store(launch);
+  }
+
   /// A batch script has SLURM_PROCID too, without being a task of srun's.
   bool in_slurm_step() const { return get_(slurm.size) || get_("SLURM_STEP_NODELIST"); }
 
@@ -243,6 +266,10 @@ class LaunchReader {
 
 LaunchInfo read_launch(const Environment& environment) { return LaunchReader(environment).read(); }
 
+LaunchInfo read_newcomers_launch(const Environment& environment) {
+  return LaunchReader(environment).read_for_newcomer();
+}
+
 void check_rank(int rank, int size) {
   if (size < 1 || size > most_ranks) {
     throw_invalid("the world size is {}, but must be from 1 to {}", size, most_ranks);
@@ -250,18 +277,32 @@ void check_rank(int rank, int size) {
   if (rank < 0 || rank >= size) throw_invalid("the rank is {}, but must be from 0 to {}", rank, size - 1);
 }
 
-LaunchInfo launch_at(int rank, int size, std::string_view address) {
-  check_rank(rank, size);
-  const std::size_t colon = address.rfind(':');
-  const std::string_view host = address.substr(0, colon);
+StoreAddress parse_store_address(std::string_view what, std::string_view text) {
+  const std::size_t colon = text.rfind(':');
+  const std::string_view host = text.substr(0, colon);
   const std::string_view bare = without_brackets(host);
   if (colon == std::string_view::npos || bare.empty() ||
       bare.find_first_of("[]/ ") != std::string_view::npos || (is_ipv6(host) && bare == host)) {
-    throw_invalid(R"(the address is {}, but must be "host:port" or "[ipv6]:port")", quote(address));
+    throw_invalid(R"({} is {}, but must be "host:port" or "[ipv6]:port")", what, quote(text));
   }
-  LaunchInfo launch{.rank = rank, .size = size};
-  set_given_store(launch, host, "the port of " + quote(address), address.substr(colon + 1));
-  return launch;
+  LaunchInfo launch;
+  set_given_store(launch, host, "the port of " + quote(text), text.substr(colon + 1));
+  return launch.store;
+}
+
+std::vector<StoreAddress> parse_store_addresses(std::string_view what, std::string_view text) {
+  std::vector<StoreAddress> addresses;
+  for (const auto part : std::views::split(text, ','))
+    addresses.push_back(parse_store_address(what, {part.begin(), part.end()}));
+  return addresses;
+}
+
+LaunchInfo launch_at(int rank, int size, std::string_view address) {
+  check_rank(rank, size);
+  return {.rank = rank,
+          .size = size,
+          .store = parse_store_address("the address", address),
+          .port_is_given = true};
 }
 
 std::string first_slurm_host(std::string_view list) {

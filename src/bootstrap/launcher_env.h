@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/config.h"
 #include "bootstrap/store/client.h"
@@ -36,6 +37,12 @@ using Environment = std::function<std::optional<std::string>(const char*)>;
 
 /// Throws invalid_argument, naming the variable that is missing or bad, or two launchers that disagree.
 LaunchInfo read_launch(const Environment& environment = environment_variable);
+/// The same for a newcomer, which needs none of the variables. Its rank is negative if it has none.
+LaunchInfo read_newcomers_launch(const Environment& environment = environment_variable);
+/// "host:port" or "[ipv6]:port", which the user gave as `what`. Throws invalid_argument.
+StoreAddress parse_store_address(std::string_view what, std::string_view text);
+/// The same for a list with commas.
+std::vector<StoreAddress> parse_store_addresses(std::string_view what, std::string_view text);
 /// For "host:port" or "[ipv6]:port". Throws invalid_argument.
 LaunchInfo launch_at(int rank, int size, std::string_view address);
 void check_rank(int rank, int size);

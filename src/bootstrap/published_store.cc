@@ -66,6 +66,18 @@ StoreHandle PublishedStore::find(const LaunchInfo& launch, const StoreAccess& ac
   throw_rank_zero_missing(failure);
 }
 
+std::vector<StoreAddress> PublishedStore::addresses(TimePoint deadline) {
+  std::optional<std::string> text;
+  for (const Retry retry(deadline);
+       !(text = outer_.get(key_, std::clamp(time_left(deadline), Milliseconds(1), longest_outer_read)));) {
+    if (!retry.pause()) throw_rank_zero_missing("it has published no address");
+  }
+  const PublishedAddress published = PublishedAddress::parse(*text);
+  std::vector<StoreAddress> found;
+  for (std::string& host : best_first(published)) found.push_back({std::move(host), published.port});
+  return found;
+}
+
 bool PublishedStore::overwritten() {
   return !published_.empty() && outer_.get(key_, std::chrono::seconds(2)).value_or(published_) != published_;
 }
@@ -73,12 +85,10 @@ bool PublishedStore::overwritten() {
 StoreHandle PublishedStore::host(bool one_host, const StoreAccess& access) {
   PublishedAddress own{.ticket = random_hex(8), .network = options_.network};
   if (!one_host) own.addresses = interfaces_.offer(route_to_outer_store().own_address);
-  auto server = std::make_shared<StoreServer>(
-      StoreServerOptions{.scope = own.addresses.empty() ? StoreServerOptions::Scope::loopback
-                                                        : StoreServerOptions::Scope::all_interfaces,
-                         .secret = access.secret,
-                         .ticket = own.ticket,
-                         .logger = access.logger});
+  auto server = std::make_shared<StoreServer>(StoreServerOptions{.scope = tcp_scope(own.addresses.empty()),
+                                                                 .secret = access.secret,
+                                                                 .ticket = own.ticket,
+                                                                 .logger = access.logger});
   own.port = server->port();
   auto client = std::make_shared<StoreClient>(StoreAddress{.host = loopback_address, .port = own.port},
                                               access.secret, access.deadline);
@@ -89,12 +99,10 @@ StoreHandle PublishedStore::host(bool one_host, const StoreAccess& access) {
 
 std::shared_ptr<StoreClient> PublishedStore::connect(const PublishedAddress& published,
                                                      const StoreAccess& access) const {
-  const bool is_local = published.network == options_.network || published.addresses.empty();
   // An address may lead to another job's store, so a refusal counts only if no other address works.
   std::optional<Error> refusal;
   std::string failures;
-  for (const std::string& address :
-       is_local ? std::vector<std::string>{loopback_address} : best_first(published.addresses)) {
+  for (const std::string& address : best_first(published)) {
     try {
       const Milliseconds limit = std::clamp(time_left(access.deadline), shortest_greeting, longest_greeting);
       return StoreClient::connect_once({.host = address, .port = published.port, .ticket = published.ticket},
@@ -120,7 +128,9 @@ PublishedStore::Route PublishedStore::route_to_outer_store() const {
   return route;
 }
 
-std::vector<std::string> PublishedStore::best_first(std::vector<std::string> addresses) const {
+std::vector<std::string> PublishedStore::best_first(const PublishedAddress& published) const {
+  if (published.network == options_.network || published.addresses.empty()) return {loopback_address};
+  std::vector<std::string> addresses = published.addresses;
   const Route route = route_to_outer_store();
   std::ranges::stable_partition(addresses,
                                 [this](const auto& other) { return interfaces_.is_neighbour(other); });

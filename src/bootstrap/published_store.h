@@ -38,6 +38,8 @@ class PublishedStore {
   PublishedStore(Store& outer, const Interfaces& interfaces, Options options);
 
   StoreHandle find(const LaunchInfo& launch, const StoreAccess& access);
+  /// Where rank 0 has said that the store is, best first, for a newcomer.
+  std::vector<StoreAddress> addresses(TimePoint deadline);
   /// Whether another process has published over what this one published.
   bool overwritten();
 
@@ -51,7 +53,7 @@ class PublishedStore {
   Route route_to_outer_store() const;
   StoreHandle host(bool one_host, const StoreAccess& access);
   std::shared_ptr<StoreClient> connect(const PublishedAddress& published, const StoreAccess& access) const;
-  std::vector<std::string> best_first(std::vector<std::string> addresses) const;
+  std::vector<std::string> best_first(const PublishedAddress& published) const;
 
   Store& outer_;
   const Interfaces& interfaces_;

@@ -11,7 +11,7 @@ std::string_view to_string(OpKind kind) noexcept {
   static constexpr auto names = std::to_array<std::string_view>({
       "all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v", "broadcast", "all_gather", "all_gather_v",
       "gather", "scatter", "all_to_all", "all_to_all_v", "barrier", "allocate_shared", "launch",
-      "split_group", "send", "recv", "exchange", "async", "synchronize", "new_group", "shrink",
+      "grow", "split_group", "send", "recv", "exchange", "async", "synchronize", "new_group", "shrink", "repair",
       "share_with", "forming the group", "between calls"});
   // clang-format on
   return name_in(names, kind);

@@ -28,6 +28,7 @@ enum class OpKind : std::uint8_t {
   barrier,
   allocate_shared,
   launch,  // the second step of a collective on NCCL, under the same number
+  grow,
   split_group,
   // Other calls that can wait.
   send,
@@ -37,6 +38,7 @@ enum class OpKind : std::uint8_t {
   synchronize,
   new_group,
   shrink,
+  repair,
   share_with,
   // Tasks of several calls.
   form_group,

@@ -28,6 +28,7 @@ class Tracer {
 
   /// Call it before anything is added: the moment that is 0 in every rank's trace, on this rank's clock.
   void set_origin(TimePoint origin) noexcept { origin_ = origin; }
+  TimePoint origin() const noexcept { return origin_; }
 
   bool in_forked_child() const noexcept { return mark_.in_child(); }
 

@@ -218,7 +218,7 @@ Signature validate(Op& op, int rank, int size) {
       check_apart(op);
       call.count = balance(op, rank, size);
       break;
-    default:  // all_gather, gather, and split_group, which gathers its arguments
+    default:  // all_gather and gather; and grow and split_group, which gather what the ranks have found
       if (has_both) check_blocks(out, in, rank, size);
   }
   return packed(call);

@@ -12,7 +12,7 @@ namespace collectives::detail {
 
 /// A world's channels of one kind. A pair of ranks gets its channel when it first has something to say, and
 /// all their groups share it. Callers move the data on their own threads; the control thread only wakes those
-/// that sleep. Ranks here are world ranks.
+/// that sleep. Ranks here are plane ranks.
 class Network : public DataNetwork {
  public:
   using LaneId = Multiplexer::LaneId;

@@ -25,8 +25,8 @@ class ProvidedNetwork final : private ProviderOwner, public Network {
     std::unique_ptr<Channel>& channel = entry->second;
     try {
       if (is_new) {
-        channel = provider->open({.rank = plane().rank(),
-                                  .peer = peer,
+        channel = provider->open({.rank = world_rank(plane().rank()),
+                                  .peer = world_rank(peer),
                                   .local_address = plane().overlay().own_address_towards(peer),
                                   .wake = waker(peer)});
         if (!channel) throw std::runtime_error("the provider gave none");
@@ -35,8 +35,8 @@ class ProvidedNetwork final : private ProviderOwner, public Network {
     } catch (const std::exception& error) {
       channel.reset();
       return multiplexer(peer).fail(std::make_exception_ptr(
-          Error(ErrorCode::system,
-                fmt::format("cannot open a {} channel to world rank {}: {}", name(), peer, error.what()))));
+          Error(ErrorCode::system, fmt::format("cannot open a {} channel to world rank {}: {}", name(),
+                                               world_rank(peer), error.what()))));
     }
     if (message.empty() || !channel) return;
     try {
@@ -51,6 +51,7 @@ class ProvidedNetwork final : private ProviderOwner, public Network {
  private:
   static constexpr char has_address = '@';
 
+  int world_rank(int rank) const { return plane().world().members[rank].world_rank; }
   void connect(int peer) override { tell(peer, {}); }
   void tell(int peer, const std::string& message) {
     plane().overlay().send(peer, {.kind = MessageKind::channel_address, .topic = id_}, message);

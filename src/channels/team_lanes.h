@@ -19,7 +19,7 @@ class TeamLanes {
 
   /// There is at most one for each peer and use, and this object outlives it.
   Lane make(int peer, Use use, Doorbell& doorbell) const {
-    return {network_, team_.world_ranks()[peer], id(use), doorbell};
+    return {network_, team_.plane_ranks()[peer], id(use), doorbell};
   }
 
  private:

@@ -3,7 +3,7 @@ pkg_check_modules(COLLECTIVES_ISAL REQUIRED QUIET IMPORTED_TARGET GLOBAL libisal
 
 collectives_add_layer(collectives_checkpoint
   checkpointer.cc combination.cc damage.cc erasure.cc image.cc layout.cc manager.cc restore.cc save.cc
-  share.cc storage.cc stripes.cc)
+  share.cc slices.cc storage.cc stripes.cc)
 set_target_properties(collectives_checkpoint PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 add_library(collectives::checkpoint ALIAS collectives_checkpoint)
 target_link_libraries(collectives_checkpoint

@@ -3,6 +3,7 @@
 #include "base/errors.h"
 #include "checkpoint/image.h"
 #include "checkpoint/manager.h"
+#include "checkpoint/slices.h"
 
 namespace collectives::checkpoint {
 
@@ -22,11 +23,18 @@ void Checkpointer::save_in_background(std::uint64_t version, const std::vector<N
   manager_->save(version, state, stream, detail::CheckpointManager::Return::when_copied);
 }
 
+void Checkpointer::reserve(const std::vector<NamedBuffer>& state) { manager_->reserve(state); }
+
 void Checkpointer::wait() { manager_->wait(); }
 
 std::optional<Restored> Checkpointer::restore(const GroupCoordinator& survivors,
                                               const ChooseHeir& choose_heir) {
   return manager_->restore(survivors, choose_heir);
+}
+
+void Checkpointer::restore_slice(const Restored& restored, std::string_view name, std::size_t offset,
+                                 Buffer out, Stream stream) {
+  detail::gather_slice(manager_->idle_group(), restored, name, offset, out, stream);
 }
 
 std::optional<SavedState> Checkpointer::own_state() const {
@@ -37,7 +45,7 @@ std::optional<SavedState> Checkpointer::own_state() const {
                 fmt::format("this rank's copy of version {} is corrupt", share->version),
                 {share->layout->world_ranks()[share->rank]});
   }
-  return detail::Image::read(share->version, share->image);
+  return detail::Image::read(share->version, share->rank, share->image);
 }
 
 Losses Checkpointer::bearable() const { return manager_->layout()->bearable_with(manager_->present()); }

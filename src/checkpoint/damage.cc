@@ -1,5 +1,7 @@
 #include "checkpoint/damage.h"
 
+#include <numeric>
+
 #include "base/text.h"
 #include "base/wire.h"
 
@@ -7,13 +9,47 @@ namespace collectives::detail {
 
 Damage::Damage(GroupCoordinator& survivors, Share share)
     : share_(std::move(share)), ranks_(share_.shard_bytes.size(), gone), corrupt_(ranks_.size()) {
-  int rank = 0;
-  for (const std::string& report : survivors.all_gather_bytes(encode(share_.rank, share_.find_corrupt()))) {
+  std::vector<int> outsiders;
+  bool have_old_ranks = true;
+  for (int rank = 0;
+       const std::string& report : survivors.all_gather_bytes(encode(share_.rank, share_.find_corrupt()))) {
     WireReader reader(report);
-    const int member = reader.get<int>();
-    ranks_[member] = rank++;
-    corrupt_[member] = reader.get<std::vector<int>>();
+    if (const int member = reader.get<int>(); member == Share::outsider) {
+      outsiders.push_back(rank);
+    } else {
+      have_old_ranks &= member == rank;
+      ranks_[member] = rank;
+      corrupt_[member] = reader.get<std::vector<int>>();
+    }
+    ++rank;
   }
+  for (const int rank : outsiders) {
+    if (!have_old_ranks || rank >= std::ssize(ranks_)) continue;
+    successors_.push_back(ranks_[rank] = rank);
+    corrupt_[rank].resize(share_.layout->parity_group_of(rank).ranks.size());
+    std::iota(corrupt_[rank].begin(), corrupt_[rank].end(), 0);
+    if (rank == survivors.rank()) share_.rank = rank;
+  }
+}
+
+void Damage::make_room() {
+  if (!is_successor()) return;
+  const ParityGroup& parity_group = share_.parity_group();
+  share_.image.prepare(share_.shard_bytes[share_.rank] * parity_group.data_shards());
+  share_.parity.prepare(share_.parity_shard_bytes(parity_group) * parity_group.parity_shards);
+}
+
+Share Damage::mended(const std::vector<int>& world_ranks, const std::vector<int>& hosts) const {
+  Share share = share_;
+  CodeLayout layout = *share.layout;
+  for (int member = 0; member < std::ssize(ranks_); ++member) {
+    if (const int rank = ranks_[member]; rank != gone)
+      layout.reassign(member, world_ranks[rank], hosts[rank]);
+  }
+  share.layout = std::make_shared<const CodeLayout>(std::move(layout));
+  for (int position = 0; is_successor() && position < share.parity_group().width(); ++position)
+    share.checksums.push_back(add_to_checksum(0, share.shard(position)));
+  return share;
 }
 
 std::vector<int> Damage::lost_members() const {
@@ -25,6 +61,7 @@ std::vector<int> Damage::lost_members() const {
 }
 
 bool Damage::has_corrupt_state() const {
+  if (share_.rank == Share::outsider) return false;
   const std::vector<int>& positions = corrupt_[share_.rank];
   return !positions.empty() && positions[0] < share_.parity_group().data_shards();
 }
@@ -48,7 +85,7 @@ std::optional<Error> Damage::objection() const {
         const int holder = parity_group.holder(stripe, position);
         if (!is_missing(holder, position)) continue;
         missing.push_back(holder);
-        if (ranks_[holder] != gone) corrupt.push_back(holder);
+        if (ranks_[holder] != gone && std::ranges::count(successors_, holder) == 0) corrupt.push_back(holder);
       }
       if (std::ssize(missing) <= parity_group.parity_shards) continue;
       std::string text = fmt::format(
@@ -93,7 +130,7 @@ RemoteStripe Damage::repair(const ParityGroup& parity_group, int number, const s
 std::vector<RemoteStripe> Damage::repairs(const std::map<int, int>& heirs,
                                           const std::map<int, Storage>& images) const {
   std::vector<RemoteStripe> stripes;
-  std::vector<int> load(ranks_.size());
+  std::map<int, int> load;
   for (const ParityGroup& parity_group : share_.layout->parity_groups()) {
     const int most_for_a_worker =
         (parity_group.width() + parity_group.data_shards() - 1) / parity_group.data_shards();

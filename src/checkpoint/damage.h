@@ -14,11 +14,18 @@ namespace collectives::detail {
 /// A member is a rank of the group that saved.
 class Damage {
  public:
-  /// A collective, in which every survivor checks its share.
+  /// A collective, in which every survivor checks its share. If they all have their old ranks, an outsider
+  /// with a lost member's rank becomes that member, all of whose shards then need mending.
   Damage(GroupCoordinator& survivors, Share share);
 
   const Share& share() const noexcept { return share_; }
   std::vector<int> lost_members() const;
+  /// Whether this rank has just become a member.
+  bool is_successor() const { return std::ranges::count(successors_, share_.rank) != 0; }
+  /// Gives a successor the memory for its shards.
+  void make_room();
+  /// The share with the layout that it has after the repairs. `hosts` is by rank of the survivors.
+  Share mended(const std::vector<int>& world_ranks, const std::vector<int>& hosts) const;
   /// Whether this rank's own state has to be mended.
   bool has_corrupt_state() const;
   /// Why not all states can be rebuilt, if they cannot.
@@ -40,6 +47,7 @@ class Damage {
   /// By member: its rank among the survivors, and the positions of its corrupt shards.
   std::vector<int> ranks_;
   std::vector<std::vector<int>> corrupt_;
+  std::vector<int> successors_;
 };
 
 }  // namespace collectives::detail

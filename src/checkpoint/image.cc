@@ -99,13 +99,15 @@ void Image::write(MutableBytes part, std::size_t offset) const {
   }
 }
 
-checkpoint::SavedState Image::read(std::uint64_t version, const Storage& storage) {
-  const Bytes bytes = storage.bytes();
-  const auto contents =
-      WireReader({reinterpret_cast<const char*>(bytes.data()), bytes.size()}).get<std::string>();
+checkpoint::SavedState Image::read(std::uint64_t version, int saved_by, const Storage& storage) {
   checkpoint::SavedState state;
   state.version_ = version;
+  state.saved_by_ = saved_by;
   state.memory_ = storage.owner();
+  const Bytes bytes = storage.bytes();
+  if (bytes.empty()) return state;
+  const auto contents =
+      WireReader({reinterpret_cast<const char*>(bytes.data()), bytes.size()}).get<std::string>();
   std::size_t offset = aligned(encode(contents).size());
   for (WireReader table(contents); !table.done();) {
     auto name = table.get<std::string>();
@@ -115,6 +117,19 @@ checkpoint::SavedState Image::read(std::uint64_t version, const Storage& storage
     offset = aligned(offset + data.size_bytes());
   }
   return state;
+}
+
+void check_destination(std::string_view name, const Buffer& out, Stream stream) {
+  check_named_buffer(name, out, 0);
+  if (out.device().is_cuda() && out.count() != 0) cuda_for(out.device(), stream);
+}
+
+void copy_out(Bytes saved, const Buffer& out, Stream stream) {
+  if (out.device().is_cpu() || out.count() == 0) return copy_bytes(bytes_of(out).data(), saved);
+  const Cuda& cuda = *load_cuda().cuda;
+  const DeviceScope scope(cuda, out.device().index());
+  cuda.copy(out.data(), saved.data(), saved.size(), stream);
+  cuda.synchronize(stream);
 }
 
 }  // namespace collectives::detail
@@ -133,16 +148,12 @@ ConstBuffer SavedState::at(std::string_view name) const {
 void SavedState::copy_to(std::string_view name, Buffer out, Stream stream) const {
   using namespace detail;
   const ConstBuffer saved = at(name);
-  check_named_buffer(name, out, 0);
+  check_destination(name, out, stream);
   if (out.type() != saved.type() || out.count() != saved.count()) {
     throw_invalid("{} was saved as {} x {}, and cannot be copied to {} x {}", quote(name),
                   to_string(saved.type()), saved.count(), to_string(out.type()), out.count());
   }
-  if (out.device().is_cpu() || out.count() == 0) return copy_bytes(bytes_of(out).data(), bytes_of(saved));
-  const Cuda& cuda = cuda_for(out.device(), stream);
-  const DeviceScope scope(cuda, out.device().index());
-  cuda.copy(out.data(), saved.data(), saved.size_bytes(), stream);
-  cuda.synchronize(stream);
+  copy_out(bytes_of(saved), out, stream);
 }
 
 }  // namespace collectives::checkpoint

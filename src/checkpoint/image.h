@@ -28,8 +28,9 @@ class Image {
   /// Writes the rest of `part`, which starts at `offset` and may go on past the end.
   void write(MutableBytes part, std::size_t offset) const;
 
-  /// Of what those two wrote. Its checksums must have been found right.
-  static checkpoint::SavedState read(std::uint64_t version, const Storage& storage);
+  /// Of what those two wrote. Its checksums must have been found right. Empty storage gives no buffers.
+  static checkpoint::SavedState read(std::uint64_t version, int saved_by, const Storage& storage);
+  static int saver_of(const checkpoint::SavedState& state) noexcept { return state.saved_by_; }
 
  private:
   struct Piece {
@@ -43,5 +44,10 @@ class Image {
   Device device_ = Device::cpu();
   Stream stream_;
 };
+
+/// Throws as Image's constructor does, unless `out` can be written.
+void check_destination(std::string_view name, const Buffer& out, Stream stream);
+/// From the CPU. It has finished when this returns.
+void copy_out(Bytes saved, const Buffer& out, Stream stream);
 
 }  // namespace collectives::detail

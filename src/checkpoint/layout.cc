@@ -51,6 +51,25 @@ CodeLayout::CodeLayout(std::vector<int> world_ranks, std::vector<int> hosts, che
   }
 }
 
+void CodeLayout::write(WireWriter& writer) const {
+  writer.put(world_ranks_).put(hosts_).put(parity_groups_.size());
+  for (const auto& [ranks, parity_shards] : parity_groups_) writer.put(ranks).put(parity_shards);
+}
+
+CodeLayout CodeLayout::read(WireReader& reader) {
+  CodeLayout layout;
+  layout.world_ranks_ = reader.get<std::vector<int>>();
+  layout.hosts_ = reader.get<std::vector<int>>();
+  for (auto left = reader.get<std::size_t>(); left > 0; --left)
+    layout.parity_groups_.push_back({reader.get<std::vector<int>>(), reader.get<int>()});
+  return layout;
+}
+
+void CodeLayout::reassign(int rank, int world_rank, int host) {
+  world_ranks_[rank] = world_rank;
+  hosts_[rank] = host;
+}
+
 std::vector<ParityGroup> CodeLayout::distribute(int parity_groups, checkpoint::Losses wanted) const {
   std::vector<int> by_host(hosts_.size());
   std::iota(by_host.begin(), by_host.end(), 0);

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "base/wire.h"
+
 namespace collectives::detail {
 
 /// As a caller would write it: "{.ranks = 2}".
@@ -30,6 +32,11 @@ class CodeLayout {
   /// gives each rank's.
   CodeLayout(std::vector<int> world_ranks, std::vector<int> hosts, checkpoint::Losses wanted);
 
+  void write(WireWriter& writer) const;
+  static CodeLayout read(WireReader& reader);
+  /// The process that now has that rank's share.
+  void reassign(int rank, int world_rank, int host);
+
   const std::vector<int>& world_ranks() const noexcept { return world_ranks_; }
   const std::vector<ParityGroup>& parity_groups() const noexcept { return parity_groups_; }
   const ParityGroup& parity_group_of(int rank) const;
@@ -39,6 +46,8 @@ class CodeLayout {
   checkpoint::Losses bearable_with(const std::vector<int>& present) const;
 
  private:
+  CodeLayout() = default;
+
   std::vector<int> present_in(const ParityGroup& parity_group, const std::vector<int>& present) const;
   /// How many of `ranks` each of their hosts has, largest first.
   std::vector<int> host_sizes(const std::vector<int>& ranks) const;

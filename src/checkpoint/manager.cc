@@ -22,15 +22,18 @@ std::vector<int> places_of(const GroupCoordinator& group, int RankInfo::* place)
   return places;
 }
 
+/// What counts as each rank's host. Containers that are hosts of their own still fail with their machine.
+std::vector<int> failure_domains(const GroupCoordinator& group, checkpoint::Losses wanted) {
+  std::vector<int> machines = places_of(group, &RankInfo::machine);
+  const bool has_several = std::ranges::count(machines, machines.front()) != group.size();
+  return wanted.hosts == checkpoint::Losses::automatic && has_several ? machines
+                                                                      : places_of(group, &RankInfo::host);
+}
+
 std::shared_ptr<const CodeLayout> lay_out(const GroupCoordinator& group, checkpoint::Losses wanted) {
-  std::vector<int> hosts = places_of(group, &RankInfo::host);
+  const std::vector<int> hosts = failure_domains(group, wanted);
   if (wanted.ranks == checkpoint::Losses::automatic) wanted.ranks = 1;
-  if (wanted.hosts == checkpoint::Losses::automatic) {
-    wanted.hosts = std::min(wanted.ranks, 1);
-    // Containers that count as hosts of their own still fail with their machine.
-    const std::vector<int> machines = places_of(group, &RankInfo::machine);
-    if (std::ranges::count(machines, machines.front()) != group.size()) hosts = machines;
-  }
+  if (wanted.hosts == checkpoint::Losses::automatic) wanted.hosts = std::min(wanted.ranks, 1);
   return std::make_shared<const CodeLayout>(group.ranks(), hosts, wanted);
 }
 
@@ -41,6 +44,14 @@ GroupCoordinator split_off(GroupCoordinator parent) {
   return *parent.split_group({all}, {.name = parent.name() + "/checkpoint",
                                      .device_backend = BackendKind::automatic,
                                      .device = Device::cpu()});
+}
+
+template <class Body>
+std::shared_future<void> run_on(compute::TaskGroup& thread, Body body) {
+  const auto task = std::make_shared<std::packaged_task<void()>>(std::move(body));
+  std::shared_future<void> result = task->get_future();
+  thread.run([task] { (*task)(); });
+  return result;
 }
 
 bool is_running(const std::shared_future<void>& task, Milliseconds after) {
@@ -77,8 +88,9 @@ CheckpointManager::~CheckpointManager() {
 void CheckpointManager::save(std::uint64_t version, const std::vector<checkpoint::NamedBuffer>& state,
                              Stream stream, Return when) {
   if (parent_.is_superseded()) {
-    throw_invalid("group {} has been shrunk, so call restore() with the new group before saving",
-                  quote(parent_.name()));
+    throw_invalid(
+        "group {} has been shrunk, repaired or grown, so call restore() with the new group before saving",
+        quote(parent_.name()));
   }
   // An offer that is left after a failure may be the only share of a version that others have adopted. Since
   // that failure is thrown again here, nothing takes the offer's place.
@@ -93,25 +105,40 @@ void CheckpointManager::save(std::uint64_t version, const std::vector<checkpoint
     share.version = version;
     share.layout = next_layout_;
     share.rank = group_->rank();
-    const ParityGroup& parity_group = share.parity_group();
-    share.image.prepare(data_shard_bytes(parity_group, image->size()) * parity_group.data_shards(),
-                        image->device());
+    share.image.prepare(storage_for(*image), image->device());
     image->download(share.image.bytes());
     // Nothing else starts before the caller is released, because it would take cores and bandwidth from the
     // copy.
     if (when == Return::when_copied) image->write(share.image.bytes(), 0);
 
-    const auto task = std::make_shared<std::packaged_task<void()>>(
-        [this, share = std::move(share), unwritten = when == Return::when_saved ? image : nullptr]() mutable {
-          collective_step(*group_, saving_task,
-                          [&] { encode_share(*group_, wanted_, std::move(share), unwritten.get(), store_); });
-        });
-    std::shared_future<void> result = task->get_future();
-    saver_.run([task] { (*task)(); });
-    saving_ = std::move(result);
+    saving_ = run_on(saver_, [this, share = std::move(share),
+                              unwritten = when == Return::when_saved ? image : nullptr]() mutable {
+      collective_step(*group_, saving_task,
+                      [&] { encode_share(*group_, wanted_, std::move(share), unwritten.get(), store_); });
+    });
     save_was_waited_for_ = false;
+    if (when == Return::when_copied) reserve_in_background(*image);
   });
   if (when == Return::when_saved) wait();
+}
+
+std::size_t CheckpointManager::storage_for(const Image& image) const {
+  const ParityGroup& parity_group = next_layout_->parity_group_of(parent_.rank());
+  return data_shard_bytes(parity_group, image.size()) * parity_group.data_shards();
+}
+
+void CheckpointManager::reserve(const std::vector<checkpoint::NamedBuffer>& state) {
+  refuse_if_forked();
+  reserve_in_background(Image(state, {}));
+}
+
+// Its error is dropped, since the save that needs the memory meets it again.
+void CheckpointManager::reserve_in_background(const Image& image) {
+  reserving_ = run_on(saver_, [this, size = storage_for(image), device = image.device()] {
+    Share spare = store_.take_spare();
+    spare.image.reserve(size, device);
+    store_.put_spare(std::move(spare));
+  });
 }
 
 void CheckpointManager::wait() {
@@ -119,6 +146,14 @@ void CheckpointManager::wait() {
   while (is_running(saving_, parent_check_period)) share_parents_failure();
   save_was_waited_for_ = true;
   if (saving_.valid()) saving_.get();
+  if (reserving_.valid()) reserving_.wait();
+}
+
+GroupCoordinator& CheckpointManager::idle_group() {
+  wait();
+  if (!group_ || parent_.is_superseded())
+    throw_invalid("restore_slice() needs the result of a restore() on the present group");
+  return *group_;
 }
 
 std::optional<checkpoint::Restored> CheckpointManager::restore(const GroupCoordinator& survivors,
@@ -131,7 +166,7 @@ std::optional<checkpoint::Restored> CheckpointManager::restore(const GroupCoordi
   parent_ = survivors;
   group_ = group;
   next_layout_ = std::move(layout);
-  return restore_from(store_, *group_, choose_heir);
+  return restore_from(store_, *group_, failure_domains(survivors, wanted_), choose_heir);
 }
 
 std::shared_ptr<const CodeLayout> CheckpointManager::layout() const {

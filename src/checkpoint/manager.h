@@ -23,7 +23,10 @@ class CheckpointManager {
 
   void save(std::uint64_t version, const std::vector<checkpoint::NamedBuffer>& state, Stream stream,
             Return when);
+  void reserve(const std::vector<checkpoint::NamedBuffer>& state);
   void wait();
+  /// The one that restore() made, once no save is using it.
+  GroupCoordinator& idle_group();
   std::optional<checkpoint::Restored> restore(const GroupCoordinator& survivors,
                                               const checkpoint::ChooseHeir& choose_heir);
 
@@ -37,6 +40,9 @@ class CheckpointManager {
   /// A rank that waits for a save must not miss the failure that the others are recovering from.
   void share_parents_failure();
   void refuse_if_forked() const;
+  std::size_t storage_for(const Image& image) const;
+  /// Fresh pages can take twenty times as long to fill as used ones. This follows any save that is under way.
+  void reserve_in_background(const Image& image);
   void stop_saving(std::string_view why) noexcept;
 
   ForkMark mark_;
@@ -48,6 +54,7 @@ class CheckpointManager {
   std::shared_ptr<const CodeLayout> next_layout_;
   ShareStore store_;
   std::shared_future<void> saving_;
+  std::shared_future<void> reserving_;
   bool save_was_waited_for_ = false;
   compute::TaskGroup saver_{1};  // last, so that it stops first
 };

@@ -30,6 +30,22 @@ std::uint64_t digest_of(const ParityGroup& parity_group, Bytes image) {
   return digest_of(checksums);
 }
 
+std::string Share::describe() const {
+  WireWriter writer;
+  layout->write(writer.put(id).put(version));
+  return writer.put(shard_bytes).put(digests).take();
+}
+
+Share Share::described(std::string_view description) {
+  WireReader reader(description);
+  return {.id = reader.get<std::uint64_t>(),
+          .version = reader.get<std::uint64_t>(),
+          .layout = std::make_shared<const CodeLayout>(CodeLayout::read(reader)),
+          .rank = outsider,
+          .shard_bytes = reader.get<std::vector<std::uint64_t>>(),
+          .digests = reader.get<std::vector<std::uint64_t>>()};
+}
+
 std::size_t Share::parity_shard_bytes(const ParityGroup& of) const {
   std::size_t longest = 0;
   for (const int member : of.ranks) longest = std::max<std::size_t>(longest, shard_bytes[member]);

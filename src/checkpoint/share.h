@@ -19,6 +19,14 @@ std::uint64_t digest_of(const ParityGroup& parity_group, Bytes image);
 
 /// What one rank keeps of one checkpoint. Ranks here are those of the group that saved it.
 struct Share {
+  /// The `rank` of one that has no shards, since its process has joined later.
+  static constexpr int outsider = -1;
+
+  /// What is the same on all ranks.
+  std::string describe() const;
+  /// An outsider's.
+  static Share described(std::string_view description);
+
   const ParityGroup& parity_group() const { return layout->parity_group_of(rank); }
   /// Shorter data shards count as padded with zeros to this size.
   std::size_t parity_shard_bytes(const ParityGroup& of) const;

@@ -21,6 +21,17 @@ class ShareStore {
     return std::exchange(spare_, {});
   }
 
+  void put_spare(Share spare) {
+    const std::lock_guard lock(mutex_);
+    spare_ = std::move(spare);
+  }
+
+  /// For a share of the stored checkpoint that has been rebuilt, or has a new layout.
+  void store(Share share) {
+    const std::lock_guard lock(mutex_);
+    stored_ = std::move(share);
+  }
+
   void offer(Share share) {
     const std::lock_guard lock(mutex_);
     offered_ = std::move(share);

@@ -33,15 +33,27 @@ std::shared_ptr<void> allocate_for_gpu(std::size_t size, int device) {
 
 }  // namespace
 
+bool Storage::fits(std::size_t size, Device source) const noexcept {
+  return memory_.use_count() == 1 && capacity_for(size) == capacity_for(size_) && source == source_;
+}
+
 void Storage::prepare(std::size_t size, Device source) {
-  const std::size_t capacity = capacity_for(size);
-  if (memory_.use_count() != 1 || capacity != capacity_for(size_) || source != source_) {
+  if (!fits(size, source)) {
+    const std::size_t capacity = capacity_for(size);
     *this = {};  // first, so that the two are never held together
     memory_ =
         source.is_cpu() ? HugePageArena().allocate(capacity) : allocate_for_gpu(capacity, source.index());
   }
   size_ = size;
   source_ = source;
+}
+
+void Storage::reserve(std::size_t size, Device source) {
+  if (fits(size, source)) return;
+  prepare(size, source);
+  constexpr std::size_t smallest_page = 4096;
+  for (std::size_t at = 0; at < size; at += smallest_page) bytes()[at] = {};
+  set_aside();
 }
 
 void Storage::set_aside() noexcept {

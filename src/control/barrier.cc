@@ -24,7 +24,7 @@ void call_members(Watch& watch) {
   for (Milliseconds nap(0); !missing.empty();) {
     if (Clock::now() >= next_call) {
       std::vector<int> remote = missing;
-      std::erase_if(remote, [&](int rank) { return team.plane()->is_local(team.world_ranks()[rank]); });
+      std::erase_if(remote, [&](int rank) { return team.plane()->is_local(team.plane_ranks()[rank]); });
       team.multicast(remote, meeting_topic);
       if (next_call != TimePoint{} && !remote.empty()) {
         team.plane()->check_reach();
@@ -48,7 +48,7 @@ void call_members(Watch& watch) {
 void meet_members(Watch& watch) {
   Team& team = watch.team();
   if (team.rank() == first_member) return call_members(watch);
-  if (team.plane()->is_local(team.world_ranks()[first_member])) team.reply(first_member, meeting_topic);
+  if (team.plane()->is_local(team.plane_ranks()[first_member])) team.reply(first_member, meeting_topic);
   for (Milliseconds nap = ControlPlane::tick_period;;) {
     if (const auto call =
             team.mailbox().try_receive({&first_member, 1}, meeting_topic, deadline_after(nap))) {

@@ -10,25 +10,25 @@
 
 namespace collectives::detail {
 
-ControlPlane::ControlPlane(Admission admission, Config config)
-    : world_(std::move(admission)), config_(std::move(config)), peers_(world_.members.size()) {
+ControlPlane::ControlPlane(Admission admission, const LinkUpLimit& limit)
+    : world_(std::move(admission)), peers_(world_.members.size()) {
   for (int other = 0; other < size(); ++other) {
     if (is_local(other)) peers_[other].row = local_count_++;
   }
   try {
-    start();
+    start(limit);
   } catch (...) {
     loop_.stop();
     throw;
   }
 }
 
-void ControlPlane::start() {
+void ControlPlane::start(const LinkUpLimit& limit) {
   // A host's first rank makes the status page, and hands it to the others.
   const bool makes_page = peers_[rank()].row == 0;
   if (makes_page) page_file_ = make_memory_file(StatusPage::bytes_for(local_count_));
   overlay_ = std::make_unique<Overlay>(
-      loop_, world_, config_.timeout,
+      loop_, world_, config().timeout,
       Overlay::Handlers{
           .on_message = [this](int from, Message message) { on_message(from, std::move(message)); },
           .on_gone =
@@ -48,20 +48,20 @@ void ControlPlane::start() {
                 if (DataNetwork* tcp = find_network(tcp_network)) tcp->on_no_connection(peer, why);
               }});
   if (size() > 1) loop_.start(tick_period, [this] { tick(); });
-  overlay_->link_up();
+  overlay_->link_up(limit);
   for (int other = 0; makes_page && other < size(); ++other) {
     if (is_local(other)) overlay_->send(other, {.kind = MessageKind::status_page}, {}, page_file_->get());
   }
 
   const auto maker = static_cast<int>(std::ranges::find(peers_, 0, &Peer::row) - peers_.begin());
   std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, deadline_after(config_.timeout),
+  changed_.wait_until(lock, deadline_after(limit.time),
                       [&] { return page_file_ || overlay_->has_hung_up(maker); });
   if (!page_file_) {
     throw Error(overlay_->has_hung_up(maker) ? ErrorCode::peer_lost : ErrorCode::timeout,
-                fmt::format("init() failed on rank {}: {} joined, and then fell silent", rank(),
+                fmt::format("init() failed on rank {}: {} joined, and then fell silent", logger().rank,
                             describe_process(world_.members, maker)),
-                {maker});
+                {world_.members[maker].world_rank});
   }
   if (!*page_file_) throw_errno("receive shared memory", EMFILE);
   page_ = StatusPage(*page_file_, local_count_);
@@ -103,9 +103,9 @@ void ControlPlane::detach(Team& team) noexcept {
   // Each notice floods the world, and when a large job ends all its ranks drop all their groups at once.
   constexpr int most_floods_per_tick = 2;
   const Departure departure{team.id(), team.status().completed()};
-  if (is_large() && !overlay_->are_local(team.world_ranks()) && ++recent_departures_ > most_floods_per_tick)
+  if (is_large() && !overlay_->are_local(team.plane_ranks()) && ++recent_departures_ > most_floods_per_tick)
     return untold_departures_.push_back(departure);
-  overlay_->announce(team.world_ranks(), {MessageKind::left, departure.team, departure.completed});
+  overlay_->announce(team.plane_ranks(), {MessageKind::left, departure.team, departure.completed});
 }
 
 void ControlPlane::tell_departures() {

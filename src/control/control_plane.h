@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -19,13 +20,18 @@
 
 namespace collectives::detail {
 
+struct LinkUpLimit;
 class DataNetwork;
 class Overlay;
 class Team;
 class WireReader;
 
 /// One world's knowledge of who is alive and what each rank is doing. None of it depends on rank 0 or on the
-/// store. Ranks here are world ranks.
+/// store.
+///
+/// Its members are fixed. Newcomers make a new world with the survivors, so nothing grows with the number of
+/// ranks that have come and gone. Ranks here are plane ranks: indices of `world().members`. Users see world
+/// ranks instead.
 class ControlPlane {
  public:
   /// How often the control thread looks after things, and how long a sleeping wait goes unchecked.
@@ -36,7 +42,7 @@ class ControlPlane {
   static constexpr std::uint64_t tcp_network = 0;
 
   /// Returns once this rank has its first links.
-  ControlPlane(Admission admission, Config config);
+  ControlPlane(Admission admission, const LinkUpLimit& limit);
   ~ControlPlane();
 
   /// Starts delivering messages. Until then they are held, so that the first teams can register.
@@ -45,8 +51,8 @@ class ControlPlane {
   int rank() const noexcept { return world_.rank; }
   int size() const noexcept { return static_cast<int>(world_.members.size()); }
   const Admission& world() const noexcept { return world_; }
-  const Config& config() const noexcept { return config_; }
-  Logger logger() const noexcept { return {.level = config_.log_level, .rank = rank()}; }
+  const Config& config() const noexcept { return world_.job->options.config; }
+  Logger logger() const noexcept { return {config().log_level, world_.members[rank()].world_rank}; }
   bool is_local(int other) const noexcept {
     return world_.members[other].host == world_.members[rank()].host;
   }
@@ -96,6 +102,21 @@ class ControlPlane {
   /// Fails this rank's teams in which another rank is stuck waiting for it.
   void release_waiters(std::span<const Sighting> sightings, const Failure& failure);
 
+  /// What a rank has said of the ranks that it would go on without.
+  struct Will {
+    /// Ascending.
+    std::vector<int> disowned;
+    /// Whether the rank has ended for certain, so that it can add no more.
+    bool is_last = false;
+  };
+  /// Adds to this rank's will, which whoever is certain of its death then knows. quorum.h says why.
+  void disown(std::span<const int> ranks);
+  /// If this rank has witnessed the other's end, or has been told by a witness.
+  std::optional<Will> last_will_of(int other);
+  /// Asks every rank, and waits as survey() does. A running rank gives its own will, and a witness a dead
+  /// one's.
+  std::map<int, Will> collect_wills(std::span<const int> ranks);
+
  private:
   struct Peer {
     int row = -1;  // in the status page
@@ -108,6 +129,7 @@ class ControlPlane {
     std::optional<Failure> last_error;
     Failure former_error;
     TimePoint recovered{};
+    std::optional<Will> will;
   };
 
   struct Departure {
@@ -115,7 +137,7 @@ class ControlPlane {
     std::uint64_t completed;
   };
 
-  void start();
+  void start(const LinkUpLimit& limit);
   void on_message(int from, Message message);
   void tick();
   DataNetwork* find_network(std::uint64_t id);
@@ -132,9 +154,9 @@ class ControlPlane {
   void tell_departures();
   void route_around_the_silent();
   RankStatus read_status(WireReader& body) const;
+  std::optional<Will> find_will(int other);
 
   Admission world_;
-  Config config_;
   int local_count_ = 0;
   StatusPage page_;
   EventLoop loop_;
@@ -154,6 +176,7 @@ class ControlPlane {
   int recent_departures_ = 0;
   std::vector<Departure> untold_departures_;
   std::uint64_t queries_ = 0;
+  std::multiset<int> wanted_wills_;
   std::string last_heartbeat_;
   std::atomic<TimePoint> others_last_query_{};
   std::atomic<TimePoint> reach_in_doubt_since_{};

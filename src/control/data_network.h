@@ -9,7 +9,7 @@
 namespace collectives::detail {
 
 /// A world's connections for data, as its control plane sees them. The plane keeps them for as long as the
-/// world lasts, and calls them on its thread, without its lock. Ranks here are world ranks.
+/// world lasts, and calls them on its thread, without its lock. Ranks here are plane ranks.
 class DataNetwork {
  public:
   virtual ~DataNetwork() = default;

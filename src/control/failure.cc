@@ -9,6 +9,19 @@
 
 namespace collectives::detail {
 
+Error error_from(const Failure& failure, std::span<const Member> members) {
+  return {failure.code, failure.cause, world_ranks_of(members, failure.culprits)};
+}
+
+Failure failure_from(const Error& error, std::span<const Member> members) {
+  Failure failure{.code = error.code(), .cause = error.what()};
+  for (int rank = 0; rank < std::ssize(members); ++rank) {
+    if (std::ranges::binary_search(error.culprits(), members[rank].world_rank))
+      failure.culprits.push_back(rank);
+  }
+  return failure;
+}
+
 std::string encode_failure(const Failure& failure) {
   return encode(failure.code, failure.culprits, failure.cause);
 }
@@ -39,9 +52,13 @@ Failure broken_links_failure(ErrorCode code, std::span<const std::pair<int, int>
   return failure;
 }
 
-std::string describe_process(std::span<const Member> members, int world_rank) {
-  const Member& member = members[world_rank];
-  return fmt::format("world rank {} (pid {} on {})", world_rank, member.pid, member.host_name);
+std::string describe_process(std::span<const Member> members, int plane_rank) {
+  const Member& member = members[plane_rank];
+  return fmt::format("world rank {} (pid {} on {})", member.world_rank, member.pid, member.host_name);
+}
+
+std::string describe_ranks(std::span<const Member> members, std::span<const int> plane_ranks) {
+  return "world " + format_ranks(world_ranks_of(members, plane_ranks));
 }
 
 void Opinions::add(int rank, const std::string& opinion) {
@@ -62,13 +79,12 @@ Failure Opinions::violation(std::string_view headline, std::string_view advice) 
   for (const Camp& camp : camps) {
     std::string who = format_ranks(camp.ranks);
     if (camp.ranks.size() == 1) {
-      const int world_rank = world_ranks_[camp.ranks[0]];
-      const Member& member = members_[world_rank];
-      who += fmt::format(" (world rank {}, pid {} on {})", world_rank, member.pid, member.host_name);
+      const Member& member = members_[plane_ranks_[camp.ranks[0]]];
+      who += fmt::format(" (world rank {}, pid {} on {})", member.world_rank, member.pid, member.host_name);
     }
     failure.cause += fmt::format("\n  {}: {}", who, camp.opinion);
     if (!has_majority || &camp == camps.data()) continue;
-    for (const int rank : camp.ranks) failure.culprits.push_back(world_ranks_[rank]);
+    for (const int rank : camp.ranks) failure.culprits.push_back(plane_ranks_[rank]);
   }
   failure.cause += fmt::format("\n{}", advice);
   return failure;

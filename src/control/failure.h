@@ -6,13 +6,14 @@
 #include <string>
 #include <vector>
 
-#include "bootstrap/join.h"
+#include "bootstrap/admission.h"
 
 namespace collectives::detail {
 
 /// Why a group failed. It is the same on every member; each adds its own call when it throws.
 struct Failure {
   ErrorCode code = ErrorCode::system;
+  /// Plane ranks.
   std::vector<int> culprits{};
   std::string cause{};
 
@@ -21,22 +22,29 @@ struct Failure {
   friend bool operator==(const Failure&, const Failure&) = default;
 };
 
+/// With the cause alone as its message.
+Error error_from(const Failure& failure, std::span<const Member> members);
+/// It drops culprits that are no members.
+Failure failure_from(const Error& error, std::span<const Member> members);
+
 std::string encode_failure(const Failure& failure);
 /// Throws `system` unless the bytes are a failure in a world of that size.
 Failure decode_failure(std::string_view bytes, int world_size);
 
-/// Blames both ends of each link, which are world ranks.
+/// Blames both ends of each link, which are plane ranks.
 Failure broken_links_failure(ErrorCode code, std::span<const std::pair<int, int>> links,
                              std::span<const Member> members);
 
 /// "world rank 6 (pid 9113 on node-b)".
-std::string describe_process(std::span<const Member> members, int world_rank);
+std::string describe_process(std::span<const Member> members, int plane_rank);
+/// "world rank 2" or "world ranks 0, 4-7".
+std::string describe_ranks(std::span<const Member> members, std::span<const int> plane_ranks);
 
 /// Ranks of a group that should all have said the same, sorted by what they said.
 class Opinions {
  public:
-  Opinions(std::span<const Member> members, std::span<const int> world_ranks) noexcept
-      : members_(members), world_ranks_(world_ranks) {}
+  Opinions(std::span<const Member> members, std::span<const int> plane_ranks) noexcept
+      : members_(members), plane_ranks_(plane_ranks) {}
 
   /// `rank` is a rank of the group.
   void add(int rank, const std::string& opinion);
@@ -52,7 +60,7 @@ class Opinions {
   };
 
   std::span<const Member> members_;
-  std::span<const int> world_ranks_;
+  std::span<const int> plane_ranks_;
   std::vector<Camp> camps_;
 };
 

@@ -46,10 +46,8 @@ ssize_t send_with_fd(int socket, std::string_view bytes, int fd) {
 /// Empty where the kernel has no pidfds or the peer is in another PID namespace. Forked children
 /// close the socket, so it alone is enough for all but those made by a raw clone().
 Fd open_peer_process(int socket) {
-  ucred peer{};
-  socklen_t length = sizeof peer;
-  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0 || peer.pid <= 0) return {};
-  return Fd::make_private(static_cast<int>(::syscall(SYS_pidfd_open, peer.pid, 0)));
+  const int pid = peer_pid(socket);
+  return pid <= 0 ? Fd() : Fd::make_private(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
 }
 
 }  // namespace
@@ -103,10 +101,21 @@ std::size_t Link::read(std::span<char> into) {
   return static_cast<std::size_t>(got);
 }
 
+void Link::reset_when_closed() const {
+  const linger reset{.l_onoff = 1, .l_linger = 0};
+  ::setsockopt(socket(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+}
+
+void Link::send_or_spoil(std::string_view frame) {
+  if (!is_connected()) return;
+  queue(frame);
+  flush();
+  if (awaits_room_ || is_write_broken_) reset_when_closed();
+}
+
 void Link::close(End why) {
   // The peer would take a clean end of the stream for this rank's death.
-  const linger reset{.l_onoff = 1, .l_linger = 0};
-  if (why == End::connection_failed) ::setsockopt(socket(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+  if (why == End::connection_failed) reset_when_closed();
   is_closed_ = true;
   awaits_room_ = false;
   outbox_.clear();

@@ -29,6 +29,8 @@ class Link {
   void queue(std::string_view frame, int fd = -1);
   /// Writes until the socket is full. Never waits.
   void flush();
+  /// Sends the frame, or else sees to it that the peer will never find a clean end of the stream.
+  void send_or_spoil(std::string_view frame);
   /// Whether something would be lost if the process ended now.
   bool has_backlog() const;
   /// For the callback that says that the socket has room.
@@ -50,6 +52,7 @@ class Link {
     std::size_t sent = 0;
   };
 
+  void reset_when_closed() const;
   std::size_t read(std::span<char> into);
   std::size_t write(std::string_view bytes, int fd);
 

@@ -49,7 +49,8 @@ bool Mailbox::try_to_answer(const Letter& letter) {
   const auto found = answers_.find(message.envelope.topic);
   const auto answer = found == answers_.end() ? nullptr : found->second.lock();
   if (!answer || std::ranges::count(answer->insiders, from) != 0) return false;
-  send_(from, message.envelope.topic, answer->body);
+  // Two ranks that give the same answer would otherwise answer each other for ever.
+  if (message.body != answer->body) send_(from, message.envelope.topic, answer->body);
   return true;
 }
 

@@ -21,9 +21,9 @@ enum class MessageKind : std::uint16_t {
   heartbeat,        ///< The sender's status, unasked.
   receipt,          ///< For a heartbeat.
   channel_address,  ///< Of the sender's end of a channel, in the network `topic`.
-  death,            ///< The process of the rank in whose name this is sent has ended.
-  suspicion,        ///< The sender cannot reach the rank `topic`.
-  broken_link,      ///< The ranks `team` and `topic` are both running, but cannot reach each other.
+  death,  ///< The process of the rank in whose name this is sent has ended. Its own notice carries its will.
+  suspicion,    ///< The sender cannot reach the rank `topic`.
+  broken_link,  ///< The ranks `team` and `topic` are both running, but cannot reach each other.
 };
 
 struct Envelope {

@@ -3,6 +3,7 @@
 
 #include "base/errors.h"
 #include "base/sizes.h"
+#include "base/wire.h"
 
 namespace collectives::detail {
 namespace {
@@ -112,6 +113,10 @@ void Overlay::take(int neighbour, const ControlFrame& frame, Events& events) {
     fd = std::move(fds.front());
     fds.pop_front();
   }
+  if (header.kind == MessageKind::death && !frame.body.empty()) {  // in its own words
+    origin.will = WireReader(frame.body).get<std::vector<int>>();
+    origin.has_certainly_ended = true;
+  }
   if (header.kind >= MessageKind::death) {
     take_link_news(header.origin, header, events);
   } else if (frame.is_for(world_.rank)) {
@@ -140,6 +145,7 @@ void Overlay::on_readable(int peer, bool has_exited) {
     link.close(end);
     std::erase(neighbours_, peer);
     if (end == Link::End::process_ended) {
+      peers_[peer].has_certainly_ended |= is_local(peer);
       note_death(peer, events);
     } else {
       peers_[peer].problem = "the connection failed";

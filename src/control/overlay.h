@@ -6,15 +6,23 @@
 #include <mutex>
 #include <set>
 
-#include "bootstrap/join.h"
+#include "bootstrap/admission.h"
 #include "control/frame.h"
 #include "control/link.h"
 #include "net/connector.h"
 
 namespace collectives::detail {
 
+/// How long a world may take to link up.
+struct LinkUpLimit {
+  Milliseconds time;
+  /// Set for a world that has a predecessor, where a failed attempt is simply repeated. Says whether to stop
+  /// now.
+  std::function<bool()> is_called_off{};
+};
+
 /// A world's control links: O(log n) to other hosts (topology.h), and any that a pair of ranks has needed
-/// since. It carries messages, and finds which ranks are gone. Ranks here are world ranks.
+/// since. It carries messages, and finds which ranks are gone. Ranks here are plane ranks.
 ///
 /// News floods: a rank passes it to all its links before it acts on it. Links keep order, so whoever hears of
 /// an effect by a flood has heard of its cause, and a stopped or dead rank holds nothing up. Links that end
@@ -37,7 +45,7 @@ class Overlay {
   Overlay(EventLoop& loop, const Admission& world, Milliseconds timeout, Handlers handlers);
 
   /// Opens this rank's first links, and waits for them. Throws, naming the ranks that it lacks.
-  void link_up();
+  void link_up(const LinkUpLimit& limit);
   /// Says that this rank is going, and waits until its messages are on their way.
   void leave(TimePoint deadline);
 
@@ -76,6 +84,16 @@ class Overlay {
   /// Whether this rank's own link to a running rank has failed.
   bool is_cut_off_from(int other);
 
+  // See ControlPlane::disown().
+
+  /// Once this returns, no rank of another host can learn for certain of this one's death without learning
+  /// `will`.
+  void set_will(const std::vector<int>& will);
+  /// The will of a rank of another host, if this one is certain that it has ended.
+  std::optional<std::vector<int>> last_will_of(int other);
+  /// Whether this rank has seen a rank of its own host end.
+  bool has_seen_end_of(int other);
+
   Connector& connector() noexcept { return connector_; }
 
   // On the loop's thread.
@@ -92,6 +110,10 @@ class Overlay {
     /// Which of its floods have come, and the neighbour that brought the latest.
     std::vector<bool> seen;
     int way_back = -1;
+
+    std::unique_ptr<Link> lifeline;
+    std::optional<std::vector<int>> will;
+    bool has_certainly_ended = false;
   };
   /// What to tell the handlers once the lock is released. With no message, that the rank is gone.
   struct Event {
@@ -123,6 +145,15 @@ class Overlay {
   /// Without the lock.
   void close_silent_links();
   Milliseconds longest_link_silence() const;
+  void report_link(int one, int other);
+
+  // overlay_lifelines.cc
+  std::vector<int> wanted_lifelines() const;
+  void open_lifeline(int peer);
+  bool is_lifeline_settled(int peer) const;
+  /// These are without the lock.
+  void on_lifeline(int peer, Connection connection);
+  void on_lifeline_readable(int peer);
 
   EventLoop& loop_;
   const Admission& world_;
@@ -144,6 +175,7 @@ class Overlay {
   std::deque<std::pair<TimePoint, std::string>> recent_;
   std::map<int, TimePoint> suspects_;
   std::set<RankPair> broken_links_;
+  std::vector<int> will_;
   std::optional<TimePoint> replace_links_at_;
   TimePoint next_look_for_silence_{};
 };

@@ -1,6 +1,7 @@
 // The overlay's links: opening them, losing them, and telling a dead rank from a broken link.
 #include "base/errors.h"
 #include "base/text.h"
+#include "base/wire.h"
 #include "control/failure.h"
 #include "control/overlay.h"
 #include "control/topology.h"
@@ -44,18 +45,21 @@ Overlay::Overlay(EventLoop& loop, const Admission& world, Milliseconds timeout, 
                             },
                         .on_connected =
                             [this](int peer, Purpose purpose, Connection connection) {
+                              if (purpose == Purpose::lifeline)
+                                return on_lifeline(peer, std::move(connection));
                               purpose == Purpose::control
                                   ? on_connected(peer, std::move(connection))
                                   : handlers_.on_data_connection(peer, std::move(connection));
                             },
                         .on_failed =
                             [this](int peer, Purpose purpose, const std::string& why) {
+                              if (purpose == Purpose::lifeline) return;  // deaths are then less certain
                               purpose == Purpose::control ? on_failed(peer, why)
                                                           : handlers_.on_no_data_connection(peer, why);
                             }}),
       peers_(world.members.size()) {}
 
-void Overlay::link_up() {
+void Overlay::link_up(const LinkUpLimit& limit) {
   const int size = static_cast<int>(peers_.size());
   std::set<int> missing;
   for (int other = 0; other < size; ++other) {
@@ -64,42 +68,54 @@ void Overlay::link_up() {
   for (const int distance : link_distances(size))
     missing.insert({(world_.rank + distance) % size, (world_.rank + size - distance) % size});
   missing.erase(world_.rank);
+  const auto fail = [this](ErrorCode code, const std::vector<int>& culprits, const std::string& what) {
+    throw error_from(
+        {code, culprits,
+         fmt::format("init() failed on rank {}: {}", world_.members[world_.rank].world_rank, what)},
+        world_.members);
+  };
 
   // The higher rank calls. If that takes long the lower one calls too, which finds a rank that has died, and
   // gets through a firewall that lets only one side call.
-  const TimePoint deadline = deadline_after(timeout_);
+  const TimePoint deadline = deadline_after(limit.time);
   const TimePoint both_call = deadline_after(Milliseconds(250 + 10 * size));
+  const TimePoint both_have_called = std::min(deadline, both_call + std::chrono::seconds(1));
   std::unique_lock lock(mutex_);
+  std::vector<int> lifelines = wanted_lifelines();
   while (true) {
+    const TimePoint now = Clock::now();
     std::erase_if(missing, [this](int other) {
       const Link* link = peers_[other].link.get();
       return link != nullptr && (link->is_connected() || link->is_closed());
     });
-    if (missing.empty()) break;
-    const TimePoint now = Clock::now();
+    std::erase_if(lifelines, [this](int other) { return is_lifeline_settled(other); });
+    if (missing.empty() && (lifelines.empty() || now >= both_have_called)) break;
+    for (const int other : lifelines) {
+      if (other < world_.rank || now >= both_call) open_lifeline(other);
+    }
     for (const int other : missing) {
       if (other < world_.rank || now >= both_call) link_to(other);
       const std::string& problem = peers_[other].problem;
-      if (problem.empty() || now < std::min(deadline, both_call + std::chrono::seconds(1))) continue;
-      throw Error(ErrorCode::peer_lost,
-                  fmt::format("init() on rank {} cannot reach {}: {}", world_.rank,
-                              describe_process(world_.members, other), problem),
-                  {other});
+      if (problem.empty() || (now < both_have_called && !(limit.is_called_off && is_local(other)))) continue;
+      fail(ErrorCode::peer_lost, {other},
+           fmt::format("it cannot reach {}: {}", describe_process(world_.members, other), problem));
     }
     try {
       connector_.check_descriptors();
     } catch (const Error& error) {
-      throw Error(error.code(), fmt::format("init() failed on rank {}: {}", world_.rank, error.what()),
-                  {world_.rank});
+      fail(error.code(), {world_.rank}, error.what());
     }
     if (now >= deadline) {
       const std::vector late(missing.begin(), missing.end());
-      throw Error(ErrorCode::timeout,
-                  fmt::format("init() timed out after {}: world {} joined, but did not connect to rank {}",
-                              format_duration(timeout_), format_ranks(late), world_.rank),
-                  late);
+      fail(ErrorCode::timeout, late,
+           fmt::format("{} joined, but did not connect within {}", describe_ranks(world_.members, late),
+                       format_duration(limit.time)));
     }
-    links_changed_.wait_for(lock, Milliseconds(250));
+    if (limit.is_called_off) {
+      const auto gone = std::ranges::find(peers_, true, &Peer::is_gone) - peers_.begin();
+      if (gone != size || limit.is_called_off()) fail(ErrorCode::peer_lost, {}, "another rank has given up");
+    }
+    links_changed_.wait_for(lock, Milliseconds(limit.is_called_off ? 20 : 250));
   }
   is_up_ = true;
 }
@@ -118,7 +134,7 @@ void Overlay::leave(TimePoint deadline) {
   drain();
   if (!spans_hosts_) return;
   // Closing a socket with unread news resets it, which the other end could not tell from a broken link.
-  pass_on(make_control_frame(header_of({.kind = MessageKind::death}, Route::flood), {}), -1);
+  pass_on(make_control_frame(header_of({.kind = MessageKind::death}, Route::flood), encode(will_)), -1);
   drain();
 }
 
@@ -157,6 +173,7 @@ void Overlay::on_failed(int peer, const std::string& why) {
   const std::lock_guard lock(mutex_);
   peers_[peer].problem = why;
   if (is_up_) suspect(peer);
+  links_changed_.notify_all();
 }
 
 void Overlay::note_death(int rank, Events& events) {
@@ -180,14 +197,14 @@ void Overlay::suspect(int rank) {
   flood({.kind = MessageKind::suspicion, .topic = static_cast<std::uint64_t>(rank)}, {});
 }
 
+void Overlay::report_link(int one, int other) {
+  if (one != other && broken_links_.insert(std::minmax(one, other)).second)
+    flood({MessageKind::broken_link, static_cast<std::uint64_t>(one), static_cast<std::uint64_t>(other)}, {});
+}
+
 void Overlay::take_link_news(int origin, const FrameHeader& header, Events& events) {
   if (header.kind == MessageKind::death) return note_death(origin, events);
   const auto subject = static_cast<int>(header.topic);
-  const auto report_link = [this](int one, int other) {
-    if (one != other && broken_links_.insert(std::minmax(one, other)).second)
-      flood({MessageKind::broken_link, static_cast<std::uint64_t>(one), static_cast<std::uint64_t>(other)},
-            {});
-  };
   if (header.kind == MessageKind::suspicion) {
     if (subject == world_.rank) {
       broken_links_.erase(std::minmax(origin, subject));  // so that it is said again
@@ -214,6 +231,7 @@ void Overlay::replace_lost_links() {
       break;
     }
   }
+  for (const int other : wanted_lifelines()) open_lifeline(other);
 }
 
 bool Overlay::can_split() const noexcept {
@@ -308,10 +326,7 @@ bool Overlay::has_hung_up(int other) {
 
 void Overlay::report_broken_link(RankPair ends) {
   const std::lock_guard lock(mutex_);
-  if (!broken_links_.insert(std::minmax(ends.first, ends.second)).second) return;
-  flood({MessageKind::broken_link, static_cast<std::uint64_t>(ends.first),
-         static_cast<std::uint64_t>(ends.second)},
-        {});
+  report_link(ends.first, ends.second);
 }
 
 std::set<Overlay::RankPair> Overlay::broken_links() {

@@ -40,7 +40,7 @@ class WaitGraph {
     }
     if (mine.empty()) mine = stall.awaited;
     late_ = mine;
-    edges_[stall.world_rank].ranks = mine;
+    edges_[stall.plane_rank].ranks = mine;
     for (const int rank : mine) visit(rank);
   }
 
@@ -135,14 +135,15 @@ std::string describe_last_call(const GroupStatus& group) {
   return fmt::format("{} in {}", describe_numbered(group.last_call), group.label.data());
 }
 
-std::string describe_doings(const Sighting& sighting, const WaitGraph::Edges& edges) {
+std::string describe_doings(const Sighting& sighting, const WaitGraph::Edges& edges,
+                            std::span<const Member> members) {
   if (edges.group != nullptr) {
-    return fmt::format("is waiting for world {}, in {}", format_ranks(edges.ranks),
+    return fmt::format("is waiting for {}, in {}", describe_ranks(members, edges.ranks),
                        describe_last_call(*edges.group));
   }
   std::string text = "is running, but has not made the call";
   if (!edges.ranks.empty()) {
-    text = "had an error because of world " + format_ranks(edges.ranks);
+    text = "had an error because of " + describe_ranks(members, edges.ranks);
   } else if (sighting.state == Sighting::State::silent) {
     text = "does not answer (it is stopped, or its host is cut off)";
   } else if (sighting.state == Sighting::State::gone) {
@@ -168,7 +169,7 @@ std::vector<std::pair<int, int>> find_broken_links(const Stall& stall, std::span
   };
   // A rank at the end of the chain is at fault, unless it has merely finished the call or sent its message.
   std::set<int> involved(graph.chain().begin(), graph.chain().end());
-  involved.insert(stall.world_rank);
+  involved.insert(stall.plane_rank);
   const std::vector<int> ends = graph.dead_ends();
   const bool all_came = all_have_come(stall, sightings);
   if (all_came) involved.insert(stall.team_ranks.begin(), stall.team_ranks.end());
@@ -191,15 +192,16 @@ Failure explain_stall(const Stall& stall, std::span<const Sighting> sightings,
                       std::span<const Member> members) {
   constexpr std::size_t most_lines = 64;
   const WaitGraph graph(stall, sightings);
-  Failure failure{.code = ErrorCode::timeout,
-                  .culprits = graph.dead_ends(),
-                  .cause = fmt::format("world rank {} saw no progress for {} in {}", stall.world_rank,
-                                       format_duration(stall.timeout), describe_numbered(stall.call))};
-  if (!graph.late().empty()) failure.cause += ", waiting for world " + format_ranks(graph.late());
+  Failure failure{
+      .code = ErrorCode::timeout,
+      .culprits = graph.dead_ends(),
+      .cause = fmt::format("world rank {} saw no progress for {} in {}", members[stall.plane_rank].world_rank,
+                           format_duration(stall.timeout), describe_numbered(stall.call))};
+  if (!graph.late().empty()) failure.cause += ", waiting for " + describe_ranks(members, graph.late());
   const std::span<const int> chain = graph.chain();
   for (const int rank : chain.first(std::min(chain.size(), most_lines))) {
     failure.cause += fmt::format("\n  {} {}", describe_process(members, rank),
-                                 describe_doings(sightings[rank], graph.edges(rank)));
+                                 describe_doings(sightings[rank], graph.edges(rank), members));
   }
   if (chain.size() > most_lines) failure.cause += fmt::format("\n  and {} more", chain.size() - most_lines);
   if (failure.culprits.empty() && !graph.late().empty()) {

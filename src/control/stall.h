@@ -24,13 +24,13 @@ struct Sighting {
 };
 
 struct Stall {
-  int world_rank = 0;
+  int plane_rank = 0;
   std::uint64_t team = 0;
   std::span<const int> team_ranks{};
   Signature call{};
   Wait wait = Wait::in_collective;
   Milliseconds timeout{};
-  /// The world ranks that the backend was waiting for. In a collective they may just be relays.
+  /// The plane ranks that the backend was waiting for. In a collective they may just be relays.
   std::vector<int> awaited{};
 };
 
@@ -41,7 +41,7 @@ bool all_have_come(const Stall& stall, std::span<const Sighting> sightings);
 std::vector<std::pair<int, int>> find_broken_links(const Stall& stall, std::span<const Sighting> sightings);
 
 /// Follows who waits for whom, across groups, to the ranks that wait for nobody or to a cycle.
-/// `sightings` and `members` are indexed by world rank.
+/// `sightings` and `members` are indexed by plane rank.
 Failure explain_stall(const Stall& stall, std::span<const Sighting> sightings,
                       std::span<const Member> members);
 

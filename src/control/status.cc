@@ -1,6 +1,7 @@
 #include "control/status.h"
 
 #include "base/errors.h"
+#include "bootstrap/store/protocol.h"
 
 namespace collectives::detail {
 namespace {
@@ -19,6 +20,8 @@ struct StatusPage::Row {
   std::uint64_t used;
   std::uint64_t latest;
   alignas(sizeof(GroupStatus)) std::array<GroupStatus, most_groups> entries;
+  /// A bit for each rank.
+  std::array<std::uint64_t, StoreLimits().connections / 64> will;
 };
 
 const GroupStatus* find_group(const RankStatus& status, std::uint64_t id) noexcept {
@@ -78,6 +81,20 @@ RankStatus StatusPage::read(int row) const {
     if (index == latest) std::swap(status.front(), status.back());
   }
   return status;
+}
+
+void StatusPage::add_to_will(int row, std::span<const int> ranks) {
+  Row& mine = reinterpret_cast<Row*>(mapping_.data())[row];
+  for (const int rank : ranks) std::atomic_ref(mine.will[rank / 64]).fetch_or(std::uint64_t{1} << rank % 64);
+}
+
+std::vector<int> StatusPage::read_will(int row, int world_size) const {
+  Row& theirs = reinterpret_cast<Row*>(mapping_.data())[row];
+  std::vector<int> ranks;
+  for (int rank = 0; rank < world_size; ++rank) {
+    if ((load(theirs.will[rank / 64]) >> rank % 64 & 1) != 0) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 }  // namespace collectives::detail

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -19,7 +20,7 @@ namespace collectives::detail {
 enum class Wait : std::uint32_t { elsewhere, in_collective, on_stream };
 
 struct alignas(8) Awaited {
-  /// A world rank, or negative. In a collective it may just be a relay.
+  /// A plane rank, or negative. In a collective it may just be a relay.
   std::int32_t rank = -1;
   Wait wait = Wait::elsewhere;
 };
@@ -75,7 +76,7 @@ class StatusSlot {
     return std::atomic_ref(entry_->completed).load(std::memory_order_relaxed);
   }
   void stall(const Signature& call, TimePoint since, Awaited awaited) noexcept;
-  /// Whether a wait for that world rank, or one in a collective, has been stalled for `time`.
+  /// Whether a wait for that plane rank, or one in a collective, has been stalled for `time`.
   bool has_waited_for(int rank, Milliseconds time) const noexcept;
   void resume() noexcept { store(entry_->stalled, std::int64_t{-1}); }
   void release() noexcept { store(entry_->id, std::uint64_t{0}); }
@@ -106,6 +107,10 @@ class StatusPage {
   /// One thread at a time.
   StatusSlot claim(int row, std::uint64_t id, std::string_view label);
   RankStatus read(int row) const;
+
+  /// See ControlPlane::disown().
+  void add_to_will(int row, std::span<const int> ranks);
+  std::vector<int> read_will(int row, int world_size) const;
 
  private:
   struct Row;

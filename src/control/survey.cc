@@ -53,7 +53,8 @@ void ControlPlane::ask_everyone() {
     const std::lock_guard lock(mutex_);
     peers_[rank()].unreachable = std::move(unreachable);
   });
-  overlay_->broadcast({.kind = MessageKind::query, .topic = ++queries_}, encode(silent));
+  overlay_->broadcast({.kind = MessageKind::query, .topic = ++queries_},
+                      encode(silent, std::vector(wanted_wills_.begin(), wanted_wills_.end())));
   if (!route_around_at_ && overlay_->spans_hosts()) route_around_at_ = deadline_after(patience / 4);
 }
 
@@ -96,8 +97,15 @@ void ControlPlane::answer(int to, const Message& query) {
   WireWriter body;
   body.put(unreachable_peers());
   const std::lock_guard lock(mutex_);
-  body.put(rank()).put(open_ ? read_page(rank()) : RankStatus());
-  for (const int other : WireReader(query.body).get<std::vector<int>>()) {
+  WireReader question(query.body);
+  const auto silent = question.get<std::vector<int>>();
+  WireWriter wills;
+  for (const int other : question.get<std::vector<int>>()) {
+    if (const std::optional<Will> will = find_will(other); will && (will->is_last || other == rank()))
+      wills.put(other).put(will->disowned);
+  }
+  body.put(wills.take()).put(rank()).put(open_ ? read_page(rank()) : RankStatus());
+  for (const int other : silent) {
     const RankStatus& last_heard = peers_.at(other).status;
     const RankStatus status = open_ && is_local(other) ? read_page(other) : last_heard;
     if (other != rank() && !status.empty()) body.put(other).put(status);
@@ -113,6 +121,15 @@ void ControlPlane::take_answer(int from, const Message& answer) {
   };
   WireReader body(answer.body);
   peers_[from].unreachable = body.get<std::vector<int>>();
+  const auto wills = body.get<std::string>();
+  for (WireReader list(wills); !list.done();) {
+    const int other = list.get<int>();
+    Will will{list.get<std::vector<int>>(), other != from};
+    // A running rank's answer to an earlier query may be out of date.
+    const bool is_current = will.is_last || answer.envelope.topic == queries_;
+    if (std::optional<Will>& known = peers_.at(other).will; is_current && !(known && known->is_last))
+      known = std::move(will);
+  }
   while (!body.done()) {
     const int other = body.get<int>();
     RankStatus status = read_status(body);

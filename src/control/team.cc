@@ -10,11 +10,12 @@
 namespace collectives::detail {
 
 Team::Team(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::string label,
-           std::vector<int> world_ranks)
+           std::vector<int> plane_ranks)
     : plane_(std::move(plane)),
       id_(id),
       label_(std::move(label)),
-      world_ranks_(std::move(world_ranks)),
+      plane_ranks_(std::move(plane_ranks)),
+      world_ranks_(world_ranks_of(plane_->world().members, plane_ranks_)),
       rank_(rank_of(plane_->rank())),
       cores_(cores_when(plane_->world().crowded)),
       mailbox_([this](int to, std::uint64_t topic, std::string_view body) { send(to, topic, body); }) {
@@ -26,9 +27,9 @@ Team::~Team() {
   slot_.release();
 }
 
-int Team::rank_of(int world_rank) const noexcept {
-  const auto found = std::ranges::find(world_ranks_, world_rank);
-  return found == world_ranks_.end() ? -1 : static_cast<int>(found - world_ranks_.begin());
+int Team::rank_of(int plane_rank) const noexcept {
+  const auto found = std::ranges::find(plane_ranks_, plane_rank);
+  return found == plane_ranks_.end() ? -1 : static_cast<int>(found - plane_ranks_.begin());
 }
 
 void Team::fail(const Failure& failure, bool is_news) noexcept {
@@ -39,8 +40,8 @@ void Team::fail(const Failure& failure, bool is_news) noexcept {
     // Every member passes the news on before it can act on it. So whoever sees this rank exit has
     // already heard why, and does not blame it.
     if (is_news) {
-      plane_->overlay().announce(world_ranks_, {MessageKind::failure, id_}, encode_failure(failure));
-      if (!plane_->overlay().are_local(world_ranks_)) plane_->check_reach();
+      plane_->overlay().announce(plane_ranks_, {MessageKind::failure, id_}, encode_failure(failure));
+      if (!plane_->overlay().are_local(plane_ranks_)) plane_->check_reach();
     }
     failed_.store(true, std::memory_order_release);
   }
@@ -67,8 +68,8 @@ Error Team::error(const Signature& call) {
   }
   Error error = *error_;
   lock.unlock();
-  last_error.cause =
-      fmt::format("world rank {} gave up after an error in {}: {}", plane_->rank(), label_, last_error.cause);
+  last_error.cause = fmt::format("world rank {} gave up after an error in {}: {}", world_ranks_[rank_],
+                                 label_, last_error.cause);
   plane_->set_last_error(last_error);
   return error;
 }
@@ -85,19 +86,24 @@ Error Team::make_error(const Failure& failure, const Signature& call) const {
   return {failure.code,
           fmt::format("{} in {} (world {}), {}: {}", kind, label_, format_ranks(world_ranks_),
                       describe_numbered(call), failure.cause),
-          failure.culprits};
+          world_ranks_of(plane_->world().members, failure.culprits)};
+}
+
+bool Team::has_left(int rank) {
+  const std::lock_guard lock(mutex_);
+  return left_.contains(rank);
 }
 
 std::optional<Team::Departure> Team::departure_of(int rank) {
   // Asked first, because a rank's notice of leaving comes before the end of its link.
-  const auto gone = plane_->anyone_gone() ? plane_->gone_since(world_ranks_[rank]) : std::nullopt;
+  const auto gone = plane_->anyone_gone() ? plane_->gone_since(plane_ranks_[rank]) : std::nullopt;
   {
     const std::lock_guard lock(mutex_);
     if (const auto found = left_.find(rank); found != left_.end()) return found->second;
   }
   if (!gone) return std::nullopt;
   Departure death{.when = *gone, .orderly = false, .completed = std::nullopt};
-  const RankStatus status = plane_->read_page(world_ranks_[rank]);
+  const RankStatus status = plane_->read_page(plane_ranks_[rank]);
   if (const GroupStatus* group = find_group(status, id_)) death.completed = group->completed;
   return death;
 }
@@ -131,12 +137,12 @@ std::optional<Failure> Team::find_fatal_departure(const Signature& call, std::sp
       const bool is_awaited = std::ranges::count(awaited, other) != 0;
       if (!hurts_all && !is_awaited) continue;
       is_fatal = is_fatal || (has_broken_link(other) &&
-                              (departure->orderly || plane_->overlay().has_hung_up(world_ranks_[other])));
+                              (departure->orderly || plane_->overlay().has_hung_up(plane_ranks_[other])));
       // Otherwise what it sent before it went may still be on its way, after a lost packet even.
-      const Milliseconds grace(plane_->is_local(world_ranks_[other]) && !on_stream ? 100 : 400);
+      const Milliseconds grace(plane_->is_local(plane_ranks_[other]) && !on_stream ? 100 : 400);
       // On a slow link it may be queued behind other groups' data.
       const TimePoint last_data =
-          std::min(plane_->last_data_from(world_ranks_[other]), departure->when + std::chrono::seconds(5));
+          std::min(plane_->last_data_from(plane_ranks_[other]), departure->when + std::chrono::seconds(5));
       if (const TimePoint due = std::max({departure->when, idle_since, last_data}) + grace;
           Clock::now() >= due) {
         if (is_collective(call.kind) && !awaited.empty() && !is_awaited) {
@@ -154,7 +160,7 @@ std::optional<Failure> Team::find_fatal_departure(const Signature& call, std::sp
       plane_->is_turn_to_survey(std::max(*in_doubt_since, last_survey_.load()))) {
     last_survey_ = Clock::now();
     const std::vector<Sighting> sightings = plane_->survey();
-    std::vector<int> witnesses = world_ranks_;
+    std::vector<int> witnesses = plane_ranks_;
     // As a large job ends, its relays exit before the last ranks have finished, so silence proves nothing.
     if (plane_->is_large())
       std::erase_if(witnesses, [&](int rank) { return sightings[rank].state == Sighting::State::silent; });
@@ -166,10 +172,10 @@ std::optional<Failure> Team::find_fatal_departure(const Signature& call, std::sp
 Failure Team::blame(std::span<const std::pair<int, Departure>> departed) {
   // A rank that went because its last call failed, in whichever group, is a bystander.
   for (const auto& [other, departure] : departed) {
-    auto earlier = plane_->last_error_of(world_ranks_[other]);
+    auto earlier = plane_->last_error_of(plane_ranks_[other]);
     if (!earlier) continue;
     if (!earlier->is_absence()) earlier->code = ErrorCode::peer_lost;
-    if (earlier->culprits.empty()) earlier->culprits = {world_ranks_[other]};
+    if (earlier->culprits.empty()) earlier->culprits = {plane_ranks_[other]};
     return std::move(*earlier);
   }
   const bool any_died = std::ranges::any_of(departed, [](const auto& one) { return !one.second.orderly; });
@@ -177,45 +183,45 @@ Failure Team::blame(std::span<const std::pair<int, Departure>> departed) {
   for (const auto& [other, departure] : departed) {
     if (any_died && departure.orderly) continue;
     failure.cause += fmt::format("{}{} {}", failure.culprits.empty() ? "" : "; ",
-                                 describe_process(plane_->world().members, world_ranks_[other]),
+                                 describe_process(plane_->world().members, plane_ranks_[other]),
                                  departure.orderly ? "left the group" : "died, exited or was cut off");
     if (departure.completed) {
       failure.cause += *departure.completed == 0 ? " before finishing any of its collectives"
                                                  : fmt::format(" after call #{}", *departure.completed);
     }
-    failure.culprits.push_back(world_ranks_[other]);
+    failure.culprits.push_back(plane_ranks_[other]);
   }
   return failure;
 }
 
 void Team::send(int to, std::uint64_t topic, std::string_view body, int fd) {
-  plane_->overlay().send(world_ranks_[to], {MessageKind::mail, id_, topic}, body, fd);
+  plane_->overlay().send(plane_ranks_[to], {MessageKind::mail, id_, topic}, body, fd);
 }
 
 void Team::multicast(std::span<const int> to, std::uint64_t topic, std::string_view body) {
   std::vector<int> recipients;
-  for (const int rank : to) recipients.push_back(world_ranks_[rank]);
+  for (const int rank : to) recipients.push_back(plane_ranks_[rank]);
   plane_->overlay().multicast(recipients, {MessageKind::mail, id_, topic}, body);
 }
 
 void Team::broadcast(std::uint64_t topic, std::string_view body) {
-  plane_->overlay().announce(world_ranks_, {MessageKind::mail, id_, topic}, body);
+  plane_->overlay().announce(plane_ranks_, {MessageKind::mail, id_, topic}, body);
 }
 
-void Team::reply(int to, std::uint64_t topic) {
-  plane_->overlay().reply(world_ranks_[to], {MessageKind::mail, id_, topic});
+void Team::reply(int to, std::uint64_t topic, std::string_view body) {
+  plane_->overlay().reply(plane_ranks_[to], {MessageKind::mail, id_, topic}, body);
 }
 
-bool Team::is_linked(int rank) { return plane_->overlay().is_linked(world_ranks_[rank]); }
+bool Team::is_linked(int rank) { return plane_->overlay().is_linked(plane_ranks_[rank]); }
 
 void Team::nudge(int to) {
-  if (is_linked(to)) plane_->overlay().send(world_ranks_[to], {MessageKind::nudge, id_});
+  if (is_linked(to)) plane_->overlay().send(plane_ranks_[to], {MessageKind::nudge, id_});
 }
 
 Message Team::receive(int from, std::uint64_t topic, Watch& watch) {
   Overlay& overlay = plane_->overlay();
   for (Milliseconds nap(0);; nap = watch.poll(from)) {
-    const bool no_more_mail = overlay.has_hung_up(world_ranks_[from]);
+    const bool no_more_mail = overlay.has_hung_up(plane_ranks_[from]);
     if (auto mail = mailbox_.try_receive({&from, 1}, topic, deadline_after(nap))) {
       watch.progressed();
       return std::move(mail->second);
@@ -225,14 +231,14 @@ Message Team::receive(int from, std::uint64_t topic, Watch& watch) {
   }
 }
 
-void Team::deliver(int world_rank, Message message) {
-  const int from = rank_of(world_rank);
+void Team::deliver(int plane_rank, Message message) {
+  const int from = rank_of(plane_rank);
   if (from < 0) return;
   const MessageKind kind = message.envelope.kind;
   if (kind == MessageKind::mail) return mailbox_.deliver(from, std::move(message));
   // Between hosts the news came as a flood, which has been passed on already.
   if (kind == MessageKind::failure)
-    return fail(decode_failure(message.body, plane_->size()), plane_->overlay().are_local(world_ranks_));
+    return fail(decode_failure(message.body, plane_->size()), plane_->overlay().are_local(plane_ranks_));
   if (kind == MessageKind::left) {
     const std::lock_guard lock(mutex_);
     left_[from] = {.when = Clock::now(), .orderly = true, .completed = message.envelope.topic};

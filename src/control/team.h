@@ -32,18 +32,20 @@ class Team {
 
   /// `id` is the same on all members, and is no other team's. `label` is, say, `group "tp"`.
   Team(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::string label,
-       std::vector<int> world_ranks);
+       std::vector<int> plane_ranks);
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
   /// Tells the other members that this rank left, and after which call.
   ~Team();
 
   int rank() const noexcept { return rank_; }
-  int size() const noexcept { return static_cast<int>(world_ranks_.size()); }
+  int size() const noexcept { return static_cast<int>(plane_ranks_.size()); }
+  const std::vector<int>& plane_ranks() const noexcept { return plane_ranks_; }
+  /// What users see.
   const std::vector<int>& world_ranks() const noexcept { return world_ranks_; }
-  /// Negative if that world rank is no member.
-  int rank_of(int world_rank) const noexcept;
-  const Member& member(int rank) const noexcept { return plane_->world().members[world_ranks_[rank]]; }
+  /// Negative if that plane rank is no member.
+  int rank_of(int plane_rank) const noexcept;
+  const Member& member(int rank) const noexcept { return plane_->world().members[plane_ranks_[rank]]; }
   std::uint64_t id() const noexcept { return id_; }
   const std::string& label() const noexcept { return label_; }
   const std::shared_ptr<ControlPlane>& plane() const noexcept { return plane_; }
@@ -51,7 +53,7 @@ class Team {
   StatusSlot& status() noexcept { return slot_; }
   /// For the thread that runs the collectives.
   Traffic& traffic() noexcept { return traffic_; }
-  Opinions opinions() const noexcept { return {plane_->world().members, world_ranks_}; }
+  Opinions opinions() const noexcept { return {plane_->world().members, plane_ranks_}; }
 
   bool failed() const noexcept { return failed_.load(std::memory_order_acquire); }
   /// Fails the team on every member, from any thread. Only the first failure counts.
@@ -88,7 +90,7 @@ class Team {
   void multicast(std::span<const int> to, std::uint64_t topic, std::string_view body = {});
   void broadcast(std::uint64_t topic, std::string_view body = {});
   /// See Overlay::reply().
-  void reply(int to, std::uint64_t topic);
+  void reply(int to, std::uint64_t topic, std::string_view body = {});
   /// Whether send() has a link to that member already.
   bool is_linked(int rank);
   Message receive(int from, std::uint64_t topic, Watch& watch);
@@ -96,6 +98,8 @@ class Team {
 
   /// Whether a member has left or died.
   bool has_departed(int rank) { return departure_of(rank).has_value(); }
+  /// Whether it has said that it left.
+  bool has_left(int rank);
 
   /// Has `wake` called when the team fails, or a member goes or nudges this one. It runs with locks held, so
   /// it must only wake someone.
@@ -112,7 +116,7 @@ class Team {
     std::optional<std::uint64_t> completed;
   };
 
-  void deliver(int world_rank, Message message);
+  void deliver(int plane_rank, Message message);
   void fail(const Failure& failure, bool is_news) noexcept;
   void alert();
   std::optional<Departure> departure_of(int rank);
@@ -122,6 +126,7 @@ class Team {
   std::shared_ptr<ControlPlane> plane_;
   std::uint64_t id_;
   std::string label_;
+  std::vector<int> plane_ranks_;
   std::vector<int> world_ranks_;
   int rank_;
   Cores cores_;

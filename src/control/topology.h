@@ -2,6 +2,7 @@
 // circle, and each has a link to those 1, 2, 4, 16, 64, ... places away, in both directions.
 #pragma once
 
+#include <span>
 #include <vector>
 
 namespace collectives::detail {
@@ -22,5 +23,10 @@ inline int parent_in_tree(int rank) {
   while (rank / distance % 4 == 0) distance *= 4;
   return rank - distance;
 }
+
+/// The ranks of other hosts that have a lifeline with `rank` (overlay_lifelines.cc). The hosts stand in a
+/// circle, and every rank has one to each host 1 or 2 places away. `hosts` gives each rank's, or a negative
+/// number for a rank that is gone.
+std::vector<int> lifeline_partners(std::span<const int> hosts, int rank);
 
 }  // namespace collectives::detail

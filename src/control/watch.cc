@@ -12,11 +12,11 @@ void Watch::check(std::span<const int> awaited) {
   if (team_.failed()) throw team_.error(call_);
   if (idle_since_ == TimePoint{}) idle_since_ = Clock::now();
   team_.status().stall(call_, idle_since_,
-                       {awaited.empty() ? -1 : team_.world_ranks()[awaited.front()], wait()});
+                       {awaited.empty() ? -1 : team_.plane_ranks()[awaited.front()], wait()});
   if (const auto failure = team_.find_fatal_departure(call_, awaited, idle_since_, on_stream_))
     fail(*failure);
   for (const int rank : awaited) {
-    if (team_.plane()->overlay().is_cut_off_from(team_.world_ranks()[rank])) fail_on_link(rank, {});
+    if (team_.plane()->overlay().is_cut_off_from(team_.plane_ranks()[rank])) fail_on_link(rank, {});
   }
 }
 
@@ -35,13 +35,13 @@ Milliseconds Watch::poll(std::span<const int> awaited) {
   if (left.count() > 0) return std::min(left, ControlPlane::tick_period);
   if (!probed_) return ControlPlane::tick_period;
 
-  Stall stall{.world_rank = plane.rank(),
+  Stall stall{.plane_rank = plane.rank(),
               .team = team_.id(),
-              .team_ranks = team_.world_ranks(),
+              .team_ranks = team_.plane_ranks(),
               .call = call_,
               .wait = wait(),
               .timeout = timeout_};
-  for (const int rank : awaited) stall.awaited.push_back(team_.world_ranks()[rank]);
+  for (const int rank : awaited) stall.awaited.push_back(team_.plane_ranks()[rank]);
   // A rank that timed out elsewhere just before this wait did is on its way here, and not at fault.
   const std::vector<Sighting> sightings =
       plane.survey(std::max(idle_since_, Clock::now() - std::chrono::seconds(1)));
@@ -73,7 +73,7 @@ void Watch::link_broke(int peer, std::string_view what) {
 
 void Watch::fail_on_link(int peer, std::string_view what) {
   ControlPlane& plane = *team_.plane();
-  const std::pair link(plane.rank(), team_.world_ranks()[peer]);
+  const std::pair link(plane.rank(), team_.plane_ranks()[peer]);
   plane.overlay().report_broken_link(link);
   Failure failure = broken_links_failure(ErrorCode::peer_lost, {&link, 1}, plane.world().members);
   if (!what.empty()) failure.cause.insert(failure.cause.rfind('\n'), fmt::format(": {}", what));

@@ -11,7 +11,7 @@ namespace collectives::detail {
 /// "{0, 2, 4-7}".
 std::string describe_list(std::span<const int> ranks);
 
-std::vector<int> world_ranks_of(const Team& parent, std::span<const int> ranks);
+std::vector<int> plane_ranks_of(const Team& parent, std::span<const int> ranks);
 
 /// A contract violation, ending with `advice`, if the ranks' texts differ. It takes one collective of the
 /// parent, and a second to fetch the texts themselves if they do.

@@ -217,12 +217,16 @@ bool GroupCoordinator::is_oversubscribed() const noexcept {
   return Access::cpu_group_of(*this).team().cores() != detail::Cores::own;
 }
 
-bool GroupCoordinator::is_superseded() const noexcept { return Access::cpu_group_of(*this).was_shrunk; }
+bool GroupCoordinator::is_superseded() const noexcept { return Access::cpu_group_of(*this).epoch.is_over; }
+
+bool GroupCoordinator::is_newcomer() const noexcept {
+  return Access::cpu_group_of(*this).epoch.is_first_here;
+}
 
 Device GroupCoordinator::device() const noexcept { return Access::cpu_group_of(*this).settings().device; }
 
 const ShrinkReport& GroupCoordinator::shrink_report() const noexcept {
-  return Access::cpu_group_of(*this).shrink_report;
+  return Access::cpu_group_of(*this).epoch.report;
 }
 
 }  // namespace collectives

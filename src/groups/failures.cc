@@ -12,26 +12,23 @@ namespace {
 /// The cause travels to every rank in one message of the control plane.
 constexpr std::size_t longest_cause = 16384;
 
-Error error_from(const detail::Failure& failure) { return {failure.code, failure.cause, failure.culprits}; }
+Error error_in(detail::Group& group, const detail::Failure& failure) {
+  return error_from(failure, group.team().plane()->world().members);
+}
 
 }  // namespace
 
 void Communicator::abort(std::string_view reason) noexcept {
   const std::string what = fmt::format("called abort(){}{}", reason.empty() ? "" : ": ", reason);
-  fail(error_from(cpu_->team().own_failure(ErrorCode::aborted, what)));
+  fail(error_in(*cpu_, cpu_->team().own_failure(ErrorCode::aborted, what)));
 }
 
 void Communicator::fail(const Error& cause) noexcept {
   if (cpu_->in_forked_child()) return;
-  const bool is_failure = cause.code() > ErrorCode::invalid_argument && cause.code() <= ErrorCode::system;
-  detail::Failure failure{is_failure ? cause.code() : ErrorCode::aborted, cause.culprits(),
-                          std::string(std::string_view(cause.what()).substr(0, longest_cause))};
-  // The control plane indexes the world's members by culprit.
-  const auto world_size = std::ssize(cpu_->team().plane()->world().members);
-  std::vector<int>& culprits = failure.culprits;
-  std::erase_if(culprits, [&](int culprit) { return culprit < 0 || culprit >= world_size; });
-  std::ranges::sort(culprits);
-  culprits.erase(std::unique(culprits.begin(), culprits.end()), culprits.end());
+  detail::Failure failure = failure_from(cause, cpu_->team().plane()->world().members);
+  if (cause.code() <= ErrorCode::invalid_argument || cause.code() > ErrorCode::system)
+    failure.code = ErrorCode::aborted;
+  failure.cause.resize(std::min(failure.cause.size(), longest_cause));
   cpu_->team().fail(failure);
   cuda_->team().fail(failure);
 }
@@ -40,7 +37,7 @@ std::optional<Error> Communicator::failure() const {
   for (detail::Group* group : {cpu_.get(), cuda_.get()}) {
     if (!group->team().failed()) continue;
     group->refuse_if_forked();
-    return error_from(*group->team().failure());
+    return error_in(*group, *group->team().failure());
   }
   return std::nullopt;
 }
@@ -61,7 +58,7 @@ std::optional<Error> Communicator::find_disagreement(std::span<const std::string
   detail::Opinions opinions = cpu_->team().opinions();
   for (int rank = 0; rank < size(); ++rank) opinions.add(rank, values[rank]);
   if (opinions.unanimous()) return std::nullopt;
-  return error_from(opinions.violation(headline, advice));
+  return error_in(*cpu_, opinions.violation(headline, advice));
 }
 
 }  // namespace collectives

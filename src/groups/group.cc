@@ -25,23 +25,23 @@ std::function<void()> on_current_device(std::function<void()> calls) {
 }  // namespace
 
 std::shared_ptr<Group> Group::make(std::shared_ptr<ControlPlane> plane, std::uint64_t id,
-                                   std::vector<int> world_ranks, Settings settings, bool is_device_group) {
+                                   std::vector<int> plane_ranks, Settings settings, bool is_device_group) {
   const auto destroy = [](Group* dropped) {
     std::unique_ptr<Group> group(dropped);
     if (group->in_forked_child()) return abandon(std::move(group));
     // A callback or a queued task may hold the last handle, and a thread cannot wait for its own end.
     if (on_library_thread()) start_thread("coll-cleanup", [last = group.release()] { delete last; }).detach();
   };
-  return {new Group(std::move(plane), id, std::move(world_ranks), std::move(settings), is_device_group),
+  return {new Group(std::move(plane), id, std::move(plane_ranks), std::move(settings), is_device_group),
           destroy};
 }
 
-Group::Group(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::vector<int> world_ranks,
+Group::Group(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::vector<int> plane_ranks,
              Settings settings, bool is_device_group)
     : settings_(std::move(settings)),
       is_device_group_(is_device_group),
       team_(std::move(plane), id, (is_device_group ? "device group " : "group ") + quote(settings_.name),
-            std::move(world_ranks)) {}
+            std::move(plane_ranks)) {}
 
 void Group::throw_untold_error() {
   if (const std::exception_ptr error = untaken_errors_.any() ? untaken_errors_.take() : nullptr) {
@@ -283,9 +283,9 @@ void Group::throw_failure(const std::exception& error, const Signature& call, st
 }
 
 GroupPair GroupPair::make(const std::shared_ptr<ControlPlane>& plane, std::uint64_t id,
-                          const std::vector<int>& world_ranks, const Settings& settings) {
-  GroupPair pair{.cpu = Group::make(plane, mix(id, 0), world_ranks, settings, false),
-                 .device = Group::make(plane, mix(id, 1), world_ranks, settings, true)};
+                          const std::vector<int>& plane_ranks, const Settings& settings) {
+  GroupPair pair{.cpu = Group::make(plane, mix(id, 0), plane_ranks, settings, false),
+                 .device = Group::make(plane, mix(id, 1), plane_ranks, settings, true)};
   pair.device->cpu_sibling_ = pair.cpu;
   pair.device->recorder_.keep_order_with(pair.cpu->recorder_);
   if (settings.has_gpus) {
@@ -296,18 +296,18 @@ GroupPair GroupPair::make(const std::shared_ptr<ControlPlane>& plane, std::uint6
   return pair;
 }
 
-void GroupPair::connect() const {
+void GroupPair::connect(Milliseconds timeout) const {
   const ChildGuard guard(cpu->team(), *this);
   for (Group* group : {device.get(), cpu.get()}) {
-    group->perform(forming, group->settings().timeout, [&](Watch& watch) {
+    group->perform(forming, timeout, [&](Watch& watch) {
       group->backend = make_backend(group->settings().request(group == device.get()), watch);
     });
   }
-  await_members();
+  await_members(timeout);
 }
 
-void GroupPair::await_members() const {
-  cpu->perform(forming, cpu->settings().timeout, [](Watch& watch) { meet_members(watch); });
+void GroupPair::await_members(Milliseconds timeout) const {
+  cpu->perform(forming, timeout, [](Watch& watch) { meet_members(watch); });
 }
 
 }  // namespace collectives::detail

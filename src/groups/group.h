@@ -16,6 +16,20 @@ namespace collectives::detail {
 inline constexpr Signature forming{.kind = OpKind::form_group};
 
 struct Operation;
+struct Succession;
+
+/// A coordinator's place in the line that shrink(), repair() and grow() continue. Its CPU group holds it.
+struct Epoch {
+  /// Whether it came from init(), or from a coordinator that did by way of those three.
+  bool is_whole_job = false;
+  /// Whether this process joined with it.
+  bool is_first_here = false;
+  ShrinkReport report;
+  std::atomic<bool> is_over{false};
+  /// Whether a thread is in one of the three.
+  std::atomic<bool> is_ending{false};
+  std::shared_ptr<Succession> succession;
+};
 
 /// The state behind a ProcessGroup, and the one path that every call takes: it is validated, numbered,
 /// recorded and handed to the backend, and whatever goes wrong becomes the group's error.
@@ -25,7 +39,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   /// It cannot take calls until it has a backend.
   static std::shared_ptr<Group> make(std::shared_ptr<ControlPlane> plane, std::uint64_t id,
-                                     std::vector<int> world_ranks, Settings settings, bool is_device_group);
+                                     std::vector<int> plane_ranks, Settings settings, bool is_device_group);
 
   Team& team() noexcept { return team_; }
   const Settings& settings() const noexcept { return settings_; }
@@ -82,7 +96,7 @@ class Group : public std::enable_shared_from_this<Group> {
   [[noreturn]] void refuse(const Signature& call, const Error& error);
 
  private:
-  Group(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::vector<int> world_ranks,
+  Group(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::vector<int> plane_ranks,
         Settings settings, bool is_device_group);
 
   friend struct GroupPair;
@@ -133,10 +147,10 @@ class Group : public std::enable_shared_from_this<Group> {
  public:
   // Set while the coordinator is formed, before any handle to it exists.
   std::unique_ptr<Backend> backend;
-  ShrinkReport shrink_report;
-  Team::Subscription claim_on_key;
+  Epoch epoch;
+  /// The standing answer that goes with the group: to others who want its key, or to its newcomers.
+  Team::Subscription standing_answer;
 
-  bool was_shrunk = false;
   /// Claims on the keys of failed new_group() calls whose mail a rank has yet to read.
   std::vector<Team::Subscription> spoilt_keys;
 
@@ -203,13 +217,14 @@ class Group::Turn {
 struct GroupPair {
   /// Registers both with the control plane. `id` names the coordinator, and is the same on all members.
   static GroupPair make(const std::shared_ptr<ControlPlane>& plane, std::uint64_t id,
-                        const std::vector<int>& world_ranks, const Settings& settings);
+                        const std::vector<int>& plane_ranks, const Settings& settings);
 
   /// Gives both their backends, the device group first. All members must have made the pair by now.
-  void connect() const;
+  void connect() const { connect(cpu->settings().timeout); }
+  void connect(Milliseconds timeout) const;
   /// The last step of forming. No member goes on before all have their backends, so whatever one does next
   /// shows in the others' calls on the group, and not in the call that makes it.
-  void await_members() const;
+  void await_members(Milliseconds timeout) const;
 
   std::shared_ptr<Group> cpu;
   std::shared_ptr<Group> device;

@@ -5,30 +5,24 @@
 #include "base/errors.h"
 #include "base/hash.h"
 #include "base/wire.h"
+#include "bootstrap/join.h"
+#include "bootstrap/launcher_notice.h"
+#include "bootstrap/newcomer.h"
+#include "control/overlay.h"
 #include "control/topology.h"
 #include "cuda/runtime.h"
-#include "groups/group.h"
-#include "net/tls.h"
+#include "groups/world.h"
 
 namespace collectives {
 namespace detail {
 namespace {
 
-/// What a rank tells the others about its settings when it joins.
-struct Note {
-  std::string backends;
-  bool traces;
-  bool has_gpu;
-};
-
-Note note_of(const Member& member) {
-  WireReader reader(member.note);
-  return {reader.get<std::string>(), reader.get<char>() != 0, reader.get<char>() != 0};
-}
+/// A newcomer that the members cannot reach would otherwise hold up every repair() and grow().
+constexpr int most_invitations = 8;
 
 void check_same_backends(Team& world) {
   Opinions opinions = world.opinions();
-  for (int rank = 0; rank < world.size(); ++rank) opinions.add(rank, note_of(world.member(rank)).backends);
+  for (int rank = 0; rank < world.size(); ++rank) opinions.add(rank, Note::of(world.member(rank)).backends);
   if (opinions.unanimous()) return;
   throw world.make_error(
       opinions.violation("the ranks disagree on the backends",
@@ -73,6 +67,65 @@ TimePoint agree_on_origin(Watch& watch) {
   return TimePoint(Clock::duration(origin));
 }
 
+/// Adds what follows from this rank's place in the world.
+Settings settings_in(const ControlPlane& plane, Settings settings, int gpus) {
+  const Admission& world = plane.world();
+  if (gpus > 0) settings.device = Device::cuda(world.local_rank % gpus);
+  if (const std::string& folder = plane.config().trace_folder; !folder.empty()) {
+    const int rank = world.members[world.rank].world_rank;
+    settings.tracer = std::make_shared<Tracer>(
+        fmt::format("{}/world-{:08x}-rank-{}.json", folder, world.job->facts.id >> 32, rank), rank,
+        world.next_world_rank, plane.logger());
+  }
+  return settings;
+}
+
+GroupPair form_first_world(Admission admission, const Settings& settings, int gpus) {
+  const auto plane = std::make_shared<ControlPlane>(std::move(admission), LinkUpLimit{settings.timeout});
+  GroupPair world = open_world(plane, settings_in(*plane, settings, gpus));
+  check_same_backends(world.cpu->team());
+  if (std::ranges::any_of(plane->world().members, &Note::traces, Note::of)) {
+    Watch watch(world.cpu->team(), forming, settings.timeout);
+    const TimePoint origin = agree_on_origin(watch);
+    if (const auto& tracer = world.cpu->settings().tracer) tracer->set_origin(origin);
+  }
+  world.connect();
+  return world;
+}
+
+/// Empty if the members have gone on without this attempt.
+GroupPair accept_invitation(Admission admission, const Settings& settings, int gpus) {
+  const Welcome welcome = Welcome::unpack(admission.welcome);
+  const LinkUpLimit limit{joining_time(admission), [] { return false; }};
+  const auto plane = std::make_shared<ControlPlane>(std::move(admission), limit);
+  GroupPair world = open_world(plane, settings_in(*plane, settings, gpus));
+  if (const auto& tracer = world.cpu->settings().tracer; tracer && welcome.trace_origin != 0)
+    tracer->set_origin(from_wall_time(welcome.trace_origin));
+  connect_with_newcomers(world);
+  world.cpu->epoch.is_first_here = true;
+  world.cpu->epoch.report = welcome.report;
+  return await_confirmation(world, welcome) ? world : GroupPair();
+}
+
+GroupPair join_running_job(Admission admission, const Settings& settings, int gpus) {
+  const std::shared_ptr<Job> job = admission.job;
+  for (;; admission = await_another_invitation(job)) {
+    Error problem(ErrorCode::timeout, "the members went on without it");
+    try {
+      if (GroupPair world = accept_invitation(std::move(admission), settings, gpus); world.cpu) return world;
+    } catch (const Error& error) {
+      problem = error;
+    }
+    const bool is_unfit =
+        problem.code() != ErrorCode::peer_lost && problem.code() != ErrorCode::timeout &&
+        (problem.culprits().empty() || std::ranges::count(problem.culprits(), job->self.world_rank) != 0);
+    if (!is_unfit && job->invitations < most_invitations) continue;
+    tell_launcher(job->self.launcher_socket, {Notice::Kind::gave_up});
+    throw Error(problem.code(), fmt::format("init() was invited to the job at {}, but could not join: {}",
+                                            to_string(job->home), problem.what()));
+  }
+}
+
 template <class Join>
 GroupCoordinator start_world(const GroupOptions& options, const Join& join) {
   validate(options);
@@ -83,42 +136,22 @@ GroupCoordinator start_world(const GroupOptions& options, const Join& join) {
                                .timeout = config.timeout}
                           .with(options, "world");
   config.timeout = settings.timeout;
-  const bool traces = !config.trace_folder.empty();
-  const std::string backends =
-      fmt::format("cpu_backend {}, device_backend {}{}{}", to_string(settings.cpu_backend),
-                  to_string(settings.device_backend), describe({.channels = options.channels}),
-                  config.encrypt ? "" : ", encryption off");
   const int gpus = options.device ? 0 : load_cuda().device_count;
-  const bool has_gpu = gpus > 0 || settings.device.is_cuda();
-  const auto plane = std::make_shared<ControlPlane>(
-      join(JoinOptions{config, options.name,
-                       encode(backends, static_cast<char>(traces), static_cast<char>(has_gpu))}),
-      config);
-  if (gpus > 0) settings.device = Device::cuda(plane->world().local_rank % gpus);
   if (!options.device) settings.why_cpu = load_cuda().problem;
-  settings.has_gpus = std::ranges::any_of(plane->world().members, &Note::has_gpu, note_of);
-
-  // Ids are seen in file names and on networks that are not encrypted.
-  const auto id = WireReader(encode(derive_key(plane->world().secret, "world id"))).get<std::uint64_t>();
-  if (traces) {
-    settings.tracer = std::make_shared<Tracer>(
-        fmt::format("{}/world-{:08x}-rank-{}.json", config.trace_folder, id >> 32, plane->rank()),
-        plane->rank(), plane->size(), plane->logger());
-  }
-  std::vector<int> ranks(static_cast<std::size_t>(plane->size()));
-  std::iota(ranks.begin(), ranks.end(), 0);
-  const GroupPair world = GroupPair::make(plane, id, ranks, settings);
-  plane->open();
-  check_same_backends(world.cpu->team());
-  if (std::ranges::any_of(plane->world().members, &Note::traces, note_of)) {
-    Watch watch(world.cpu->team(), forming, settings.timeout);
-    const TimePoint origin = agree_on_origin(watch);
-    if (traces) settings.tracer->set_origin(origin);
-  }
-  world.connect();
-  plane->logger().write(LogLevel::info,
-                        fmt::format("joined {} ranks; CPU group on {}, device group on {}", plane->size(),
-                                    world.cpu->backend->name(), world.device->backend->name()));
+  const Note note{
+      .backends = fmt::format("cpu_backend {}, device_backend {}{}{}", to_string(settings.cpu_backend),
+                              to_string(settings.device_backend), describe({.channels = options.channels}),
+                              config.encrypt ? "" : ", encryption off"),
+      .traces = !config.trace_folder.empty(),
+      .has_gpu = gpus > 0 || settings.device.is_cuda()};
+  Admission admission = join(JoinOptions{config, options.name, note.pack(), note.backends});
+  const auto form = admission.welcome.empty() ? form_first_world : join_running_job;
+  const GroupPair world = form(std::move(admission), settings, gpus);
+  tell_launcher(config.launcher_socket, {Notice::Kind::joined});
+  const Team& team = world.cpu->team();
+  team.plane()->logger().write(
+      LogLevel::info, fmt::format("joined {} ranks; CPU group on {}, device group on {}", team.size(),
+                                  world.cpu->backend->name(), world.device->backend->name()));
   return Access::coordinator(world);
 }
 

@@ -105,9 +105,9 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
     }
     if (objection) return;
     child = GroupPair::make(team.plane(), hash_text(heard.begin()->second.nonce, team.id()),
-                            world_ranks_of(team, ranks), settings);
+                            plane_ranks_of(team, ranks), settings);
     // A rank that wrongly counts itself a member learns what the members passed, and need not time out.
-    child.cpu->claim_on_key =
+    child.cpu->standing_answer =
         team.mailbox().answer_outsiders(topic, ranks, encode(mine.arguments, mine.ranks, mine.nonce));
     // No member may write to the child before all have registered it.
     const std::uint64_t ready = child.cpu->team().id();

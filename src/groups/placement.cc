@@ -141,7 +141,7 @@ std::optional<Failure> Placement::compare_transfers(int rank, const Peer& peer) 
   }
   // Until this rank is stuck too, it may yet make the send that the other waits for.
   const auto is_stuck = [&](Team* team) {
-    return team->status().has_waited_for(cpu_.world_ranks()[rank],
+    return team->status().has_waited_for(cpu_.plane_ranks()[rank],
                                          ticks_until_old * ControlPlane::tick_period);
   };
   if (!is_stuck(&cpu_) && !is_stuck(&device_)) return std::nullopt;

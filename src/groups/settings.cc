@@ -26,7 +26,8 @@ Settings Settings::with(const GroupOptions& options, std::string default_name) c
           .why_cpu = options.device ? "the options ask for Device::cpu()" : why_cpu,
           .tracer = tracer,
           .cpu_channels = channels(options.cpu_backend, cpu_channels),
-          .device_channels = channels(options.device_backend, device_channels)};
+          .device_channels = channels(options.device_backend, device_channels),
+          .store_breaks_ties = store_breaks_ties};
 }
 
 void validate(const GroupOptions& options) {

@@ -23,6 +23,8 @@ struct Settings {
   std::shared_ptr<Tracer> tracer{};
   std::shared_ptr<ChannelProvider> cpu_channels{};
   std::shared_ptr<ChannelProvider> device_channels{};
+  /// Whether the job's first store is likely to be there still. See count_votes().
+  bool store_breaks_ties = false;
 
   /// These settings with what `options` sets, which must be valid.
   Settings with(const GroupOptions& options, std::string default_name) const;

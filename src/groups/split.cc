@@ -47,7 +47,7 @@ std::optional<GroupCoordinator> GroupCoordinator::split_group(
   for (const std::vector<int>& list : lists) {
     if (objection || std::ranges::count(list, rank()) == 0) continue;
     child = GroupPair::make(team.plane(), mix(mix(team.id(), call.sequence), static_cast<unsigned>(list[0])),
-                            world_ranks_of(team, list), settings);
+                            plane_ranks_of(team, list), settings);
   }
   const auto violation =
       compare_arguments(*parent.cpu, describe_arguments(lists, options),
@@ -58,7 +58,7 @@ std::optional<GroupCoordinator> GroupCoordinator::split_group(
   split_backend(*parent.device, child.device.get(), lists, settings.request(true));
   split_backend(*parent.cpu, child.cpu.get(), lists, settings.request(false));
   if (!child.cpu) return std::nullopt;
-  child.await_members();
+  child.await_members(settings.timeout);
   return Access::coordinator(child);
 }
 

@@ -1,17 +1,13 @@
 #include "launch/launch.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
 
 #include "base/config.h"
 #include "base/errors.h"
-#include "base/limits.h"
 #include "base/text.h"
-#include "launch/cores.h"
-#include "launch/output.h"
+#include "bootstrap/launcher_env.h"
 #include "launch/supervisor.h"
 
 namespace collectives::detail {
@@ -30,69 +26,10 @@ void check(const JobSpec& spec) {
     throw_invalid("the master address is {}, but must be a host name or an IP address, without a port",
                   quote(spec.master_address));
   }
+  if (!spec.join.empty()) parse_store_addresses("the address to join", spec.join);
   if (spec.nodes > 1 && spec.master_port == 0) {
     throw_invalid("a job of {} nodes needs a master port from 1 to 65535", spec.nodes);
   }
-}
-
-EnvironmentChanges launcher_variables(const JobSpec& spec, const Nodes& nodes, const Config& config,
-                                      int local_rank) {
-  const std::string rank = std::to_string(nodes.first_rank() + local_rank);
-  const std::string world_size = std::to_string(nodes.world_size());
-  const std::string port = std::to_string(nodes.store_port());
-  EnvironmentChanges variables{
-      {"RANK", rank},
-      {"WORLD_SIZE", world_size},
-      {"LOCAL_RANK", std::to_string(local_rank)},
-      {"LOCAL_WORLD_SIZE", std::to_string(spec.ranks)},
-      {"GROUP_RANK", std::to_string(spec.node_rank)},
-      {"GROUP_WORLD_SIZE", std::to_string(spec.nodes)},
-      {"ROLE_RANK", rank},
-      {"ROLE_WORLD_SIZE", world_size},
-      // The store of a one-node job listens on loopback alone, whatever name was given for this host.
-      {"MASTER_ADDR", spec.nodes > 1 ? spec.master_address : "127.0.0.1"},
-      {"MASTER_PORT", port},
-      {"COLLECTIVES_LAUNCHER_STORE", port},
-      {"TORCHELASTIC_USE_AGENT_STORE", std::nullopt},
-  };
-  if (!config.token.empty()) variables["COLLECTIVES_TOKEN"] = config.token;
-  return variables;
-}
-
-std::vector<std::string> environment_with(const EnvironmentChanges& changes) {
-  std::vector<std::string> entries;
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (!changes.contains(std::string(*entry, std::strcspn(*entry, "=")))) entries.emplace_back(*entry);
-  }
-  for (const auto& [name, value] : changes) {
-    if (value) entries.push_back(name + "=" + *value);
-  }
-  return entries;
-}
-
-std::vector<ProcessSpec> describe_processes(const JobSpec& spec, const Nodes& nodes, const Config& config) {
-  const auto shares = spec.bind ? share_cores(allowed_cores(), spec.ranks) : std::vector<CpuList>();
-  // Under a quota the ranks still spread over all cores, since other containers would pick the same few.
-  const int usable = usable_cores();
-  const bool shares_quota = spec.bind && usable < count_cpus(affinity_mask());
-  std::vector<ProcessSpec> processes;
-  for (int local_rank = 0; local_rank < spec.ranks; ++local_rank) {
-    const int rank = nodes.first_rank() + local_rank;
-    EnvironmentChanges changes = spec.environment ? spec.environment(rank) : EnvironmentChanges();
-    changes.merge(launcher_variables(spec, nodes, config, local_rank));
-    if (shares_quota)
-      changes.emplace(launcher_cores_variable, std::to_string(std::max(usable / spec.ranks, 1)));
-    ProcessSpec process{.environment = environment_with(changes),
-                        .reads_stdin = rank == 0 && spec.output != OutputMode::capture};
-    if (!shares.empty()) {
-      cpu_set_t cores;
-      CPU_ZERO(&cores);
-      for (const int cpu : shares[processes.size()]) CPU_SET(cpu, &cores);
-      process.cores = cores;
-    }
-    processes.push_back(std::move(process));
-  }
-  return processes;
 }
 
 }  // namespace
@@ -100,23 +37,19 @@ std::vector<ProcessSpec> describe_processes(const JobSpec& spec, const Nodes& no
 JobResult run_job(const JobSpec& spec) {
   check(spec);
   Config config = Config::from_environment();
-  if (spec.nodes == 1 && config.token.empty()) config.token = random_hex(16);
+  // Nobody else can come to a port that nobody has chosen. Otherwise the user's own secret lets newcomers in.
+  if (spec.master_port == 0 && spec.join.empty() && config.token.empty()) config.token = random_hex(16);
 
   Nodes nodes(spec, config);
-  std::vector<ProcessSpec> processes = describe_processes(spec, nodes, config);
-  OutputRelay output(spec.output, nodes.first_rank(), processes);
+  Processes processes(spec);
   JobResult result;
   {
     // Signals act as usual again before the last of the output is written, which may block.
     const auto signals = spec.forward_signals ? std::make_unique<SignalFd>() : nullptr;
-    Reaper reaper(spec.command, spec.directory, std::move(processes));
-    output.start();
-    result = supervise(spec, reaper, nodes, signals.get());
+    result = supervise(spec, RankSetup(spec, nodes, config.token), processes, nodes, signals.get());
+    processes.kill_all();
   }
-  std::vector<std::string> captured = output.finish();
-  for (std::size_t index = 0; index < captured.size(); ++index) {
-    result.ranks[index].output = std::move(captured[index]);
-  }
+  for (auto& [index, output] : processes.finish()) result.ranks[index].output = std::move(output);
   return result;
 }
 

@@ -50,6 +50,11 @@ struct JobSpec {
 
   /// A failed rank stops no other, and the job succeeds if the rank that ends last does.
   bool keep_going = false;
+  /// Under keep_going: how many times a newcomer is started for a process that has failed or been left out.
+  int max_replacements = 0;
+  /// Under keep_going: makes the processes newcomers to the job at this "host:port". Their ranks are only
+  /// labels.
+  std::string join{};
   /// World ranks whose end is no failure, and which are killed once this node's other ranks have ended.
   std::vector<int> may_die{};
   /// Ranks still running after this long are killed, and the job fails.
@@ -64,7 +69,9 @@ struct JobSpec {
 };
 
 struct RankResult {
+  /// A replacement has the one that its predecessor started with.
   int rank = 0;
+  bool is_newcomer = false;
   int pid = 0;
   int exit_status = 0;
   /// The signal that killed it, or zero.
@@ -85,7 +92,7 @@ struct JobResult {
   /// The world rank that failed first, if a rank's failure is what ended the job.
   std::optional<int> first_failed;
   bool timed_out = false;
-  /// This node's, in rank order.
+  /// This node's in rank order, and then the replacements.
   std::vector<RankResult> ranks;
 
   bool succeeded() const noexcept { return failure.empty(); }

@@ -30,7 +30,8 @@ NodeInfo NodeInfo::unpack(std::string_view bytes) {
 
 std::string NodeMessage::frame() const {
   const std::string_view text = std::string_view(cause.text).substr(0, longest_node_message / 2);
-  return encode(encode(static_cast<char>(finished), static_cast<char>(any_succeeded), text, cause.rank));
+  return encode(
+      encode(static_cast<char>(finished), static_cast<char>(any_succeeded), text, cause.rank, left_out));
 }
 
 std::optional<NodeMessage> NodeMessage::take_from(std::string& received) {
@@ -42,7 +43,8 @@ std::optional<NodeMessage> NodeMessage::take_from(std::string& received) {
   WireReader reader(std::string_view(received).substr(header, size));
   NodeMessage message{.finished = reader.get<char>() != 0,
                       .any_succeeded = reader.get<char>() != 0,
-                      .cause = {reader.get<std::string>(), reader.get<int>()}};
+                      .cause = {reader.get<std::string>(), reader.get<int>()},
+                      .left_out = reader.get<std::string>()};
   received.erase(0, header + size);
   return message;
 }

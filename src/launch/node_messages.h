@@ -33,6 +33,8 @@ struct NodeMessage {
   bool any_succeeded = false;
   /// Its text is empty if nothing has failed.
   JobFailure cause{};
+  /// If set, it is the whole message: the subject of a Notice::Kind::left_out.
+  std::string left_out{};
 
   std::string frame() const;
   /// Removes the first message from `received`, if all of it is there.

@@ -1,7 +1,6 @@
 #include "launch/nodes.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
@@ -15,6 +14,7 @@
 #include "net/address.h"
 #include "net/retry.h"
 #include "net/socket.h"
+#include "net/tcp_health.h"
 
 namespace collectives::detail {
 namespace {
@@ -22,9 +22,11 @@ namespace {
 /// For a few bytes on a link that is open.
 constexpr Milliseconds link_timeout = std::chrono::seconds(5);
 /// A node whose kernel has not answered for this long is lost.
-constexpr int silence_seconds = 30;
+constexpr Milliseconds longest_silence = std::chrono::seconds(30);
 
 constexpr const char* rendezvous_key = "launch/nodes";
+
+constexpr int most_addresses_to_join = 8;
 
 /// Handshakes in progress at a node's listener. The oldest makes room for a new one.
 constexpr std::size_t most_handshakes = 64;
@@ -79,22 +81,31 @@ Connection call_node(const NodeInfo& node, const TlsKey& key, TimePoint deadline
 
 Nodes::Nodes(const JobSpec& spec, const Config& config)
     : spec_(spec), store_port_(spec.master_port), world_size_(spec.ranks) {
+  // A job of one node is open to newcomers from other hosts only if it was given an address for them.
+  const bool is_private = spec.nodes == 1 && (spec.master_port == 0 || is_loopback(spec.master_address));
+  master_address_ = spec.nodes == 1 ? loopback_address : spec.master_address;
+  if (!spec.join.empty()) return;
   const std::string secret = find_secret(config, {.store_host = StoreHost::launcher});
   if (spec.node_rank == 0) {
-    using Scope = StoreServerOptions::Scope;
-    store_ = std::make_unique<StoreServer>(
-        StoreServerOptions{.scope = spec.nodes == 1 ? Scope::loopback : Scope::all_interfaces,
-                           .port = spec.master_port,
-                           .secret = secret,
-                           .guarded_prefix = rendezvous_key,
-                           .waits_for_duplicates = true,
-                           .logger = {config.log_level}});
+    store_ = std::make_unique<StoreServer>(StoreServerOptions{.scope = tcp_scope(is_private),
+                                                              .port = spec.master_port,
+                                                              .secret = secret,
+                                                              .guarded_prefix = rendezvous_key,
+                                                              .waits_for_duplicates = true,
+                                                              .logger = {config.log_level}});
     store_port_ = store_->port();
   }
   if (spec.nodes > 1) rendezvous(secret, deadline_after(config.timeout));
 }
 
 Nodes::~Nodes() = default;
+
+std::string Nodes::where_to_join() const {
+  if (!spec_.join.empty()) return spec_.join;
+  std::string list = format_endpoint(master_address_, store_port_);
+  for (const std::string& address : other_addresses_) list += ',' + format_endpoint(address, store_port_);
+  return list;
+}
 
 void Nodes::rendezvous(const std::string& secret, TimePoint deadline) {
   const bool is_local = spec_.node_rank == 0 || is_loopback(spec_.master_address);
@@ -116,8 +127,10 @@ void Nodes::rendezvous(const std::string& secret, TimePoint deadline) {
   for (int node = 0; node < spec_.nodes; ++node) {
     const NodeInfo& other = all.emplace_back(NodeInfo::unpack(met.payloads.at(all.size())));
     if (other.keep_going != own.keep_going) {
-      throw_invalid("nodes {} and {} differ on --keep-going; give it on every node or on none",
-                    spec_.node_rank, node);
+      throw_invalid(
+          "nodes {} and {} differ on --keep-going, which --max-replacements implies; give it on every node "
+          "or on none",
+          spec_.node_rank, node);
     }
     if (node == spec_.node_rank) first_rank_ = world_size_;
     std::vector<int> ranks(static_cast<std::size_t>(other.ranks));
@@ -126,8 +139,13 @@ void Nodes::rendezvous(const std::string& secret, TimePoint deadline) {
     world_size_ += other.ranks;
   }
 
+  for (int step = 0; step < std::min(spec_.nodes, most_addresses_to_join); ++step) {
+    const std::string& address = all[(spec_.node_rank + step) % spec_.nodes].address;
+    if (!address.empty()) other_addresses_.push_back(address);
+  }
+
   const TlsKey key(met.secret);
-  deadline = deadline_after(std::chrono::seconds(silence_seconds));
+  deadline = deadline_after(longest_silence);
   if (listener) {
     add_link(accept_node_zero(listener, key, deadline), names[0]);
     return;
@@ -142,14 +160,7 @@ void Nodes::rendezvous(const std::string& secret, TimePoint deadline) {
 }
 
 void Nodes::add_link(Connection connection, std::string name) {
-  const auto set = [&](int level, int option, int value) {
-    if (::setsockopt(connection.fd(), level, option, &value, sizeof value) != 0)
-      throw_errno("set up keepalive");
-  };
-  set(SOL_SOCKET, SO_KEEPALIVE, 1);
-  set(IPPROTO_TCP, TCP_KEEPIDLE, 5);
-  set(IPPROTO_TCP, TCP_KEEPINTVL, 5);
-  set(IPPROTO_TCP, TCP_USER_TIMEOUT, silence_seconds * 1000);
+  close_when_cut_off(connection.fd(), longest_silence);
   links_.push_back({.connection = std::move(connection), .name = std::move(name)});
 }
 
@@ -158,8 +169,16 @@ void Nodes::add_waits(std::vector<pollfd>& waits) const {
 }
 
 void Nodes::send(bool finished) {
-  const JobFailure cause = (spec_.keep_going ? last_loss_ : failure_).value_or(JobFailure{});
-  const std::string frame = NodeMessage{finished, any_succeeded_, cause}.frame();
+  // Node 0 would take an end that it has heard of already for the latest.
+  if (spec_.keep_going && spec_.node_rank != 0 && !std::exchange(has_unreported_ends_, false))
+    return send({.finished = finished});
+  send({finished, any_succeeded_, (spec_.keep_going ? last_loss_ : failure_).value_or(JobFailure{})});
+}
+
+void Nodes::pass_on_left_out(const std::string& process) { send({.left_out = process}); }
+
+void Nodes::send(const NodeMessage& message) {
+  const std::string frame = message.frame();
   for (Link& link : links_) {
     try {
       if (link.connection) write_all(link.connection, frame, deadline_after(link_timeout));
@@ -197,6 +216,11 @@ void Nodes::read_from(Link& link) {
 }
 
 void Nodes::handle(Link& link, const NodeMessage& message) {
+  if (!message.left_out.empty()) {
+    left_out_.push_back(message.left_out);
+    if (spec_.node_rank == 0) send(message);
+    return;
+  }
   const JobFailure& cause = message.cause;
   if (spec_.keep_going) {
     if (message.any_succeeded) note_end(std::nullopt);
@@ -224,6 +248,11 @@ void Nodes::fail(const JobFailure& failure) {
 void Nodes::note_end(const std::optional<JobFailure>& loss) {
   any_succeeded_ = any_succeeded_ || !loss;
   last_loss_ = loss;
+  has_unreported_ends_ = true;
+}
+
+void Nodes::report_ends() {
+  if (has_unreported_ends_ && spec_.keep_going && spec_.node_rank != 0 && !failure_) send(/*finished=*/false);
 }
 
 void Nodes::finish() {

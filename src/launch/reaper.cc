@@ -14,12 +14,18 @@
 #include <charconv>
 #include <cstddef>
 #include <cstring>
+#include <span>
 
 #include "base/errors.h"
 #include "base/thread.h"
 
 namespace collectives::detail {
 namespace {
+
+struct SignalRequest {
+  std::size_t index;
+  std::int64_t signal;
+};
 
 std::vector<char*> null_terminated(std::vector<std::string>& strings) {
   std::vector<char*> pointers;
@@ -140,15 +146,16 @@ class ReaperProcess {
       ::poll(waits.data(), waits.size(), -1);
       if (waits[1].revents != 0) reap();
       if (waits[0].revents == 0) continue;
-      int signal = 0;
-      if (::recv(socket_, &signal, sizeof signal, 0) <= 0) return;
-      signal_all(signal);
+      SignalRequest request{};
+      if (::recv(socket_, &request, sizeof request, 0) <= 0) return;
+      send_signal(request.index, static_cast<int>(request.signal));
     }
   }
 
   /// An unreaped child's id cannot be reused, so these signals reach no stranger.
-  void signal_all(int signal) const {
-    for (const pid_t pid : running_) {
+  void send_signal(std::size_t index, int signal) const {
+    for (const pid_t pid :
+         index == Reaper::all ? std::span(running_) : std::span(running_).subspan(index, 1)) {
       if (pid == 0) continue;
       ::kill(-pid, signal);
       if (::getpgid(pid) != pid) ::kill(pid, signal);
@@ -183,7 +190,7 @@ class ReaperProcess {
   /// Each round kills the children, and their children become ours for the next. It gives up on those that
   /// cannot be killed, such as another user's.
   void kill_descendants() {
-    signal_all(SIGKILL);
+    send_signal(Reaper::all, SIGKILL);
     const TimePoint deadline = deadline_after(std::chrono::seconds(10));
     while (reap() && Clock::now() < deadline) {
       for_each_number_in("/proc", [](int pid, int /*folder*/) {
@@ -239,8 +246,9 @@ std::optional<ProcessEvent> Reaper::next_event() {
               pid_);
 }
 
-void Reaper::signal_all(int signal) noexcept {
-  ::send(socket_.get(), &signal, sizeof signal, MSG_NOSIGNAL | MSG_DONTWAIT);
+void Reaper::signal(std::size_t index, int signal) noexcept {
+  const SignalRequest request{index, signal};
+  ::send(socket_.get(), &request, sizeof request, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
 }  // namespace collectives::detail

@@ -8,6 +8,7 @@
 #include <sched.h>
 #include <sys/types.h>
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -37,6 +38,8 @@ struct ProcessEvent {
 
 class Reaper {
  public:
+  static constexpr std::size_t all = SIZE_MAX;
+
   /// Starts each process in a process group of its own. All share one new session.
   Reaper(std::vector<std::string> command, const std::string& directory, std::vector<ProcessSpec> processes);
   Reaper(const Reaper&) = delete;
@@ -48,8 +51,8 @@ class Reaper {
   int fd() const noexcept { return socket_.get(); }
   /// Never waits. Throws `system` if the reaper was killed, which kills its processes too.
   std::optional<ProcessEvent> next_event();
-  /// Signals the group of every process that is still running.
-  void signal_all(int signal) noexcept;
+  /// Signals the group of that process, or of `all`, if it is still running.
+  void signal(std::size_t index, int signal) noexcept;
 
  private:
   Fd socket_;

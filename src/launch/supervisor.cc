@@ -9,6 +9,7 @@
 
 #include "base/errors.h"
 #include "base/text.h"
+#include "bootstrap/launcher_notice.h"
 #include "net/address.h"
 
 namespace collectives::detail {
@@ -28,15 +29,14 @@ bool is_stopped(int pid) {
 
 class Supervisor {
  public:
-  Supervisor(const JobSpec& spec, Reaper& reaper, Nodes& nodes, SignalFd* signals)
-      : spec_(spec), reaper_(reaper), nodes_(nodes), signals_(signals) {
-    for (int index = 0; index < spec.ranks; ++index) {
-      result_.ranks.push_back({.rank = nodes.first_rank() + index});
-      running_.push_back(nodes.first_rank() + index);
-    }
+  Supervisor(const JobSpec& spec, const RankSetup& setup, Processes& processes, Nodes& nodes,
+             SignalFd* signals)
+      : spec_(spec), setup_(setup), processes_(processes), nodes_(nodes), signals_(signals) {
+    if (spec.max_replacements > 0 || !spec.join.empty()) notices_.emplace();
   }
 
   JobResult run() {
+    start(nodes_.first_rank(), spec_.ranks, !spec_.join.empty());
     while (!running_.empty()) step();
     term_at_ = kill_at_ = timeout_at_ = never;
     nodes_.finish();
@@ -55,8 +55,27 @@ class Supervisor {
   }
 
  private:
+  struct Running {
+    std::string socket;
+    /// What it has last said of itself, if anything.
+    std::optional<Notice::Kind> standing{};
+  };
+
+  void start(int first_rank, int count, bool as_newcomers) {
+    std::vector<ProcessSpec> batch;
+    for (int rank = first_rank; rank < first_rank + count; ++rank) {
+      const std::string socket = notices_ ? notices_->make_socket_variable() : "";
+      batch.push_back(setup_.describe(rank - nodes_.first_rank(), as_newcomers, socket));
+      running_[result_.ranks.size()] = {socket};
+      result_.ranks.push_back({.rank = rank, .is_newcomer = as_newcomers});
+    }
+    processes_.start(std::move(batch), first_rank);
+  }
+
   void step() {
-    std::vector<pollfd> waits{{reaper_.fd(), POLLIN, 0}};
+    std::vector<pollfd> waits;
+    processes_.add_waits(waits);
+    if (notices_) waits.push_back({notices_->fd(), POLLIN, 0});
     if (signals_ != nullptr) waits.push_back({signals_->fd(), POLLIN, 0});
     nodes_.add_waits(waits);
     const TimePoint next =
@@ -71,14 +90,72 @@ class Supervisor {
       while (const auto signal = signals_->next()) on_signal(*signal);
     }
     nodes_.receive();
-    while (const auto event = reaper_.next_event()) on_event(*event);
+    for (const std::string& process : nodes_.take_left_out()) on_notice({Notice::Kind::left_out, process});
+    read_notices();
+    while (const auto event = processes_.next_event()) on_event(*event);
     advance();
   }
 
+  void read_notices() {
+    while (const auto notice = notices_ ? notices_->next() : std::nullopt) {
+      if (!on_notice(*notice) && notice->kind == Notice::Kind::left_out)
+        nodes_.pass_on_left_out(notice->subject);
+    }
+  }
+
+  /// Returns whether it is about one of this node's running processes.
+  bool on_notice(const Notice& notice) {
+    const auto found =
+        std::ranges::find_if(running_, [&](const auto& one) { return one.second.socket == notice.subject; });
+    if (found == running_.end()) return false;
+    auto& [index, process] = *found;
+    if (notice.kind != Notice::Kind::left_out) {
+      if (!process.standing) process.standing = notice.kind;
+    } else if (can_replace() && std::exchange(process.standing, notice.kind) != notice.kind) {
+      notify(fmt::format("the job has left out {}; sending SIGKILL", describe(result_.ranks[index])));
+      processes_.signal(index, SIGKILL);
+    }
+    return true;
+  }
+
+  bool can_replace() const {
+    // The only rank of a job leaves nobody to let a newcomer in.
+    return !ending_ && !nodes_.failure() && (nodes_.world_size() > 1 || !spec_.join.empty()) &&
+           std::ssize(result_.ranks) - spec_.ranks < spec_.max_replacements;
+  }
+
+  /// The running processes, but for newcomers that still wait.
+  std::vector<const RankResult*> members() const {
+    std::vector<const RankResult*> found;
+    for (const auto& [index, process] : running_) {
+      const RankResult& rank = result_.ranks[index];
+      if (!rank.is_newcomer || process.standing == Notice::Kind::joined ||
+          process.standing == Notice::Kind::left_out)
+        found.push_back(&rank);
+    }
+    return found;
+  }
+
+  static std::vector<int> ranks_of(const std::vector<const RankResult*>& processes) {
+    std::vector<int> ranks(processes.size());
+    std::ranges::transform(processes, ranks.begin(), &RankResult::rank);
+    return ranks;
+  }
+
+  std::string describe(const RankResult& rank) const {
+    const char* role = !spec_.join.empty() ? "newcomer" : rank.is_newcomer ? "the newcomer for rank" : "rank";
+    return fmt::format("{} {} (pid {} on {})", role, rank.rank, rank.pid, host_name());
+  }
+
+  void notify(const std::string& text) const {
+    if (spec_.notify) spec_.notify(text);
+  }
+
   void advance() {
+    const std::vector<const RankResult*> ranks = members();
     if (is_due(timeout_at_) && !running_.empty()) {
       result_.timed_out = true;
-      nodes_.fail({fmt::format("{} did not finish within {}", format_ranks(running_),
+      nodes_.fail({fmt::format("{} did not finish within {}", format_ranks(ranks_of(ranks)),
                                format_duration(spec_.timeout))});
       end_ranks(SIGKILL);
     }
@@ -91,33 +168,31 @@ class Supervisor {
     if (is_due(term_at_) && !ending_) end_ranks(SIGTERM);
     if (is_due(kill_at_)) end_ranks(SIGKILL);
 
-    const auto expendable = [this](int rank) { return may_die(rank); };
-    if (needed_rank_ended_ && !ending_ && std::ranges::all_of(running_, expendable)) end_ranks(SIGKILL);
-    if (spec_.keep_going && !ending_) end_if_left_behind();
+    if (ending_) return;
+    const auto expendable = [this](const auto& one) { return may_die(result_.ranks[one.first].rank); };
+    if (needed_rank_ended_ && std::ranges::all_of(running_, expendable)) return end_ranks(SIGKILL);
+    if (!spec_.keep_going) return;
+    if (ranks.empty()) nodes_.report_ends();
+    // After a loss, the newcomers that wait find out for themselves whether the job goes on.
+    if (ranks.empty() && nodes_.any_succeeded() && !nodes_.last_loss()) return end_ranks(SIGKILL);
+    end_if_left_behind(ranks);
   }
 
   /// Nobody would ever resume a stopped rank that the others have finished without.
-  void end_if_left_behind() {
+  void end_if_left_behind(const std::vector<const RankResult*>& ranks) {
     const bool others_are_done =
-        nodes_.any_succeeded() || std::ranges::any_of(result_.ranks, [&](const RankResult& rank) {
-          return rank.end_time != TimePoint{} && spec_.nodes == 1;
-        });
-    const auto stopped = [this](int rank) { return is_stopped(result_of(rank).pid); };
-    if (running_.empty() || !others_are_done || !std::ranges::all_of(running_, stopped)) {
+        nodes_.any_succeeded() || (spec_.nodes == 1 && spec_.join.empty() && std::ssize(ranks) < spec_.ranks);
+    if (ranks.empty() || !others_are_done || !std::ranges::all_of(ranks, is_stopped, &RankResult::pid)) {
       abandon_at_ = never;
       return;
     }
     abandon_at_ = std::min(abandon_at_, deadline_after(spec_.kill_after));
     if (!is_due(abandon_at_)) return;
     const std::string text =
-        fmt::format("{} stayed stopped after the others had ended", format_ranks(running_));
-    if (!first_loss_) first_loss_ = {text, running_.front()};
-    if (spec_.notify) spec_.notify(text + "; sending SIGKILL");
+        fmt::format("{} stayed stopped after the others had ended", format_ranks(ranks_of(ranks)));
+    if (!first_loss_) first_loss_ = {text, ranks.front()->rank};
+    notify(text + "; sending SIGKILL");
     end_ranks(SIGKILL);
-  }
-
-  RankResult& result_of(int rank) {
-    return result_.ranks[static_cast<std::size_t>(rank - nodes_.first_rank())];
   }
 
   /// True once for each deadline.
@@ -130,19 +205,19 @@ class Supervisor {
   bool may_die(int rank) const { return std::ranges::count(spec_.may_die, rank) > 0; }
 
   void end_ranks(int signal) {
-    for (const int rank : running_) result_of(rank).ended_by_launcher = true;
-    reaper_.signal_all(signal);
-    if (signal != SIGKILL) reaper_.signal_all(SIGCONT);  // a stopped rank could not act on the signal
+    for (const auto& [index, process] : running_) result_.ranks[index].ended_by_launcher = true;
+    processes_.signal_all(signal);
+    if (signal != SIGKILL) processes_.signal_all(SIGCONT);  // a stopped rank could not act on the signal
     if (!std::exchange(ending_, true)) kill_at_ = deadline_after(spec_.kill_after);
   }
 
   void on_signal(int signal) {
     if (signal == SIGUSR1 || signal == SIGUSR2) {
-      reaper_.signal_all(signal);
+      processes_.signal_all(signal);
     } else if (signal == SIGTSTP) {
-      reaper_.signal_all(SIGSTOP);
+      processes_.signal_all(SIGSTOP);
       (void)std::raise(SIGSTOP);
-      reaper_.signal_all(SIGCONT);
+      processes_.signal_all(SIGCONT);
     } else {
       const std::string where = spec_.nodes > 1 ? fmt::format(" on node {}", spec_.node_rank) : "";
       nodes_.fail({fmt::format("stopped by {}{}", signal_name(signal), where)});
@@ -165,40 +240,50 @@ class Supervisor {
         throw Error(ErrorCode::unavailable, text);
       }
       case ProcessEvent::Kind::ended:
-        on_end(rank, event.value);
+        on_end(event.index, event.value);
         break;
     }
   }
 
-  void on_end(RankResult& rank, int wait_status) {
+  void on_end(std::size_t index, int wait_status) {
+    read_notices();  // what it said before it ended
+    RankResult& rank = result_.ranks[index];
     rank.exit_status = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
     rank.signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
     rank.end_time = Clock::now();
-    std::erase(running_, rank.rank);
+    const std::optional<Notice::Kind> standing = running_.extract(index).mapped().standing;
+    if (standing == Notice::Kind::not_needed) return;
+    const std::string who = describe(rank);
+    if (standing == Notice::Kind::gave_up) {
+      if (!first_loss_) first_loss_ = {who + " could not join the job", rank.rank};
+      return notify(who + " could not join the job");
+    }
     if (rank.succeeded()) nodes_.note_end(std::nullopt);
     if (may_die(rank.rank)) return;
     needed_rank_ended_ = true;
     if (rank.succeeded() || rank.ended_by_launcher) return;
 
-    const std::string who = fmt::format("rank {} (pid {} on {})", rank.rank, rank.pid, host_name());
     const JobFailure failure{fmt::format("{} failed first: it {}", who, describe_end(rank)), rank.rank};
-    if (!spec_.keep_going) {
-      nodes_.fail(failure);
-      return;
-    }
+    if (!spec_.keep_going) return nodes_.fail(failure);
     if (!first_loss_) first_loss_ = failure;
     nodes_.note_end(
         JobFailure{fmt::format("{} {}, and no rank went on after it", who, describe_end(rank)), rank.rank});
-    if (spec_.notify) spec_.notify(fmt::format("{} {}; the other ranks go on", who, describe_end(rank)));
+    const bool is_replaced = can_replace();
+    notify(fmt::format("{} {}; {}", who, describe_end(rank),
+                       is_replaced ? "starting another" : "the other ranks go on"));
+    // Until init() has returned, the others are waiting for that very rank.
+    if (is_replaced) start(rank.rank, 1, rank.is_newcomer || standing);
   }
 
   const JobSpec& spec_;
-  Reaper& reaper_;
+  const RankSetup& setup_;
+  Processes& processes_;
   Nodes& nodes_;
   SignalFd* signals_;
+  std::optional<NoticeBox> notices_;
   JobResult result_;
-  std::vector<int> running_;              // world ranks
-  std::optional<JobFailure> first_loss_;  // under keep_going
+  std::map<std::size_t, Running> running_;  // by index in the result
+  std::optional<JobFailure> first_loss_;    // under keep_going
   bool needed_rank_ended_ = false;
   bool ending_ = false;
   bool interrupted_ = false;
@@ -211,8 +296,9 @@ class Supervisor {
 
 }  // namespace
 
-JobResult supervise(const JobSpec& spec, Reaper& reaper, Nodes& nodes, SignalFd* signals) {
-  return Supervisor(spec, reaper, nodes, signals).run();
+JobResult supervise(const JobSpec& spec, const RankSetup& setup, Processes& processes, Nodes& nodes,
+                    SignalFd* signals) {
+  return Supervisor(spec, setup, processes, nodes, signals).run();
 }
 
 }  // namespace collectives::detail

@@ -211,7 +211,7 @@ bool Connector::converse(Attempt& attempt) {
     if (!read_up_to(connection, attempt.inbox, sizeof(Greeting))) return false;
     const auto greeting = WireReader(std::exchange(attempt.inbox, {})).get<Greeting>();
     if (greeting.to != setup_.rank || greeting.from < 0 || greeting.from >= setup_.size ||
-        greeting.from == setup_.rank || greeting.purpose > Purpose::data ||
+        greeting.from == setup_.rank || greeting.purpose > Purpose::lifeline ||
         !same_secret(encode(greeting.proof), encode(proof("caller", setup_.rank, attempt.is_local))) ||
         connected_.contains({greeting.from, greeting.purpose})) {
       throw Error(ErrorCode::system, "the caller is not wanted");
@@ -272,7 +272,8 @@ std::vector<int> Connector::unanswered() const {
     const auto is_answered = [&, &wanted = pair](const Attempt& attempt) {
       return attempt.pair == wanted && attempt.connection && !loses_packets(attempt.connection.fd());
     };
-    if (Clock::now() >= request.started + head_start && std::ranges::none_of(attempts_, is_answered))
+    if (pair.second != Purpose::lifeline && Clock::now() >= request.started + head_start &&
+        std::ranges::none_of(attempts_, is_answered))
       peers.push_back(pair.first);
   }
   return peers;

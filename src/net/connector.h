@@ -22,7 +22,7 @@ namespace collectives::detail {
 /// chooses the first, and says so on it.
 class Connector {
  public:
-  enum class Purpose : std::uint32_t { control, data };
+  enum class Purpose : std::uint32_t { control, data, lifeline };
 
   struct Endpoint {
     /// Numeric, best first.

@@ -1,5 +1,5 @@
 # A test on a device exists three times: Cpu/... and Emulated/... run anywhere, and Gpu/... needs hardware.
-collectives_add_program(checkpoint_tests erasure_test.cc layout_test.cc losses_test.cc saving_test.cc)
+collectives_add_program(checkpoint_tests erasure_test.cc layout_test.cc losses_test.cc newcomers_test.cc saving_test.cc)
 set_target_properties(checkpoint_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 target_include_directories(checkpoint_tests PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 target_compile_options(checkpoint_tests PRIVATE ${collectives_test_optimisation})

@@ -112,8 +112,8 @@ TEST(JobFuzz, ChangedControlMessages) {
     const std::vector<std::pair<Kind, std::string>> samples = {
         {Kind::left_several, encode(std::vector<std::array<std::uint64_t, 2>>{{1, 2}, {3, 4}})},
         {Kind::last_error, detail::encode_failure({ErrorCode::timeout, {0}, "why"})},
-        {Kind::query, encode(std::vector{0, 1})},
-        {Kind::answer, encode(std::vector{0}, 1, status)},
+        {Kind::query, encode(std::vector{0, 1}, std::vector{0, 1})},
+        {Kind::answer, encode(std::vector{0}, encode(0, std::vector{1}), 1, status)},
         {Kind::heartbeat, encode(status)}};
     std::mt19937 random(1);
     // Rank 0's timeout has it use what it was told.

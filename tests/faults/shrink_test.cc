@@ -202,7 +202,7 @@ class StageStore final : public Store {
   }
 };
 
-TEST_P(Shrink, NeedsTheStoreThoughErrorsDoNot) {
+TEST_P(Shrink, NeedsNoStore) {
   for (const int victim : {0, 2}) {
     stage::run_staged(4,
                       [=] {
@@ -212,13 +212,9 @@ TEST_P(Shrink, NeedsTheStoreThoughErrorsDoNot) {
                         if (world.rank() == victim) stage::die();
                         expect_error(error_of([&] { world.barrier(); }), ErrorCode::peer_lost, {victim});
                         expect_within(1s);
-                        if (victim == 0) {
-                          expect_error(error_of([&] { world.shrink(); }), ErrorCode::unavailable, {},
-                                       {"store", "--keep-going"});
-                        } else {
-                          // The store's host leaves as soon as it has its result.
-                          EXPECT_EQ(world.shrink().ranks(), (Ranks{0, 1, 3}));
-                        }
+                        Ranks left = {0, 1, 2, 3};
+                        std::erase(left, victim);
+                        EXPECT_EQ(world.shrink().ranks(), left);
                       },
                       {.environment = environment, .may_die = {victim}});
   }

@@ -149,7 +149,11 @@ void expect_working(Communicator& group, std::source_location caller) {
   const auto trace = trace_of(caller);
   const int size = group.size();
   std::vector<int> gathered(static_cast<std::size_t>(size));
-  const std::vector<int> mine = {testing::rank()};
+  // Newcomers get their world ranks in the order in which they join.
+  const bool is_newcomer = std::getenv("COLLECTIVES_JOIN") != nullptr ||
+                           std::cmp_not_equal(testing::rank(), std::stoi(std::getenv("RANK")));
+  const std::vector<int> mine = {is_newcomer ? group.ranks()[group.rank()] : testing::rank()};
+  EXPECT_EQ(group.rank_info(group.rank()).pid, ::getpid());
   group.all_gather(mine, gathered);
   EXPECT_EQ(gathered, group.ranks());
   const int before = (group.rank() + size - 1) % size;

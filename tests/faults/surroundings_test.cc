@@ -174,7 +174,6 @@ TEST(Stranger, WithAnHttpRequestIsDroppedAndTheJobGoesOn) {
     }
     expect_working(world);
     stage::meet(0, 2);
-    // This needs both the store and new connections to the ranks' ports.
     GroupCoordinator again = world.shrink();
     EXPECT_EQ(again.size(), 2);
     expect_working(again);
@@ -219,7 +218,7 @@ TEST(Partition, NamesTheHostsRanksAtTheDeadlineAndTheStoresSideGoesOn) {
     expect_within(2s);
     expect_error(error, ErrorCode::timeout, cut_off ? std::vector{0, 1} : std::vector{2, 3}, {"cut off"});
     if (cut_off) {
-      expect_error(error_of([&] { world.shrink(); }), ErrorCode::unavailable, {});
+      expect_error(error_of([&] { world.shrink(); }), ErrorCode::unavailable, {0, 1}, {"minority"});
     } else {
       GroupCoordinator group = world.shrink();
       EXPECT_EQ(group.shrink_report().lost_ranks, (std::vector{2, 3}));

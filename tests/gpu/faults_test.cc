@@ -3,6 +3,7 @@
 
 #include "backends/staging/staging_backend.h"
 #include "gpu/fixture.h"
+#include "support/newcomers.h"
 
 namespace collectives::test {
 namespace {
@@ -103,6 +104,27 @@ TEST_P(GpuFaults, AKilledRankIsNamedAndTheSurvivorsShrink) {
     EXPECT_EQ(rest.device_group().backend_name(), "nccl");
     EXPECT_EQ(rest.shrink_report().completed_device_calls, (std::vector<std::uint64_t>{1, 1}));
     self.expect_sum(rest);
+  });
+}
+
+TEST_P(GpuFaults, RepairAndGrowMakeFreshCommunicators) {
+  const auto variables = with_newcomers_after(2).environment;
+  run_job_on(GetParam(), {.ranks = 4, .may_die = {1}, .variables = variables}, [] {
+    if (testing::rank() == 3) stage::await(1);
+    GpuRank self;
+    if (!self.world.is_newcomer()) {
+      self.expect_sum(self.world);
+      stage::meet(0, 2);
+      if (self.rank == 1) stage::die();
+      expect_error(error_of([&] { self.expect_sum(self.world); }), ErrorCode::peer_lost, {1});
+      self.world = self.world.repair();
+      stage::arrive(1);
+    }
+    if (self.world.size() == 2) self.expect_sum(self.world);
+    self.world = grown_to(3, self.world);
+    EXPECT_EQ(self.world.ranks(), (std::vector{0, 2, 3}));
+    EXPECT_EQ(self.world.device_group().backend_name(), "nccl");
+    self.expect_sum(self.world);
   });
 }
 

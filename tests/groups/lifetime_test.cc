@@ -208,7 +208,7 @@ TEST_P(Lifetime, AThousandGroupsLeaveNothingBehind) {
       }
       world.barrier();
     };
-    const auto& server = detail::Access::cpu_group_of(world).team().plane()->world().server;
+    const auto& server = detail::Access::cpu_group_of(world).team().plane()->world().job->store.server;
     const auto requests = [&] { return server ? server->counters().requests : 0; };
     churn(10);
     const auto descriptors = entries_in("/proc/self/fd");

@@ -1,7 +1,6 @@
 // `collectives run` on several nodes.
 #include <fmt/core.h>
 #include <gmock/gmock.h>
-#include <netinet/in.h>
 
 #include <csignal>
 
@@ -15,30 +14,6 @@ using ::testing::AllOf;
 using ::testing::ContainsRegex;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-
-/// Launchers that play the nodes of one job, on loopback.
-class SeveralNodes : public RunCommand {
- protected:
-  void SetUp() override {
-    // Bound but not listening: no other program is given this port, and node 0 can still take it.
-    const int on = 1;
-    ASSERT_EQ(::setsockopt(reserved_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on), 0);
-    sockaddr_in address{};
-    address.sin_family = AF_INET;
-    address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    ASSERT_EQ(::bind(reserved_.get(), reinterpret_cast<sockaddr*>(&address), sizeof address), 0);
-  }
-
-  Process& node(int index, int nodes, Words flags, const std::string& script, const Words& before = {}) {
-    flags.insert(flags.end(),
-                 {"--nnodes", std::to_string(nodes), "--node-rank", std::to_string(index), "--master-addr",
-                  "127.0.0.1", "--master-port", std::to_string(local_port(reserved_.get()))});
-    return start(flags, script, before);
-  }
-
- private:
-  Fd reserved_{::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
-};
 
 TEST_F(SeveralNodes, NumberTheirRanksInNodeOrder) {
   const std::string script = "echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $GROUP_RANK";

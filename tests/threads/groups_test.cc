@@ -174,7 +174,7 @@ TEST(Threads, ARankThatLeavesIsNamed) {
 TEST(Threads, TheStoreGivesAllOfThemOneWinner) {
   std::array<std::vector<std::string>, 3> winners;
   on_ranks(3, [&](GroupCoordinator& world) {
-    StoreClient& store = *Access::cpu_group_of(world).team().plane()->world().store;
+    StoreClient& store = *Access::cpu_group_of(world).team().plane()->world().job->store.client;
     winners.at(world.rank()) = on_threads(3, [&](int thread) {
       return store.set_if_absent("winner", fmt::format("{}.{}", world.rank(), thread), in_ample_time());
     });

@@ -70,8 +70,8 @@ Failure unmatched_counts(const Team& team, std::span<const std::size_t> sent,
   for (std::size_t from = 0; from < size; ++from) {
     for (std::size_t to = 0; to < size; ++to) {
       if (sent[from * size + to] == expected[to * size + from]) continue;
-      ++disputes_of[team.world_ranks()[from]];
-      if (from != to) ++disputes_of[team.world_ranks()[to]];
+      ++disputes_of[team.plane_ranks()[from]];
+      if (from != to) ++disputes_of[team.plane_ranks()[to]];
       if (++disputes > most_lines) continue;
       failure.cause += fmt::format("\n  rank {} sends {} elements to rank {}, which expects {}", from,
                                    sent[from * size + to], to, expected[to * size + from]);
@@ -79,8 +79,8 @@ Failure unmatched_counts(const Team& team, std::span<const std::size_t> sent,
   }
   if (disputes > most_lines) failure.cause += fmt::format("\n  and {} more", disputes - most_lines);
   failure.cause += "\nWhat a rank sends to another must be what that rank expects from it.";
-  for (const auto& [world_rank, count] : disputes_of) {
-    if (count == disputes) failure.culprits.push_back(world_rank);
+  for (const auto& [plane_rank, count] : disputes_of) {
+    if (count == disputes) failure.culprits.push_back(plane_rank);
   }
   if (failure.culprits.size() > 1) failure.culprits.clear();
   return failure;
@@ -102,7 +102,7 @@ void fail_on_disagreement(Transport& transport, const Op& op, Watch& watch) {
 Failure transfer_mismatch(const Team& team, int sender, const Signature& send, const Signature& receive) {
   const auto line = [&](int rank, const Signature& call) {
     return fmt::format("\n  rank {}, {}: {}", rank,
-                       describe_process(team.plane()->world().members, team.world_ranks()[rank]),
+                       describe_process(team.plane()->world().members, team.plane_ranks()[rank]),
                        describe(call));
   };
   return {.code = ErrorCode::contract_violation,

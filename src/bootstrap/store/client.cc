@@ -3,7 +3,6 @@
 #include <collectives/types.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <functional>
 #include <limits>
 #include <mutex>
@@ -22,9 +21,7 @@ namespace collectives::detail {
 namespace {
 
 /// The server ends waits, so that the connection stays in step. Its answer gets this long to arrive.
-constexpr Milliseconds least_reply_slack = std::chrono::seconds(2);
-/// The ranks of a world turn to the store at once, as when they shrink, and each may need a handshake.
-constexpr Milliseconds reply_slack_per_rank{50};
+constexpr Milliseconds reply_slack = std::chrono::seconds(2);
 /// How long an address may drop packets before the attempt is given up.
 constexpr Milliseconds connect_limit = std::chrono::seconds(2);
 /// The bounds on one of the constructor's attempts. A connection may wait long in a busy store's backlog.
@@ -61,9 +58,8 @@ class StoreClient::Impl {
   }
 
   const std::string& own_address() const noexcept { return own_address_; }
-  const std::string& server_address() const noexcept { return address_.host; }
-
-  void expect_clients(int count) noexcept { reply_slack_ = least_reply_slack + count * reply_slack_per_rank; }
+  const StoreAddress& address() const noexcept { return address_; }
+  std::uint64_t instance() const noexcept { return instance_; }
 
   void connect_first(TimePoint connect_deadline, TimePoint deadline) {
     Greeting greeting;
@@ -90,7 +86,7 @@ class StoreClient::Impl {
   std::optional<std::string> call(const std::function<std::string()>& request, TimePoint deadline,
                                   bool stay_connected = true) {
     const TimePoint start = Clock::now();
-    const TimePoint limit = deadline_after(time_left(deadline)) + reply_slack_.load();
+    const TimePoint limit = deadline_after(time_left(deadline)) + reply_slack;
     while (Clock::now() < limit) {
       std::string reply = exchange(request, limit, stay_connected);
       WireReader reader(reply);
@@ -102,6 +98,14 @@ class StoreClient::Impl {
       pause_before_returning(start, deadline);
     }
     throw_error(ErrorCode::timeout, "the store at {} stayed too busy to answer", to_string(address_));
+  }
+
+  std::optional<std::string> get(std::string_view key, TimePoint wait_until, TimePoint deadline) {
+    check_sizes({}, key, {});
+    const auto reply = call(
+        [&] { return make_frame(Request::get, key, std::int64_t{time_left(wait_until).count()}); }, deadline);
+    if (!reply) return std::nullopt;
+    return WireReader(*reply).get<std::string>();
   }
 
  private:
@@ -192,7 +196,6 @@ class StoreClient::Impl {
   std::optional<TlsKey> key_;
   std::uint64_t instance_ = 0;
   std::string own_address_;
-  std::atomic<Milliseconds> reply_slack_{least_reply_slack};
   std::mutex mutex_;
   std::vector<Connection> idle_;
   std::string silent_;  // the error of the call that ran into its deadline
@@ -229,13 +232,11 @@ void StoreClient::set(std::string_view key, std::string_view value, TimePoint de
 }
 
 std::optional<std::string> StoreClient::get(std::string_view key, TimePoint deadline) {
-  check_sizes({}, key, {});
-  const auto request = [&] {
-    return make_frame(Request::get, key, std::int64_t{time_left(deadline).count()});
-  };
-  const auto reply = impl_->call(request, deadline);
-  if (!reply) return std::nullopt;
-  return WireReader(*reply).get<std::string>();
+  return impl_->get(key, deadline, deadline);
+}
+
+std::optional<std::string> StoreClient::peek(std::string_view key, TimePoint deadline) {
+  return impl_->get(key, {}, deadline);
 }
 
 std::string StoreClient::set_if_absent(std::string_view key, std::string_view value, TimePoint deadline) {
@@ -267,12 +268,25 @@ Rendezvous StoreClient::rendezvous(std::string_view key, int rank, int size, std
   if (std::ssize(result.payloads) != size) {
     throw_error(ErrorCode::system, "the store sent {} payloads for {} ranks", result.payloads.size(), size);
   }
-  impl_->expect_clients(size);
   return result;
 }
 
+std::vector<std::string> StoreClient::applications(std::string_view prefix, TimePoint deadline) {
+  const auto reply = impl_->call([&] { return make_frame(Request::applications, prefix); }, deadline);
+  return WireReader(reply.value_or("")).get<std::vector<std::string>>();
+}
+
+void StoreClient::redirect(std::string_view key, int size, const std::vector<int>& ranks,
+                           TimePoint deadline) {
+  impl_->call([&] { return make_frame(Request::redirect, key, size, ranks); }, deadline);
+}
+
+std::uint64_t StoreClient::instance() const noexcept { return impl_->instance(); }
+
+const StoreAddress& StoreClient::address() const noexcept { return impl_->address(); }
+
 const std::string& StoreClient::own_address() const noexcept { return impl_->own_address(); }
 
-const std::string& StoreClient::server_address() const noexcept { return impl_->server_address(); }
+const std::string& StoreClient::server_address() const noexcept { return impl_->address().host; }
 
 }  // namespace collectives::detail

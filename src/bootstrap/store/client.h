@@ -55,6 +55,8 @@ class StoreClient {
   void set(std::string_view key, std::string_view value, TimePoint deadline);
   /// Waits for the key, and returns nullopt at the deadline. A deadline in the past only looks.
   std::optional<std::string> get(std::string_view key, TimePoint deadline);
+  /// Only looks, but waits for a busy store until the deadline.
+  std::optional<std::string> peek(std::string_view key, TimePoint deadline);
   /// Returns the value that the key has afterwards.
   std::string set_if_absent(std::string_view key, std::string_view value, TimePoint deadline);
   /// Whether the key existed.
@@ -69,6 +71,16 @@ class StoreClient {
   Rendezvous rendezvous(std::string_view key, int rank, int size, std::string_view payload,
                         TimePoint deadline);
 
+  /// The rest of each key under `prefix` that a connected client is waiting for. See application_prefix.
+  std::vector<std::string> applications(std::string_view prefix, TimePoint deadline);
+  /// Fails the claims that wait in a rendezvous with place_is_vacant, if all are to some of `ranks`, of
+  /// `size`.
+  void redirect(std::string_view key, int size, const std::vector<int>& ranks, TimePoint deadline);
+
+  /// A number that no other store has.
+  std::uint64_t instance() const noexcept;
+  /// Where the store answered.
+  const StoreAddress& address() const noexcept;
   /// The numeric addresses of the two ends of the connection. Empty on a Unix socket.
   const std::string& own_address() const noexcept;
   const std::string& server_address() const noexcept;

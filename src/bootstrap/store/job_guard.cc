@@ -20,7 +20,8 @@ std::optional<Error> JobGuard::objection(const std::string& key, const Claim& cl
   return Error(
       ErrorCode::contract_violation,
       fmt::format("2 processes claim rank {}: {}, which has it in a running job, and {}. Jobs that run "
-                  "at the same time need different ports, and that one may have a rank of this one.",
+                  "at the same time need different ports, and that one may have a rank of this one. "
+                  "To join the running job as a newcomer, set COLLECTIVES_JOIN=1.",
                   claim.rank, holder.description, describe_claimant(claim)),
       {claim.rank});
 }

@@ -20,7 +20,7 @@ namespace collectives::detail {
 
 /// The frame layout, these two fields at the start of `hello`, and `failed` stay the same in every version.
 inline constexpr std::uint32_t store_magic = 0x5453'4C43;
-inline constexpr std::uint32_t store_protocol_version = 3;
+inline constexpr std::uint32_t store_protocol_version = 4;
 
 enum class Request : std::uint8_t {
   hello,          ///< magic, version, ticket, digest of the secret -> ok(magic, the store's instance number)
@@ -29,6 +29,8 @@ enum class Request : std::uint8_t {
   set_if_absent,  ///< key, value -> ok(value)
   erase,          ///< key -> ok or absent
   rendezvous,     ///< key, milliseconds to wait, Claim -> ok(secret, payloads)
+  applications,   ///< prefix -> ok(the rest of each key under it that a newcomer waits for)
+  redirect,       ///< key, size, ranks -> ok. See StoreClient::redirect().
 };
 
 enum class Reply : std::uint8_t {
@@ -41,6 +43,13 @@ enum class Reply : std::uint8_t {
 /// A rendezvous under such a key starts a world. A store that is closing does not wait for it, because its
 /// clients start again at the next store.
 inline constexpr std::string_view join_prefix = "join/";
+
+/// A newcomer applies by waiting for a key that starts with this. A store that is closing does not wait for
+/// it.
+inline constexpr std::string_view application_prefix = "newcomer/";
+/// What a claim fails with when it is redirected.
+inline constexpr std::string_view place_is_vacant =
+    "the job is running, and waits for a newcomer in this place";
 
 /// Why a store refuses a rank 0 that should have been able to host a store of its own.
 inline constexpr std::string_view foreign_store = "the store there belongs to another job";

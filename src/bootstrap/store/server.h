@@ -32,6 +32,10 @@ struct StoreServerOptions {
   Logger logger{};
 };
 
+inline StoreServerOptions::Scope tcp_scope(bool is_for_one_host) {
+  return is_for_one_host ? StoreServerOptions::Scope::loopback : StoreServerOptions::Scope::all_interfaces;
+}
+
 struct StoreCounters {
   std::uint64_t connections = 0;  ///< Accepted so far.
   std::uint64_t refusals = 0;     ///< Connections dropped for what they sent or failed to send.

@@ -97,6 +97,13 @@ void StoreState::handle(ClientId client, std::string_view body, TimePoint now) {
         const TimePoint deadline = read_deadline(reader, now);
         return rendezvous(client, key, read_claim(reader), deadline, now);
       }
+      case Request::applications:
+        return reply(client, share(make_frame(Reply::ok, applications(key, now))));
+      case Request::redirect: {
+        const int size = reader.get<int>();
+        redirect(key, size, reader.get<std::vector<int>>());
+        return reply(client, share(make_frame(Reply::ok)));
+      }
       default:
         return refuse(client);
     }
@@ -134,6 +141,7 @@ void StoreState::put(ClientId client, const std::string& key, std::string_view v
     if (!has_room(key.size() + value.size() + entry_bytes)) throw full_error();
     values_[key] = hold(make_frame(Reply::ok, value), key.size() + entry_bytes);
   }
+  std::erase_if(applications_, [&](const auto& entry) { return entry.second.first == key; });
   const Frame& stored = values_.at(key);
   reply(client, overwrite ? share(make_frame(Reply::ok)) : stored);
   for (auto getter = getters_.lower_bound({key, 0}); getter != getters_.end() && getter->first == key;) {
@@ -149,6 +157,27 @@ void StoreState::get(ClientId client, const std::string& key, TimePoint deadline
   getters_.emplace(key, client);
   waiting_.insert(client);
   set_due(client, session, deadline);
+  if (key.starts_with(application_prefix)) applications_[client] = {key, deadline + renewal_grace};
+}
+
+std::vector<std::string> StoreState::applications(std::string_view prefix, TimePoint now) const {
+  std::vector<std::string> found;
+  for (const auto& [client, application] : applications_) {
+    const auto& [key, lapses] = application;
+    if (key.starts_with(prefix) && now < lapses) found.push_back(key.substr(prefix.size()));
+  }
+  return found;
+}
+
+void StoreState::redirect(const std::string& key, int size, const std::vector<int>& ranks) {
+  const auto round = rounds_.find(key);
+  if (round == rounds_.end()) return;
+  // A claim to any other rank shows that a whole job is starting.
+  for (const auto& [client, claim] : round->second.claims()) {
+    if (claim.size != size || std::ranges::count(ranks, claim.rank) == 0) return;
+  }
+  const Frame frame = share(make_failure_frame({ErrorCode::aborted, std::string(place_is_vacant)}));
+  for (const ClientId client : round->second.clients()) reply(client, frame);
 }
 
 void StoreState::rendezvous(ClientId client, const std::string& key, Claim claim, TimePoint deadline,
@@ -254,6 +283,7 @@ bool StoreState::busy() const {
   return std::ranges::any_of(due_, [this](const auto& entry) {
     const Session& session = sessions_.at(entry.second);
     if (session.phase == Phase::rendezvous) return !session.key.starts_with(join_prefix);
+    if (session.phase == Phase::getting) return !session.key.starts_with(application_prefix);
     if (session.phase == Phase::ready) return !session.input.empty() || session.skipped != 0;
     return session.phase != Phase::unauthenticated;
   });

@@ -25,6 +25,8 @@ inline constexpr Milliseconds stall_limit = std::chrono::seconds(30);
 inline constexpr Milliseconds handshake_grace = std::chrono::seconds(2);
 /// How long a rendezvous whose ranks disagree waits after each arrival, so that stragglers hear of it too.
 inline constexpr Milliseconds straggler_grace = std::chrono::seconds(2);
+/// How long an application outlasts its wait, so that it is listed while the newcomer renews it.
+inline constexpr Milliseconds renewal_grace = std::chrono::seconds(1);
 
 class StoreState {
  public:
@@ -101,6 +103,8 @@ class StoreState {
   void get(ClientId client, const std::string& key, TimePoint deadline);
   void rendezvous(ClientId client, const std::string& key, Claim claim, TimePoint deadline, TimePoint now);
   void end_round(std::string key);
+  std::vector<std::string> applications(std::string_view prefix, TimePoint now) const;
+  void redirect(const std::string& key, int size, const std::vector<int>& ranks);
   Error explain_failure(const Round& round) const;
 
   bool is_connected(ClientId client) const;
@@ -139,6 +143,7 @@ class StoreState {
   std::set<std::pair<TimePoint, ClientId>> due_;
   std::map<std::string, Frame> values_;  // each as the reply to a `get`
   std::set<std::pair<std::string, ClientId>> getters_;
+  std::map<ClientId, std::pair<std::string, TimePoint>> applications_;  // each one's key, and when it lapses
   std::map<std::string, Round> rounds_;
   std::map<std::string, TimePoint> round_ends_;  // for each round that disagrees, or is full but held open
   std::vector<Action> actions_;

@@ -91,6 +91,7 @@ void StoreState::forget(ClientId client) {
   Session& session = sessions_.at(client);
   stop_waiting(client, session);
   take_input(session);
+  applications_.erase(client);
   idle_.erase({session.watched, client});
   if (session.parked) parked_.erase(session.claim_id);
   sessions_.erase(client);

@@ -124,7 +124,7 @@ void expect_one_world(const std::vector<Admission>& world) {
 TEST(Join, AWorldOfOneNeedsNoStore) {
   const Admission world = join_launch({}, options());
   EXPECT_EQ(world.members.size(), 1U);
-  EXPECT_FALSE(world.store || world.server || world.tcp_listener || world.crowded);
+  EXPECT_FALSE(world.job->store.client || world.job->store.server || world.tcp_listener || world.crowded);
   EXPECT_NE(world.secret, join_launch({}, options()).secret);
 }
 
@@ -149,9 +149,10 @@ TEST(Join, RanksLearnHostsAndNotesInTwoRequestsEach) {
     EXPECT_EQ(world[3].members[rank].host, rank % 2);
     EXPECT_EQ(world[3].members[rank].note, std::to_string(rank));
     EXPECT_EQ(world[rank].local_rank, rank / 2);
-    EXPECT_EQ(world[rank].server != nullptr, rank == 0);
+    EXPECT_EQ(world[rank].job->store.server != nullptr, rank == 0);
   }
-  EXPECT_EQ(world[0].server->counters().requests, 4U * 2);
+  // Each greets, looks for a running job and meets the others. Rank 0 posts the directory.
+  EXPECT_EQ(world[0].job->store.server->counters().requests, 4U * 3 + 1);
 }
 
 TEST(Join, WorldsFollowEachOtherAtOneAddress) {

@@ -61,7 +61,7 @@ class Networks : public ::testing::Test {
       if (rank == world.rank) continue;
       EXPECT_EQ(std::ranges::count(member.addresses, "172.17.0.1"), 0);
     }
-    world.store->rendezvous("done", world.rank, size, "", in_ample_time());
+    world.job->store.client->rendezvous("done", world.rank, size, "", in_ample_time());
   }
 
   NetworkNamespaces network_{3};

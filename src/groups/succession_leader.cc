@@ -1,0 +1,150 @@
+// How the leader of a ballot arrives at a verdict.
+#include "base/text.h"
+#include "base/wire.h"
+#include "bootstrap/store/protocol.h"
+#include "groups/succession.h"
+
+namespace collectives::detail {
+
+std::string Verdict::pack() const { return encode(kind, id, encode_failure(failure)); }
+
+Verdict Verdict::unpack(std::string_view bytes, int plane_size) {
+  WireReader reader(bytes);
+  return {reader.get<Kind>(), reader.get<std::uint64_t>(),
+          decode_failure(reader.get<std::string>(), plane_size)};
+}
+
+std::string SuccessionParty::propose(const Consensus::Answers& roll) { return choose(roll).pack(); }
+
+Verdict SuccessionParty::choose(const Consensus::Answers& roll) {
+  std::vector<Survivor> survivors;
+  std::map<int, OpKind> intents;
+  for (const auto& [rank, answer] : roll) {
+    WireReader reader(answer);
+    intents[rank] = reader.get<OpKind>();
+    survivors.push_back({rank, reader.get<std::uint64_t>(), reader.get<std::uint64_t>()});
+    Failure problem = decode_failure(reader.get<std::string>(), team_.plane()->size());
+    if (problem_.cause.empty() || (problem_.is_absence() && !problem.is_absence()))
+      problem_ = std::move(problem);
+  }
+  if (const auto disagreement = find_disagreement(intents)) return *disagreement;
+  if (!problem_.is_absence()) return {.kind = Verdict::Kind::error, .failure = problem_};
+  if (intent_ != OpKind::grow) leave_out_broken_links(team_, survivors);
+
+  const std::size_t vacancies = intent_ == OpKind::repair ? team_.plane_ranks().size() - survivors.size() : 0;
+  std::vector<Candidate> newcomers;
+  if (intent_ == OpKind::grow) {
+    // Whoever has failed to join applies again, and has another chance in the next call.
+    if (attempts_++ == 0) newcomers = find_newcomers(survivors);
+    if (newcomers.empty()) return {.kind = Verdict::Kind::nobody_joins};
+  } else if (vacancies != 0) {
+    newcomers = find_newcomers(survivors);
+    if (newcomers.size() < vacancies) return too_few(survivors, newcomers.size());
+  }
+
+  WireWriter order;
+  order.put(Order::prepare).put(ranks_of(survivors));
+  if (newcomers.empty()) {
+    order.put(Welcome{.report = report_on(team_, survivors)}.pack()).put("");
+  } else {
+    const Invitation invitation = plan_world(*old_.cpu, survivors, newcomers);
+    order.put(invitation.welcome).put(invitation.pack());
+    for (const Candidate& newcomer : newcomers) order.put(newcomer.finder).put(newcomer.packed);
+  }
+  consensus_.ask(order.take());
+  consensus_.ask(encode(Order::connect));
+  return {.id = consensus_.ballot_id()};
+}
+
+std::optional<Verdict> SuccessionParty::find_disagreement(const std::map<int, OpKind>& intents) {
+  Opinions opinions = team_.opinions();
+  bool any_grows = false;
+  for (const auto& [rank, intent] : intents) {
+    opinions.add(rank, describe({.kind = intent}));
+    any_grows |= intent == OpKind::grow;
+  }
+  if (!any_grows) {
+    if (opinions.unanimous()) return std::nullopt;
+    return Verdict{.kind = Verdict::Kind::error,
+                   .failure = opinions.violation("the survivors disagree on how to go on",
+                                                 "All must call shrink(), or all repair().")};
+  }
+  if (opinions.unanimous() && std::ssize(intents) == team_.size()) return std::nullopt;
+
+  // A member that is in another call has failed the group first.
+  std::optional<Failure> failure = team_.failure();
+  if (!failure)
+    failure = team_.find_fatal_departure({.sequence = UINT64_MAX, .kind = OpKind::barrier}, {}, {});
+  if (!failure) {
+    failure = {.code = ErrorCode::peer_lost};
+    for (int rank = 0; rank < team_.size(); ++rank) {
+      if (intents.contains(rank)) continue;
+      failure->culprits.push_back(team_.plane_ranks()[rank]);
+      if (!team_.has_departed(rank)) failure->code = ErrorCode::timeout;
+    }
+    failure->cause = describe_ranks(team_.plane()->world().members, failure->culprits) + " fell silent";
+  }
+  return Verdict{.kind = Verdict::Kind::group_failed, .failure = std::move(*failure)};
+}
+
+/// Also fills in the survivors' identities.
+std::vector<Candidate> SuccessionParty::find_newcomers(std::vector<Survivor>& survivors) {
+  const std::size_t vacancies = team_.plane_ranks().size() - survivors.size();
+  // The time for newcomers may have run out while they failed to join.
+  if (newcomers_deadline_ && Clock::now() >= *newcomers_deadline_ + joining_time(team_.plane()->world()))
+    return {};
+  if (!newcomers_deadline_) newcomers_deadline_ = deadline_after(old_.cpu->settings().timeout);
+
+  std::vector<Candidate> candidates;
+  const Consensus::Answers* answers = &consensus_.ask(encode(Order::seek, ranks_of(survivors)));
+  for (;; answers = &consensus_.ask_again()) {
+    candidates.clear();
+    for (const auto& [rank, answer] : *answers) {
+      WireReader reader(answer);
+      reader.get<std::string>();
+      for (const std::string& packed : reader.get<std::vector<std::string>>()) {
+        try {
+          candidates.push_back({rank, packed, Application::unpack(packed)});
+        } catch (const Error&) {
+          continue;  // it is no application, and must not keep out those that are
+        }
+      }
+    }
+    put_in_order(candidates);
+    if (candidates.size() >= vacancies || Clock::now() >= *newcomers_deadline_) break;
+  }
+  for (Survivor& survivor : survivors)
+    survivor.identity = decode_identity(WireReader(answers->at(survivor.rank)).get<std::string>());
+
+  std::size_t wanted = vacancies;
+  if (intent_ == OpKind::grow) {
+    // One that has failed before goes alone, so that it cannot keep another out.
+    const auto fresh =
+        std::ranges::count(candidates, 0, [](const Candidate& one) { return one.application.failures; });
+    wanted =
+        std::min<std::size_t>(std::max<std::size_t>(fresh, 1), StoreLimits().connections - survivors.size());
+  }
+  candidates.resize(std::min(candidates.size(), wanted));
+  return candidates;
+}
+
+Verdict SuccessionParty::too_few(const std::vector<Survivor>& survivors, std::size_t found) const {
+  const Admission& world = team_.plane()->world();
+  Failure failure{.code = ErrorCode::timeout, .culprits = team_.plane_ranks()};
+  for (const Survivor& survivor : survivors) std::erase(failure.culprits, team_.plane_ranks()[survivor.rank]);
+  failure.cause = fmt::format("{} of {} newcomers came within {}, to replace {}", found,
+                              failure.culprits.size(), format_duration(old_.cpu->settings().timeout),
+                              describe_ranks(world.members, failure.culprits));
+  if (!problem_.cause.empty()) failure.cause += "\n  an attempt to admit some failed: " + problem_.cause;
+  failure.cause +=
+      world.job->has_port()
+          ? fmt::format(
+                "\nStart them with `collectives run --join {}` or --max-replacements, and call repair() "
+                "again.",
+                to_string(world.job->home))
+          : "\nNone can find this job, since it was started without MASTER_ADDR and MASTER_PORT.";
+  failure.cause += " shrink() goes on without them.";
+  return {.kind = Verdict::Kind::too_few, .failure = std::move(failure)};
+}
+
+}  // namespace collectives::detail
