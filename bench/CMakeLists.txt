@@ -18,6 +18,7 @@ target_link_libraries(allreduce_bench PRIVATE bench_sweep collectives_launch col
 
 add_subdirectory(compute)
 add_subdirectory(checkpoint)
+add_subdirectory(recovery)
 
 # The programs that bench/compare runs. The default build has them only beside the tests.
 collectives_add_layer(bench_loop contenders/distance.cc contenders/loop.cc)

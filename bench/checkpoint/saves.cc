@@ -43,10 +43,17 @@ class SaveBench {
     const std::shared_ptr<void> copy = detail::HugePageArena().allocate(bytes().size());
     const auto copy_state = [&] { std::memcpy(copy.get(), state_.data(), bytes().size()); };
     copy_state();
-    for (int save = 0; save < 2; ++save) save_in_background(first_stalls_);
+    save_in_background(checkpoints_, first_stalls_);
+    save_in_background(checkpoints_, second_stalls_);
+    {
+      checkpoint::Checkpointer prepared(group_);
+      prepared.reserve({{"state", state_}});
+      prepared.wait();
+      save_in_background(prepared, reserved_stalls_);
+    }
     for (int round = 0; round < rounds; ++round) {
       copies_.push_back(together(copy_state));
-      totals_.push_back(save_in_background(stalls_));
+      totals_.push_back(save_in_background(checkpoints_, stalls_));
       saves_.push_back(together([&] { checkpoints_.save(++version_, {{"state", state_}}); }));
     }
     for (int round = 0; round < std::min(rounds, 3); ++round) {
@@ -80,14 +87,14 @@ class SaveBench {
   }
 
   /// Returns how long the whole save took.
-  double save_in_background(std::vector<double>& stalls) {
+  double save_in_background(checkpoint::Checkpointer& checkpoints, std::vector<double>& stalls) {
     detail::TimePoint start;
     detail::TimePoint released;
     const double total = together([&] {
       start = detail::Clock::now();
-      checkpoints_.save_in_background(++version_, {{"state", state_}});
+      checkpoints.save_in_background(++version_, {{"state", state_}});
       released = detail::Clock::now();
-      checkpoints_.wait();
+      checkpoints.wait();
     });
     stalls.push_back(span_of(group_, start, released));
     return total;
@@ -114,8 +121,10 @@ class SaveBench {
       fmt::print("{:<46}{:>10.1f}{:>10.1f}\n", name, median(times) * 1e3, std::ranges::max(times) * 1e3);
     };
     row("memcpy", copies_);
-    row("save_in_background(), first two saves", first_stalls_);
-    row("save_in_background(), from the third on", stalls_);
+    row("save_in_background(), the first", first_stalls_);
+    row("  the first after reserve()", reserved_stalls_);
+    row("  the second", second_stalls_);
+    row("  from the third on", stalls_);
     row("  until wait() returns", totals_);
     row("save()", saves_);
     row("write and fsync in " + folder, disks_);
@@ -128,7 +137,8 @@ class SaveBench {
   checkpoint::Checkpointer checkpoints_{group_};
   std::vector<std::uint64_t> state_;
   std::uint64_t version_ = 0;
-  std::vector<double> copies_, first_stalls_, stalls_, totals_, saves_, disks_, restores_;
+  std::vector<double> copies_, first_stalls_, reserved_stalls_, second_stalls_, stalls_, totals_, saves_,
+      disks_, restores_;
 };
 
 }  // namespace

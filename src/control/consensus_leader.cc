@@ -1,4 +1,5 @@
 // What the leader of a ballot does.
+#include "base/text.h"
 #include "base/wire.h"
 #include "control/consensus.h"
 #include "control/quorum.h"
@@ -25,6 +26,9 @@ void Consensus::lead() {
       terms_.suspects.insert(rank);
     }
   }
+  team_.plane()->logger().write(
+      LogLevel::debug, fmt::format("leads ballot {} in {}, with its {}", promised_.round, team_.label(),
+                                   format_ranks(roster_)));
   begin_step(Kind::roster, encode(roster_));
   finish_step();
   std::string value = take_last_accepted(roll);

@@ -68,11 +68,11 @@ void Overlay::link_up(const LinkUpLimit& limit) {
   for (const int distance : link_distances(size))
     missing.insert({(world_.rank + distance) % size, (world_.rank + size - distance) % size});
   missing.erase(world_.rank);
-  const auto fail = [this](ErrorCode code, const std::vector<int>& culprits, const std::string& what) {
-    throw error_from(
-        {code, culprits,
-         fmt::format("init() failed on rank {}: {}", world_.members[world_.rank].world_rank, what)},
-        world_.members);
+  const auto fail = [&](ErrorCode code, const std::vector<int>& culprits, const std::string& what) {
+    throw error_from({code, culprits,
+                      fmt::format("{} failed on rank {}: {}", limit.is_called_off ? "joining" : "init()",
+                                  world_.members[world_.rank].world_rank, what)},
+                     world_.members);
   };
 
   // The higher rank calls. If that takes long the lower one calls too, which finds a rank that has died, and

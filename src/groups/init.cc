@@ -116,6 +116,7 @@ GroupPair join_running_job(Admission admission, const Settings& settings, int gp
     } catch (const Error& error) {
       problem = error;
     }
+    job->logger().write(LogLevel::info, fmt::format("an attempt to join failed: {}", problem.what()));
     const bool is_unfit =
         problem.code() != ErrorCode::peer_lost && problem.code() != ErrorCode::timeout &&
         (problem.culprits().empty() || std::ranges::count(problem.culprits(), job->self.world_rank) != 0);

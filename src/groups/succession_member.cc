@@ -58,6 +58,8 @@ std::optional<std::string> SuccessionParty::carry_out(std::string_view order) {
     kind == Order::prepare ? prepare(reader) : connect();
     return std::string();
   } catch (const Error& error) {
+    team_.plane()->logger().write(LogLevel::info,
+                                  fmt::format("an attempt to form the next group failed: {}", error.what()));
     note_problem(error);
     candidate_ = {};
     return std::nullopt;

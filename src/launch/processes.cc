@@ -22,7 +22,7 @@ std::optional<ProcessEvent> Processes::next_event() {
     std::optional<ProcessEvent> event = batch->reaper->next_event();
     if (!event) continue;
     event->index += batch->first;
-    if (event->kind == ProcessEvent::Kind::ended && batch->first != 0) retire(batch);
+    if (event->kind == ProcessEvent::Kind::ended && batch->size == 1 && batch->first != 0) retire(batch);
     return event;
   }
   return std::nullopt;

@@ -7,7 +7,6 @@
 #include "base/limits.h"
 
 namespace collectives::detail {
-namespace {
 
 std::vector<std::string> environment_with(const EnvironmentChanges& changes) {
   std::vector<std::string> entries;
@@ -19,8 +18,6 @@ std::vector<std::string> environment_with(const EnvironmentChanges& changes) {
   }
   return entries;
 }
-
-}  // namespace
 
 RankSetup::RankSetup(const JobSpec& spec, const Nodes& nodes, std::string token)
     : spec_(spec), nodes_(nodes), token_(std::move(token)) {

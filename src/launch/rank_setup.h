@@ -7,6 +7,9 @@
 
 namespace collectives::detail {
 
+/// This process's variables with those changes, each as "NAME=value".
+std::vector<std::string> environment_with(const EnvironmentChanges& changes);
+
 class RankSetup {
  public:
   /// `token` is the secret that the launcher passes on, if any.

@@ -15,6 +15,10 @@ if(TARGET gpu_emulation)
                        ENVIRONMENT "LD_LIBRARY_PATH=$<TARGET_FILE_DIR:gpu_emulation>")
 endif()
 
+add_test(NAME recovery_bench COMMAND recovery_bench --ranks 4 --per-host 2 --mib 1 --replacements 60)
+set_tests_properties(recovery_bench PROPERTIES TIMEOUT 300 LABELS multiproc
+  PASS_REGULAR_EXPRESSION "descriptors and threads stay flat" FAIL_REGULAR_EXPRESSION "recovery_bench:")
+
 add_test(NAME checkpoint_bench COMMAND checkpoint_bench --mib 2 --rounds 1)
 set_tests_properties(checkpoint_bench PROPERTIES TIMEOUT 300 LABELS multiproc
   PASS_REGULAR_EXPRESSION "CPU / ISA-L.*stall / memcpy: [0-9]" FAIL_REGULAR_EXPRESSION "WRONG|checkpoint_bench:")

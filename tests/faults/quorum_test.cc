@@ -40,14 +40,14 @@ TEST_P(Quorum, AMinorityWaitsForTheStoppedAndCanTryAgain) {
 }
 
 TEST_P(Quorum, EitherHalfCanWinATieAtTheStore) {
-  run(2,
+  run(4,
       [](GroupCoordinator& world, int rank) {
-        if (rank == 0) stage::stop();
-        stage::await_stopped(0);
+        if (rank < 2) stage::stop();
+        for (const int other : {0, 1}) stage::await_stopped(other);
         error_of([&] { world.barrier({.timeout = 300ms}); });
-        EXPECT_EQ(world.shrink().ranks(), std::vector{1});
+        EXPECT_EQ(world.shrink().ranks(), (std::vector{2, 3}));
       },
-      {0});
+      {0, 1});
 }
 
 // Ranks 0, 1 and 2 could have gone on, and rank 0 may be all that is left of them.

@@ -56,25 +56,25 @@ TEST_P(Repair, KeepsTheSizeAndEveryPlaceThroughRepeatedLosses) {
 }
 
 /// World rank 3 dies, and then the process `victim`, that long after the survivors have begun to repair.
-void lose_one_during_repair(int victim, int signal, std::chrono::microseconds delay) {
+void lose_one_during_repair(int victim, std::chrono::microseconds delay) {
   if (testing::rank() > 4) stage::await(1);
   if (testing::rank() == victim && victim == 4) {
     std::thread([=] {
       stage::await(2);
-      stage::raise_after(delay, signal);
-      std::this_thread::sleep_for(delay);
       stage::arrive(1);
+      stage::raise_after(delay, SIGKILL);
     }).detach();
   }
-  GroupCoordinator group = join_on_cpu(signal == SIGSTOP ? 2s : 20s);
+  if (testing::rank() <= 4) stage::meet(3, 5);
+  GroupCoordinator group = join_on_cpu();
   if (!group.is_newcomer()) {
     stage::meet(0, 4);
-    std::this_thread::sleep_for(100ms);  // so that the first newcomer is waiting
+    std::this_thread::sleep_for(50ms);  // so that the first newcomer is likely to be waiting
     if (testing::rank() == 3) stage::die();
     error_of([&] { group.barrier(); });
     stage::arrive(2);
-    if (testing::rank() == victim) stage::raise_after(delay, signal);
     if (testing::rank() == victim) stage::arrive(1);
+    if (testing::rank() == victim) stage::raise_after(delay, SIGKILL);
   }
   for (bool is_whole = group.is_newcomer();;) {
     try {
@@ -98,7 +98,7 @@ TEST_P(Repair, SurvivesASecondDeathAtAnyMoment) {
   for (int trial = 0; trial < 6; ++trial) {
     const int victim = std::array{0, 4, 2}.at(trial % 3);
     stage::run_staged(
-        6, [=] { lose_one_during_repair(victim, SIGKILL, 500us * (1 << trial)); },
+        6, [=] { lose_one_during_repair(victim, 500us * (1 << trial)); },
         with_newcomers_after(4, {.environment = environment, .may_die = {victim, 3}}));
   }
 }

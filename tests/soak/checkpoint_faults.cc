@@ -201,7 +201,7 @@ class SavingRank {
   Clock::duration restore_time_{};
 };
 
-class CheckpointFaults final : public Scenario {
+class CheckpointFaults final : public OneFaultScenario {
  public:
   explicit CheckpointFaults(const TrialOptions& options) : options_(options), plan_(options.seed) {}
 

@@ -29,7 +29,7 @@ struct SeenError {
   std::string text;
 };
 
-class GroupFaults final : public Scenario {
+class GroupFaults final : public OneFaultScenario {
  public:
   explicit GroupFaults(const TrialOptions& options) : options_(options), plan_(options.seed) {}
 

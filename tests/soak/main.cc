@@ -11,18 +11,18 @@ namespace collectives::soak {
 namespace {
 
 constexpr std::string_view usage = R"(Usage: soak [options]
-  --scenario S   groups or checkpoints (default groups)
-  --faults N     how many trials to run, each with its fault (default 20)
+  --scenario S   groups, checkpoints or membership (default groups)
+  --faults N     run trials until there have been that many faults (default 20)
   --seed S       the first trial's seed; the next has S + 1 (default 1)
   --jobs J       how many trials run at once (default 1)
   --deadline MS  the timeout in trials that stop a rank (default 1000)
   --limit MS     a trial that takes longer counts as a hang (default 60000)
-  --plant D      commit a defect on purpose: hang, result, blame, touch, leak or crash
+  --plant D      commit a defect on purpose: hang, result, blame, touch, leak, crash or successor
   --verbose      print every trial, with its ranks' output
 )";
 
-constexpr auto scenario_names = std::to_array<std::string_view>({"groups", "checkpoints"});
-constexpr std::array scenario_makers = {make_group_faults, make_checkpoint_faults};
+constexpr auto scenario_names = std::to_array<std::string_view>({"groups", "checkpoints", "membership"});
+constexpr std::array scenario_makers = {make_group_faults, make_checkpoint_faults, make_membership_faults};
 
 struct Options {
   std::size_t scenario = 0;
@@ -64,25 +64,31 @@ Options parse(detail::Flags& flags) {
 
 bool run_trials(const Options& options, std::span<const std::string> arguments) {
   std::atomic<std::int64_t> started = 0;
+  std::atomic<std::int64_t> faults = 0;
   std::mutex mutex;
   Tally tally;
   const auto work = [&] {
-    for (std::int64_t index = started++; index < options.faults; index = started++) {
+    while (faults++ < options.faults) {
       TrialOptions trial = options.first;
-      trial.seed += static_cast<std::uint64_t>(index);
+      trial.seed += static_cast<std::uint64_t>(started++);
       std::vector<std::string> command = {detail::this_program()};
       command.insert(command.end(), arguments.begin(), arguments.end());
       command.insert(command.end(), {"--seed", std::to_string(trial.seed), "--as-rank"});
       const std::unique_ptr<Scenario> scenario = scenario_makers.at(options.scenario)(trial);
       std::string output;
-      const Verdict verdict = supervise(*scenario, command, options.limit, output);
+      const std::vector<Verdict> verdicts = scenario->run(command, options.limit, output);
+      faults += std::ssize(verdicts) - 1;
 
       const std::lock_guard lock(mutex);
-      tally.add(verdict);
-      if (verdict.findings.empty() && !options.verbose) continue;
+      std::vector<Finding> findings;
+      for (const Verdict& verdict : verdicts) {
+        tally.add(verdict);
+        findings.insert(findings.end(), verdict.findings.begin(), verdict.findings.end());
+      }
+      if (findings.empty() && !options.verbose) continue;
       fmt::print(stderr, "--scenario {} --seed {} --faults 1: {}\n", scenario_names.at(options.scenario),
                  trial.seed, scenario->describe());
-      for (const auto& [defect, text] : verdict.findings) {
+      for (const auto& [defect, text] : findings) {
         fmt::print(stderr, "  {}: {}\n", defect_names.at(static_cast<std::size_t>(defect)), text);
       }
       fmt::print(stderr, "{}", output);

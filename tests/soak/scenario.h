@@ -19,9 +19,9 @@ using detail::Milliseconds;
 using detail::TimePoint;
 
 /// What a trial can find wrong.
-enum class Defect { hang, result, blame, touch, leak, crash };
+enum class Defect { hang, result, blame, touch, leak, crash, successor };
 inline constexpr auto defect_names =
-    std::to_array<std::string_view>({"hang", "result", "blame", "touch", "leak", "crash"});
+    std::to_array<std::string_view>({"hang", "result", "blame", "touch", "leak", "crash", "successor"});
 
 struct Finding {
   Defect defect;
@@ -64,10 +64,23 @@ class Scenario {
   virtual ~Scenario() = default;
 
   virtual std::string describe() const = 0;
-  /// The ranks, their environment and who may die. The supervisor fills in the rest.
-  virtual detail::JobSpec job() const = 0;
   /// By its end the rank must have let go of every thread, descriptor and segment.
   virtual void run_rank() const = 0;
+  /// Starts `command` as the ranks, and gives a verdict for each fault. One that takes longer than `limit`
+  /// counts as a hang. `output` gets all that the ranks printed.
+  virtual std::vector<Verdict> run(std::vector<std::string> command, Milliseconds limit,
+                                   std::string& output) const = 0;
+};
+
+/// A trial with one fault, which its ranks commit themselves.
+class OneFaultScenario : public Scenario {
+ public:
+  std::vector<Verdict> run(std::vector<std::string> command, Milliseconds limit,
+                           std::string& output) const final;
+
+ private:
+  /// The ranks, their environment and who may die.
+  virtual detail::JobSpec job() const = 0;
   virtual Verdict judge(std::span<const Event> events) const = 0;
 };
 
@@ -75,5 +88,8 @@ class Scenario {
 std::unique_ptr<Scenario> make_group_faults(const TrialOptions& options);
 /// Checkpoints, a kill during a save, and perhaps another while the survivors recover.
 std::unique_ptr<Scenario> make_checkpoint_faults(const TrialOptions& options);
+/// One job through ten faults of processes, hosts and networks, and others while it recovers, with repair()
+/// and grow().
+std::unique_ptr<Scenario> make_membership_faults(const TrialOptions& options);
 
 }  // namespace collectives::soak

@@ -19,19 +19,6 @@ namespace {
 // A report is one line of a rank's output: "@soak <name> <numbers...> : <text>".
 constexpr std::string_view marker = "@soak ";
 
-void parse_reports(const detail::RankResult& rank, std::vector<Event>& events) {
-  std::istringstream lines(rank.output);
-  for (std::string line; std::getline(lines, line);) {
-    if (!line.starts_with(marker)) continue;
-    std::istringstream words(line.substr(marker.size()));
-    Event event{.rank = rank.rank};
-    words >> event.name;
-    for (std::int64_t number = 0; words >> number;) event.numbers.push_back(number);
-    event.text = line.substr(line.find(" : ") + 3);
-    events.push_back(std::move(event));
-  }
-}
-
 /// What this process holds that the library could have left behind.
 std::string holdings() {
   const auto entries = [](const char* folder) {
@@ -66,6 +53,26 @@ void report(std::string_view name, const std::vector<std::int64_t>& numbers, std
 
 void report(Defect defect, std::string_view text) { report("defect", {static_cast<int>(defect)}, text); }
 
+std::vector<Event> read_reports(int rank, const std::string& output, std::vector<Finding>& findings) {
+  std::vector<Event> events;
+  std::istringstream lines(output);
+  for (std::string line; std::getline(lines, line);) {
+    if (!line.starts_with(marker)) continue;
+    std::istringstream words(line.substr(marker.size()));
+    Event event{.rank = rank};
+    words >> event.name;
+    for (std::int64_t number = 0; words >> number;) event.numbers.push_back(number);
+    event.text = line.substr(line.find(" : ") + 3);
+    if (event.name == "defect") {
+      findings.push_back(
+          {static_cast<Defect>(event.numbers.at(0)), fmt::format("rank {}: {}", rank, event.text)});
+    } else {
+      events.push_back(std::move(event));
+    }
+  }
+  return events;
+}
+
 void act_as_rank(const Scenario& scenario, const TrialOptions& options) {
   const std::string before = holdings();
   scenario.run_rank();
@@ -79,9 +86,9 @@ void act_as_rank(const Scenario& scenario, const TrialOptions& options) {
   }
 }
 
-Verdict supervise(const Scenario& scenario, std::vector<std::string> command, Milliseconds limit,
-                  std::string& output) {
-  detail::JobSpec spec = scenario.job();
+std::vector<Verdict> OneFaultScenario::run(std::vector<std::string> command, Milliseconds limit,
+                                           std::string& output) const {
+  detail::JobSpec spec = job();
   spec.command = std::move(command);
   spec.bind = false;
   spec.output = detail::OutputMode::capture;
@@ -93,7 +100,7 @@ Verdict supervise(const Scenario& scenario, std::vector<std::string> command, Mi
   std::vector<Finding> findings;
   if (result.timed_out) findings.push_back({Defect::hang, result.failure});
   for (const detail::RankResult& rank : result.ranks) {
-    parse_reports(rank, events);
+    std::ranges::move(read_reports(rank.rank, rank.output, findings), std::back_inserter(events));
     output += fmt::format("output of rank {}:\n{}", rank.rank, rank.output);
     const bool as_planned = rank.signal == SIGKILL && std::ranges::count(spec.may_die, rank.rank) != 0;
     if (!rank.succeeded() && !rank.ended_by_launcher && !as_planned) {
@@ -104,14 +111,9 @@ Verdict supervise(const Scenario& scenario, std::vector<std::string> command, Mi
       findings.push_back({Defect::leak, fmt::format("rank {} (pid {}) is still there", rank.rank, rank.pid)});
     }
   }
-  for (const Event& event : events) {
-    if (event.name != "defect") continue;
-    findings.push_back(
-        {static_cast<Defect>(event.numbers.at(0)), fmt::format("rank {}: {}", event.rank, event.text)});
-  }
-  Verdict verdict = scenario.judge(events);
+  Verdict verdict = judge(events);
   verdict.findings.insert(verdict.findings.begin(), findings.begin(), findings.end());
-  return verdict;
+  return {verdict};
 }
 
 void Tally::add(const Verdict& verdict) {
@@ -126,9 +128,9 @@ void Tally::add(const Verdict& verdict) {
 
 std::string Tally::table() const {
   std::string text =
-      fmt::format("{:<10}{:>8}{:>10}{:>12}{:>12}\n", "fault", "trials", "mid-call", "median ms", "worst ms");
+      fmt::format("{:<20}{:>8}{:>10}{:>12}{:>12}\n", "fault", "faults", "mid-call", "median ms", "worst ms");
   for (const auto& [fault, row] : rows_) {
-    text += fmt::format("{:<10}{:>8}{:>10}", fault, row.trials, row.mid_call);
+    text += fmt::format("{:<20}{:>8}{:>10}", fault, row.trials, row.mid_call);
     if (!row.detections.empty()) {
       text += fmt::format("{:>12.1f}{:>12.1f}", in_milliseconds(row.detections[row.detections.size() / 2]),
                           in_milliseconds(row.detections.back()));
@@ -136,7 +138,8 @@ std::string Tally::table() const {
     text += '\n';
   }
   constexpr std::array<std::string_view, defect_names.size()> labels = {
-      "hangs", "wrong results", "wrongly blamed ranks", "buffers touched after an error", "leaks", "crashes"};
+      "hangs", "wrong results", "wrongly blamed ranks", "buffers touched after an error",
+      "leaks", "crashes",       "second successors"};
   for (std::size_t defect = 0; defect < labels.size(); ++defect) {
     text += fmt::format("{}: {}\n", labels[defect], defects_[defect]);
   }

@@ -7,12 +7,10 @@
 
 namespace collectives::soak {
 
-/// Starts `command` as the scenario's ranks. Those still running after `limit` count as a hang. `output`
-/// gets all that they printed.
-Verdict supervise(const Scenario& scenario, std::vector<std::string> command, Milliseconds limit,
-                  std::string& output);
+/// Adds the defects that a rank has reported to `findings`, and returns its other reports.
+std::vector<Event> read_reports(int rank, const std::string& output, std::vector<Finding>& findings);
 
-/// What that command does.
+/// What the command that a scenario starts does.
 void act_as_rank(const Scenario& scenario, const TrialOptions& options);
 
 class Tally {

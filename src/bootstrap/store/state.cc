@@ -176,7 +176,8 @@ void StoreState::redirect(const std::string& key, int size, const std::vector<in
   for (const auto& [client, claim] : round->second.claims()) {
     if (claim.size != size || std::ranges::count(ranks, claim.rank) == 0) return;
   }
-  const Frame frame = share(make_failure_frame({ErrorCode::aborted, std::string(place_is_vacant)}));
+  const Frame frame =
+      share(make_failure_frame({ErrorCode::contract_violation, std::string(place_is_vacant)}));
   for (const ClientId client : round->second.clients()) reply(client, frame);
 }
 
