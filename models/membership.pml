@@ -27,8 +27,6 @@ byte promised[MEMBERS];
 byte accepted_in[MEMBERS];
 byte accepted[MEMBERS];  /* A value is the number of the ballot that formed the candidate, or 0 for none. */
 byte will[MEMBERS];
-byte candidate[MEMBERS];
-byte formed_by[BALLOTS + 1];
 byte decided;
 
 byte newcomers_candidate;
@@ -47,7 +45,7 @@ end:
   :: atomic {
        alive != 0 -> select(m : 0 .. MEMBERS - 1);
        alive = alive & ~(1 << m);
-       promised[m] = 0; accepted_in[m] = 0; accepted[m] = 0; candidate[m] = 0; m = 0
+       promised[m] = 0; accepted_in[m] = 0; accepted[m] = 0; m = 0
      }
   od
 }
@@ -66,15 +64,16 @@ end:
 }
 
 /* Every member of the roster in turn takes the step, or the ballot ends. */
-#define EACH(step)                                                  \
-  do                                                                \
-  :: atomic { m < MEMBERS && !HAS(roster, m) -> m++ }               \
-  :: atomic { m < MEMBERS && HAS(roster, m) && FOLLOWS(m) -> step; m++ } \
-  :: atomic { m == MEMBERS -> m = 0; break }                        \
+#define SKIP_OUTSIDERS do :: m < MEMBERS && !HAS(roster, m) -> m++ :: else -> break od
+#define EACH(step)                                                                          \
+  do                                                                                        \
+  :: atomic { m < MEMBERS && (!HAS(roster, m) || FOLLOWS(m)) ->                             \
+              if :: HAS(roster, m) -> step :: else fi; m++; SKIP_OUTSIDERS; skip }          \
+  :: atomic { m == MEMBERS -> m = 0; break }                                                \
   od
 
 inline start_afresh() {
-  accepted_in[m] = ballot; accepted[m] = 0; candidate[m] = 0
+  accepted_in[m] = ballot; accepted[m] = 0
 }
 
 inline join_quorum() {
@@ -149,8 +148,7 @@ active [BALLOTS] proctype Ballot() {
        :: skip
        fi
      };
-     EACH(candidate[m] = ballot);
-     atomic { value = ballot; formed_by[ballot] = roster }
+     value = ballot
   :: else
   fi;
   EACH(accepted_in[m] = ballot; accepted[m] = value);
@@ -159,13 +157,7 @@ active [BALLOTS] proctype Ballot() {
     /* There is never a second successor, not even after all members of the first have died. */
     assert(decided == 0 || decided == value);
     decided = value;
-    /* Those that have formed it and decided on it still have it. */
-    do
-    :: m < MEMBERS ->
-       assert(!HAS(alive & roster & formed_by[value], m) || candidate[m] == value);
-       m++
-    :: else -> m = 0; roster = 0; value = 0; break
-    od
+    roster = 0; value = 0
   };
 over:
   skip

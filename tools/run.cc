@@ -3,10 +3,12 @@
 #include <memory>
 #include <stdexcept>
 
+#include "base/config.h"
 #include "base/errors.h"
 #include "base/text.h"
 #include "commands.h"
 #include "launch/launch.h"
+#include "net/address.h"
 
 namespace collectives::tools {
 namespace {
@@ -45,6 +47,16 @@ void check_usage(const CLI::App& command, const JobSpec& spec) {
     if (spec.nodes > 1 && command.count(flag) == 0)
       detail::throw_invalid("--nnodes {} needs {}", spec.nodes, flag);
   }
+}
+
+/// COLLECTIVES_JOIN makes a launcher's ranks newcomers, as it does any other process.
+void read_join_variable(JobSpec& spec) {
+  if (!spec.join.empty()) return;
+  spec.join = detail::Config::from_environment().join;
+  if (spec.join != "1") return;
+  if (spec.master_port == 0)
+    detail::throw_invalid("COLLECTIVES_JOIN is 1, so the job's --master-port is needed");
+  spec.join = detail::format_endpoint(spec.master_address, spec.master_port);
 }
 
 void run(const JobSpec& spec) {
@@ -115,7 +127,8 @@ void add_run_command(CLI::App& app, std::vector<std::string> program) {
 
   command.callback([&command, spec] {
     check_usage(command, *spec);
-    spec->keep_going |= command.count("--max-replacements") + command.count("--join") != 0;
+    read_join_variable(*spec);
+    spec->keep_going |= command.count("--max-replacements") != 0 || !spec->join.empty();
     run(*spec);
   });
 }

@@ -37,6 +37,8 @@ struct RankInfo {
   std::string host_name{};
   /// The IP address at which this rank tries first to reach it.
   std::string address{};
+  /// The world rank of the first process in its place. A newcomer from repair() takes over its predecessor's.
+  int original_rank = 0;
 };
 
 /// The operations of a group. Every root and peer is a rank of this group.

@@ -33,6 +33,7 @@ Admission admit(std::shared_ptr<Job> job, Membership membership, int rank, Liste
       self.local_rank >= 0 ? self.local_rank
                            : static_cast<int>(std::count(hosts.begin(), own_host, *own_host));
   job->self.world_rank = self.world_rank;
+  job->self.original_rank = self.original_rank;
   admission.crowded = is_crowded(identities, self.machine);
   admission.is_one_network = is_one_network(identities);
   admission.secret = std::move(membership.secret);
@@ -53,6 +54,7 @@ Admission admit(std::shared_ptr<Job> job, Membership membership, int rank, Liste
          .port = admission.is_one_network ? identity.loopback_port : identity.network_port,
          .local_socket = std::move(identity.local_socket),
          .note = std::move(identity.note),
+         .original_rank = identity.original_rank,
          .is_at_store = identity.is_at_store != 0,
          .launcher_socket = std::move(identity.launcher_socket)});
   }

@@ -30,6 +30,7 @@ struct Member {
   /// Its JoinOptions::note.
   std::string note;
   // As in Identity.
+  int original_rank = 0;
   bool is_at_store = false;
   std::string launcher_socket;
 };

@@ -5,7 +5,9 @@
 
 namespace collectives::detail {
 
-std::string Application::pack() const { return encode(failures, since, place, encode_identity(identity)); }
+std::string Application::pack() const {
+  return encode(failures, since, original_rank, encode_identity(identity));
+}
 
 Application Application::unpack(std::string_view bytes) {
   WireReader reader(bytes);

@@ -18,8 +18,8 @@ struct Application {
   int failures = 0;
   /// When it began to wait, by the wall clock.
   Clock::rep since = 0;
-  /// The rank in the group that it would like to have, or negative.
-  int place = -1;
+  /// That of the rank whose place it would like to have, or negative.
+  int original_rank = -1;
   Identity identity{};
 };
 

@@ -56,7 +56,7 @@ std::string encode_identity(const Identity& identity) {
                 identity.cores, identity.quotas, identity.addresses, identity.knows_best_address,
                 identity.user_chose_interfaces, identity.store_address, identity.loopback_port,
                 identity.network_port, identity.local_socket, identity.note, identity.world_rank,
-                identity.local_rank, identity.is_at_store, identity.launcher_socket);
+                identity.original_rank, identity.local_rank, identity.is_at_store, identity.launcher_socket);
 }
 
 Identity decode_identity(std::string_view bytes) {
@@ -77,6 +77,7 @@ Identity decode_identity(std::string_view bytes) {
           .local_socket = reader.get<std::string>(),
           .note = reader.get<std::string>(),
           .world_rank = reader.get<int>(),
+          .original_rank = reader.get<int>(),
           .local_rank = reader.get<int>(),
           .is_at_store = reader.get<std::uint8_t>(),
           .launcher_socket = reader.get<std::string>()};

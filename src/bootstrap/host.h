@@ -37,6 +37,8 @@ struct Identity {
   std::string local_socket{};
   std::string note{};
   int world_rank = 0;
+  /// See RankInfo.
+  int original_rank = 0;
   /// Negative if its launcher gave it none.
   int local_rank = -1;
   /// Whether the job's first store would go with it: it hosts that store, or shares a machine with the

@@ -32,7 +32,7 @@ Job::Job(LaunchInfo launch_info, JoinOptions join_options, bool has_outer_store)
       home(launch.store_host == StoreHost::torchrun ? StoreAddress() : launch.store),
       has_outer_store_(has_outer_store) {
   self.note = options.note;
-  self.world_rank = launch.rank;
+  self.world_rank = self.original_rank = launch.rank;
   self.local_rank = launch.local_rank.value_or(-1);
   interfaces.describe(self, {}, {});
 }
@@ -40,7 +40,11 @@ Job::Job(LaunchInfo launch_info, JoinOptions join_options, bool has_outer_store)
 Job::~Job() = default;
 
 const std::string& Job::secret() {
-  return secret_ ? *secret_ : secret_.emplace(find_secret(options.config, launch, has_outer_store_));
+  if (secret_) return *secret_;
+  // A newcomer that is given an address may have a launcher of its own, whose secret is not the job's.
+  const bool is_sent = !options.config.join.empty() && options.config.join != "1";
+  return secret_.emplace(find_secret(
+      options.config, is_sent ? LaunchInfo{.store_host = StoreHost::launcher} : launch, has_outer_store_));
 }
 
 void Job::enter(const StoreClient& client) {

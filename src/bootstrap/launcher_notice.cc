@@ -15,7 +15,7 @@ constexpr Milliseconds notice_patience{250};
 
 void tell_launcher(std::string_view socket, const Notice& notice) {
   if (socket.empty()) return;
-  std::string bytes = encode(notice.kind, notice.subject.empty() ? socket : notice.subject);
+  std::string bytes = encode(notice.kind, notice.subject.empty() ? socket : notice.subject, notice.job);
   bytes.resize(notice_bytes);
   try {
     const TimePoint deadline = deadline_after(notice_patience);
@@ -25,9 +25,15 @@ void tell_launcher(std::string_view socket, const Notice& notice) {
   }
 }
 
+std::uint64_t job_id_in(std::string_view socket) {
+  return static_cast<std::uint64_t>(parse_integer(socket.substr(socket.rfind('/') + 1)).value_or(0));
+}
+
 NoticeBox::NoticeBox() : name_("collectives-run-" + random_hex(12)), listener_(listen_local(name_)) {}
 
-std::string NoticeBox::make_socket_variable() { return fmt::format("{}/{}", name_, processes_++); }
+std::string NoticeBox::make_socket_variable(std::uint64_t job) {
+  return fmt::format("{}/{}/{}", name_, processes_++, static_cast<std::int64_t>(job));
+}
 
 std::optional<Notice> NoticeBox::next() {
   while (const Fd caller = accept_connection(listener_.get())) {
@@ -35,7 +41,7 @@ std::optional<Notice> NoticeBox::next() {
     try {
       const std::string bytes = read_exactly(caller.get(), notice_bytes, deadline_after(notice_patience));
       WireReader reader(bytes);
-      return Notice{reader.get<Notice::Kind>(), reader.get<std::string>()};
+      return Notice{reader.get<Notice::Kind>(), reader.get<std::string>(), reader.get<std::uint64_t>()};
     } catch (const Error&) {
       continue;  // the sender was killed or stopped in between
     }

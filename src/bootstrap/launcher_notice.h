@@ -1,7 +1,8 @@
 // What a rank tells a `collectives run` that starts newcomers. The launcher gives each of its processes a
-// socket's name and a number of its own, as "name/number", in COLLECTIVES_LAUNCHER_SOCKET.
+// socket's name and a number of its own, as "name/number/job", in COLLECTIVES_LAUNCHER_SOCKET.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,7 +22,12 @@ struct Notice {
   Kind kind = Kind::joined;
   /// The COLLECTIVES_LAUNCHER_SOCKET of the process that it is about. Empty for the sender.
   std::string subject{};
+  /// With `joined`, JobFacts::id.
+  std::uint64_t job = 0;
 };
+
+/// The only job that the launcher's newcomer may join, or zero if the launcher knows of none.
+std::uint64_t job_id_in(std::string_view socket);
 
 /// Does nothing if `socket` is empty, or no launcher listens there.
 void tell_launcher(std::string_view socket, const Notice& notice);
@@ -32,7 +38,7 @@ class NoticeBox {
   NoticeBox();
 
   /// For a new process.
-  std::string make_socket_variable();
+  std::string make_socket_variable(std::uint64_t job);
   /// Readable when there is a notice.
   int fd() const noexcept { return listener_.get(); }
   std::optional<Notice> next();

@@ -14,7 +14,7 @@ class Lobby::Door {
  public:
   struct Visit {
     Directory directory;
-    std::vector<int> vacant_ranks{};
+    std::vector<int> lost_ranks{};
   };
 
   /// `scope` is set if this process may start the store.
@@ -104,8 +104,8 @@ class Lobby::Door {
       throw_error(ErrorCode::unavailable, "the store there belongs to another job");
     if (!is_own || posted->next_world_rank < own.next_world_rank)
       write_directory(store, name_, own, Clock::now());
-    if (!visit.vacant_ranks.empty())
-      store.redirect(own.facts.join_key, own.facts.first_size, visit.vacant_ranks, Clock::now());
+    if (!visit.lost_ranks.empty())
+      store.redirect(own.facts.join_key, own.facts.first_size, visit.lost_ranks, Clock::now());
     return store.applications(prefix_, Clock::now());
   }
 
@@ -142,8 +142,8 @@ Lobby::~Lobby() = default;
 std::vector<std::string> Lobby::look(const Admission& world, const Search& search, Milliseconds patience) {
   if (!job_.has_port()) return {};
   std::vector<Door*> doors;
-  const auto visit = [&](Door& door, const std::vector<int>& vacant_ranks) {
-    if (door.is_worth_a_visit()) door.start({directory_of(world), vacant_ranks});
+  const auto visit = [&](Door& door, const std::vector<int>& lost_ranks) {
+    if (door.is_worth_a_visit()) door.start({directory_of(world), lost_ranks});
     doors.push_back(&door);
   };
   if (search.on_own_host) {
@@ -155,7 +155,7 @@ std::vector<std::string> Lobby::look(const Admission& world, const Search& searc
   }
   if (search.at_home) {
     if (!home_) home_ = std::make_unique<Door>(job_, job_.home, std::nullopt);
-    visit(*home_, search.vacant_ranks);
+    visit(*home_, search.lost_ranks);
   }
   const TimePoint deadline = deadline_after(patience);
   std::vector<std::string> all;

@@ -22,7 +22,7 @@ class Lobby {
     bool at_home = false;
     /// A rank that was started again, and waits for the others to start, becomes a newcomer if it is one of
     /// these.
-    std::vector<int> vacant_ranks{};
+    std::vector<int> lost_ranks{};
   };
 
   static Lobby& of(Job& job);

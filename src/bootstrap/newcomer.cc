@@ -27,6 +27,7 @@ class Applicant {
       if (store_) {
         try {
           if (std::optional<Admission> admission = apply()) return std::move(*admission);
+          look_next_door();
         } catch (const Error& error) {
           if (error.code() != ErrorCode::unavailable && error.code() != ErrorCode::timeout) throw;
           problem_ = error.what();
@@ -54,6 +55,32 @@ class Applicant {
     }
     knock_ = std::min(2 * knock_, longest_knock);
     if (!host_store()) retry_.pause();
+  }
+
+  /// This store may be in a process that the job has left behind, so the newcomer goes where members are
+  /// looking.
+  void look_next_door() {
+    const std::string prefix = applications_for(*job_);
+    if (job_->doors.size() == 1 || store_->is_watched(prefix, Clock::now())) return;
+    const std::size_t door = (door_ + 1 + glances_++ % (job_->doors.size() - 1)) % job_->doors.size();
+    try {
+      auto other =
+          StoreClient::connect_once(job_->doors[door], job_->secret(), deadline_after(shortest_knock));
+      if (other->instance() == store_->instance()) return;
+      const std::optional<Directory> posted = read_directory(*other, job_->options.name, Clock::now());
+      if (!posted || is_another_jobs(*posted)) return;
+      const bool knows_more = !directory_ || posted->next_world_rank > directory_->next_world_rank;
+      if (!knows_more && !other->is_watched(prefix, Clock::now())) return;
+      leave_store();
+      store_ = std::move(other);
+      door_ = door;
+    } catch (const Error&) {
+      return;  // most hosts have no store until the members first look for newcomers
+    }
+  }
+
+  bool is_another_jobs(const Directory& posted) const {
+    return job_->facts.id != 0 && posted.facts.id != job_->facts.id;
   }
 
   /// A store that lay in rank 0 has gone with it. The members look for it at the same address.
@@ -106,7 +133,7 @@ class Applicant {
   }
 
   void learn(Directory posted) {
-    if (job_->facts.id != 0 && posted.facts.id != job_->facts.id && door_ != 0)
+    if (is_another_jobs(posted))
       throw_error(ErrorCode::unavailable, "the store at {} belongs to another job",
                   to_string(store_->address()));
     if (posted.facts.terms != job_->facts.terms) {
@@ -116,9 +143,7 @@ class Applicant {
           "{}\n  this process: {}",
           posted.facts.terms, job_->facts.terms);
     }
-    if (directory_ && directory_->facts.id == posted.facts.id &&
-        directory_->next_world_rank >= posted.next_world_rank)
-      return;
+    if (directory_ && directory_->next_world_rank >= posted.next_world_rank) return;
     job_->facts = posted.facts;
     for (const Directory::Entry& member : posted.members) {
       if (posted.network.empty() || posted.network == job_->self.network) add_door(member.addresses.front());
@@ -163,6 +188,7 @@ class Applicant {
   std::shared_ptr<Job> job_;
   std::unique_ptr<StoreClient> store_;
   std::size_t door_ = 0;
+  std::size_t glances_ = 0;
   bool is_first_knock_ = true;
   Milliseconds knock_ = shortest_knock;
   Retry retry_{TimePoint::max()};
@@ -184,6 +210,7 @@ Admission await_invitation(const std::shared_ptr<Job>& job, std::vector<StoreAdd
   job->home = addresses.front();
   job->doors = std::move(addresses);
   job->waiting_since = Clock::now();
+  job->facts.id = job_id_in(job->self.launcher_socket);
   return await_another_invitation(job);
 }
 

@@ -10,25 +10,26 @@ namespace collectives::detail {
 Damage::Damage(GroupCoordinator& survivors, Share share)
     : share_(std::move(share)), ranks_(share_.shard_bytes.size(), gone), corrupt_(ranks_.size()) {
   std::vector<int> outsiders;
-  bool have_old_ranks = true;
   for (int rank = 0;
        const std::string& report : survivors.all_gather_bytes(encode(share_.rank, share_.find_corrupt()))) {
     WireReader reader(report);
     if (const int member = reader.get<int>(); member == Share::outsider) {
       outsiders.push_back(rank);
     } else {
-      have_old_ranks &= member == rank;
       ranks_[member] = rank;
       corrupt_[member] = reader.get<std::vector<int>>();
     }
     ++rank;
   }
   for (const int rank : outsiders) {
-    if (!have_old_ranks || rank >= std::ssize(ranks_)) continue;
-    successors_.push_back(ranks_[rank] = rank);
-    corrupt_[rank].resize(share_.layout->parity_group_of(rank).ranks.size());
-    std::iota(corrupt_[rank].begin(), corrupt_[rank].end(), 0);
-    if (rank == survivors.rank()) share_.rank = rank;
+    const auto place = std::ranges::find(share_.original_ranks, survivors.rank_info(rank).original_rank);
+    const auto member = static_cast<int>(place - share_.original_ranks.begin());
+    if (place == share_.original_ranks.end() || ranks_[member] != gone) continue;
+    ranks_[member] = rank;
+    successors_.push_back(member);
+    corrupt_[member].resize(share_.layout->parity_group_of(member).ranks.size());
+    std::iota(corrupt_[member].begin(), corrupt_[member].end(), 0);
+    if (rank == survivors.rank()) share_.rank = member;
   }
 }
 

@@ -14,8 +14,8 @@ namespace collectives::detail {
 /// A member is a rank of the group that saved.
 class Damage {
  public:
-  /// A collective, in which every survivor checks its share. If they all have their old ranks, an outsider
-  /// with a lost member's rank becomes that member, all of whose shards then need mending.
+  /// A collective, in which every survivor checks its share. An outsider that has taken a lost member's place
+  /// becomes that member, all of whose shards then need mending.
   Damage(GroupCoordinator& survivors, Share share);
 
   const Share& share() const noexcept { return share_; }

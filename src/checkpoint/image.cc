@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/errors.h"
+#include "base/sizes.h"
 #include "base/text.h"
 #include "base/wire.h"
 #include "cuda/runtime.h"
@@ -13,8 +14,11 @@ namespace {
 /// More than an address space holds, and little enough that sums cannot overflow.
 constexpr std::size_t most_state_bytes = std::size_t{1} << 46;
 
-std::size_t aligned(std::size_t offset) {
-  return (offset + Image::alignment - 1) / Image::alignment * Image::alignment;
+/// Where a buffer of that size starts. A large one starts on a page, since an EPYC 7003 takes four times as
+/// long over a long copy whose target lies up to 512 bytes after its source within a page, as it would after
+/// memory from malloc().
+std::size_t start_of(std::size_t bytes, std::size_t earliest) {
+  return round_up(earliest, bytes >= mib ? 4 * kib : Image::alignment);
 }
 
 const Cuda& cuda_for(Device device, Stream stream) {
@@ -69,8 +73,9 @@ Image::Image(const std::vector<checkpoint::NamedBuffer>& state, Stream stream) :
 
   contents_ = std::make_shared<const std::string>(encode(table.take()));
   const auto append = [this](const ConstBuffer& data) {
-    if (data.count() != 0) pieces_.push_back({size_, data});
-    size_ = aligned(size_ + data.size_bytes());
+    const std::size_t start = start_of(data.size_bytes(), size_);
+    if (data.count() != 0) pieces_.push_back({start, data});
+    size_ = start + data.size_bytes();
   };
   append(*contents_);
   for (const checkpoint::NamedBuffer& buffer : state) append(buffer.data);
@@ -108,13 +113,14 @@ checkpoint::SavedState Image::read(std::uint64_t version, int saved_by, const St
   if (bytes.empty()) return state;
   const auto contents =
       WireReader({reinterpret_cast<const char*>(bytes.data()), bytes.size()}).get<std::string>();
-  std::size_t offset = aligned(encode(contents).size());
+  std::size_t offset = encode(contents).size();
   for (WireReader table(contents); !table.done();) {
     auto name = table.get<std::string>();
     const auto type = table.get<DataType>();
-    const ConstBuffer data(bytes.data() + offset, table.get<std::size_t>(), type);
-    state.buffers_.push_back({std::move(name), data});
-    offset = aligned(offset + data.size_bytes());
+    const auto count = table.get<std::size_t>();
+    offset = start_of(count * size_of(type), offset);
+    state.buffers_.push_back({std::move(name), {bytes.data() + offset, count, type}});
+    offset += count * size_of(type);
   }
   return state;
 }

@@ -37,6 +37,8 @@ void announce_save(GroupCoordinator& group, checkpoint::Losses wanted, Share& sh
   }
   share.id = all.front().id;
   share.shard_bytes = std::move(sizes);
+  for (int rank = 0; rank < group.size(); ++rank)
+    share.original_ranks.push_back(group.rank_info(rank).original_rank);
 }
 
 std::vector<RemoteStripe> stripes_to_encode(Share& share, const Image* unwritten) {

@@ -33,7 +33,7 @@ std::uint64_t digest_of(const ParityGroup& parity_group, Bytes image) {
 std::string Share::describe() const {
   WireWriter writer;
   layout->write(writer.put(id).put(version));
-  return writer.put(shard_bytes).put(digests).take();
+  return writer.put(shard_bytes).put(digests).put(original_ranks).take();
 }
 
 Share Share::described(std::string_view description) {
@@ -43,7 +43,8 @@ Share Share::described(std::string_view description) {
           .layout = std::make_shared<const CodeLayout>(CodeLayout::read(reader)),
           .rank = outsider,
           .shard_bytes = reader.get<std::vector<std::uint64_t>>(),
-          .digests = reader.get<std::vector<std::uint64_t>>()};
+          .digests = reader.get<std::vector<std::uint64_t>>(),
+          .original_ranks = reader.get<std::vector<int>>()};
 }
 
 std::size_t Share::parity_shard_bytes(const ParityGroup& of) const {

@@ -43,6 +43,7 @@ struct Share {
   /// By rank.
   std::vector<std::uint64_t> shard_bytes{};
   std::vector<std::uint64_t> digests{};
+  std::vector<int> original_ranks{};
 
   Storage image{};
   Storage parity{};

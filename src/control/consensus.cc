@@ -33,6 +33,8 @@ Consensus::Outcome Consensus::decide(Party& party, Terms terms) {
   lost_leaders_.clear();
   outcome_ = {};
   leader_ = nobody;
+  // What this rank has answered in an earlier call no longer holds.
+  if (promised_.round != 0) promised_ = {promised_.round, nobody};
   roster_.clear();
   former_roster_.clear();
   while (!is_over()) {
@@ -102,12 +104,16 @@ void Consensus::take(int from, Letter letter) {
     return;
   }
   if (leader_ == team_.rank()) {
+    // A rank that has been taken for dead may still be heard, but no group could be formed with it.
+    if (team_.has_departed(from)) return;
     has_failed_ |= letter.kind == Kind::failed;
     has_latecomer_ |= !roster_.empty() && !std::ranges::binary_search(roster_, from);
     if (letter.kind == Kind::done && letter.step + 1 == steps_taken_) answers_[from] = std::move(letter.body);
     return;
   }
-  if (from != leader_ || letter.kind > Kind::no_quorum) return;
+  if (from != promised_.leader || letter.kind > Kind::no_quorum) return;
+  // A leader that was given up counts on this rank if it has answered the roll.
+  leader_ = from;
   last_heard_ = Clock::now();
   if (letter.kind == Kind::no_quorum) {
     WireReader reader(letter.body);
@@ -161,6 +167,7 @@ void Consensus::follow() {
         std::vector<int> roster = read_ranks(reader);
         if (!std::ranges::binary_search(roster, team_.rank())) continue;
         roster_ = std::move(roster);
+        for (const int rank : roster_) terms_.suspects.erase(rank);
       }
       const Letter letter = take_step(*step);
       if (promised_ != step->ballot || leader_ == nobody) continue;
@@ -168,7 +175,6 @@ void Consensus::follow() {
       answer(letter);
       continue;
     }
-    if (roster_.empty() || leader_ == nobody) party_->fetch_others();
     if (leader_ != nobody && is_leader_lost()) {
       terms_.suspects.insert(leader_);
       lost_leaders_.insert(std::exchange(leader_, nobody));
@@ -182,15 +188,18 @@ void Consensus::follow() {
     } else if (!last_letter_.empty() && Clock::now() >= std::max(last_heard_, last_sent_) + grace_) {
       // A leader whose decision has been lost on the way answers this with another copy.
       last_sent_ = Clock::now();
-      team_.send(leader_, topic(), last_letter_);
+      team_.reply(leader_, topic(), last_letter_);
     }
+    if (roster_.empty() || leader_ == nobody) party_->fetch_others();
   }
 }
 
 bool Consensus::is_leader_lost() {
+  // One that this rank has merely lost its link to is still heard by way of the others.
+  if (team_.has_left(leader_) || team_.plane()->last_will_of(team_.plane_ranks()[leader_])) return true;
+  if (team_.has_departed(leader_)) return Clock::now() >= last_heard_ + grace_ / 2;
   const bool is_suspect = roster_.empty() && terms_.suspects.contains(leader_);
-  return team_.has_departed(leader_) ||
-         Clock::now() >= deadline_after(is_suspect ? Milliseconds(0) : terms_.timeout, last_heard_) + grace_;
+  return Clock::now() >= deadline_after(is_suspect ? Milliseconds(0) : terms_.timeout, last_heard_) + grace_;
 }
 
 bool Consensus::is_turn_to_lead() {

@@ -45,7 +45,9 @@ RankInfo Communicator::rank_info(int rank) const {
                           cpu_->team().label(), rank, size() - 1);
   }
   const detail::Member& member = cpu_->team().member(rank);
-  return {ranks()[rank], member.host, member.machine, member.pid, member.host_name, member.addresses.front()};
+  return {ranks()[rank],       member.host,      member.machine,
+          member.pid,          member.host_name, member.addresses.front(),
+          member.original_rank};
 }
 
 Traffic Communicator::traffic() const noexcept { return cpu_->team().traffic(); }

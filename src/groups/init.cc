@@ -148,8 +148,9 @@ GroupCoordinator start_world(const GroupOptions& options, const Join& join) {
   Admission admission = join(JoinOptions{config, options.name, note.pack(), note.backends});
   const auto form = admission.welcome.empty() ? form_first_world : join_running_job;
   const GroupPair world = form(std::move(admission), settings, gpus);
-  tell_launcher(config.launcher_socket, {Notice::Kind::joined});
   const Team& team = world.cpu->team();
+  tell_launcher(config.launcher_socket,
+                {.kind = Notice::Kind::joined, .job = team.plane()->world().job->facts.id});
   team.plane()->logger().write(
       LogLevel::info, fmt::format("joined {} ranks; CPU group on {}, device group on {}", team.size(),
                                   world.cpu->backend->name(), world.device->backend->name()));

@@ -1,7 +1,7 @@
 // How a group gets its successor, in shrink(), repair() or grow().
 //
-// The members first form a candidate, with any newcomers, and then decide by a Consensus that it counts. So
-// whichever candidate is chosen, all of its members have it.
+// The members first form a candidate, with any newcomers, and then decide by a Consensus that it counts. A
+// member that has given the chosen one up by then is lost to it like any other, and its first call says so.
 #pragma once
 
 #include "bootstrap/lobby.h"
@@ -65,6 +65,7 @@ class SuccessionParty final : public Consensus::Party {
   void report_left_out(const std::vector<int>& vacant) const;
   void prepare(WireReader& order);
   void connect();
+  void note_failed_links(const Error& error);
   void note_problem(const Error& error);
 
   // succession_leader.cc
@@ -83,6 +84,8 @@ class SuccessionParty final : public Consensus::Party {
   bool has_probed_ = false;
   /// Why the last candidate could not be formed. Unless it is an absence, another would fail too.
   Failure problem_{.code = ErrorCode::timeout};
+  /// By rank: in how many candidates this one could not reach it.
+  std::map<int, int> failed_links_;
 
   // Of one candidate.
   std::optional<Lobby::Search> search_;

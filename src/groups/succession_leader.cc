@@ -3,6 +3,7 @@
 #include "base/wire.h"
 #include "bootstrap/store/protocol.h"
 #include "groups/succession.h"
+#include "net/address.h"
 
 namespace collectives::detail {
 
@@ -19,9 +20,15 @@ std::string SuccessionParty::propose(const Consensus::Answers& roll) { return ch
 Verdict SuccessionParty::choose(const Consensus::Answers& roll) {
   std::vector<Survivor> survivors;
   std::map<int, OpKind> intents;
+  std::set<Overlay::RankPair> broken_links = blamed_links(team_);
   for (const auto& [rank, answer] : roll) {
     WireReader reader(answer);
     intents[rank] = reader.get<OpKind>();
+    // Those on the roll have answered the roster since, so they were running.
+    for (const int other : reader.get<std::vector<int>>()) {
+      if (roll.contains(other))
+        broken_links.insert(std::minmax(team_.plane_ranks()[rank], team_.plane_ranks()[other]));
+    }
     survivors.push_back({rank, reader.get<std::uint64_t>(), reader.get<std::uint64_t>()});
     Failure problem = decode_failure(reader.get<std::string>(), team_.plane()->size());
     if (problem_.cause.empty() || (problem_.is_absence() && !problem.is_absence()))
@@ -29,7 +36,7 @@ Verdict SuccessionParty::choose(const Consensus::Answers& roll) {
   }
   if (const auto disagreement = find_disagreement(intents)) return *disagreement;
   if (!problem_.is_absence()) return {.kind = Verdict::Kind::error, .failure = problem_};
-  if (intent_ != OpKind::grow) leave_out_broken_links(team_, survivors);
+  if (intent_ != OpKind::grow) leave_out_broken_links(team_, broken_links, survivors);
 
   const std::size_t vacancies = intent_ == OpKind::repair ? team_.plane_ranks().size() - survivors.size() : 0;
   std::vector<Candidate> newcomers;
@@ -90,6 +97,7 @@ std::optional<Verdict> SuccessionParty::find_disagreement(const std::map<int, Op
 /// Also fills in the survivors' identities.
 std::vector<Candidate> SuccessionParty::find_newcomers(std::vector<Survivor>& survivors) {
   const std::size_t vacancies = team_.plane_ranks().size() - survivors.size();
+  if (!team_.plane()->world().job->has_port()) return {};
   // The time for newcomers may have run out while they failed to join.
   if (newcomers_deadline_ && Clock::now() >= *newcomers_deadline_ + joining_time(team_.plane()->world()))
     return {};
@@ -136,13 +144,14 @@ Verdict SuccessionParty::too_few(const std::vector<Survivor>& survivors, std::si
                               failure.culprits.size(), format_duration(old_.cpu->settings().timeout),
                               describe_ranks(world.members, failure.culprits));
   if (!problem_.cause.empty()) failure.cause += "\n  an attempt to admit some failed: " + problem_.cause;
-  failure.cause +=
-      world.job->has_port()
-          ? fmt::format(
-                "\nStart them with `collectives run --join {}` or --max-replacements, and call repair() "
-                "again.",
-                to_string(world.job->home))
-          : "\nNone can find this job, since it was started without MASTER_ADDR and MASTER_PORT.";
+  if (world.job->has_port()) {
+    failure.cause += fmt::format(
+        "\nStart them with `collectives run --join {}` or --max-replacements, and call repair() again.",
+        format_endpoint(team_.member(survivors.front().rank).addresses.front(), world.job->home.port));
+  } else {
+    failure.cause =
+        "no newcomer can find this job, since it was started without MASTER_ADDR and MASTER_PORT.";
+  }
   failure.cause += " shrink() goes on without them.";
   return {.kind = Verdict::Kind::too_few, .failure = std::move(failure)};
 }

@@ -1,4 +1,6 @@
 // What every member does towards a successor.
+#include <numeric>
+
 #include "base/wire.h"
 #include "bootstrap/launcher_notice.h"
 #include "groups/child.h"
@@ -24,7 +26,14 @@ std::string SuccessionParty::answer_roll() {
   candidate_ = {};
   listeners_ = {};
   search_.reset();
-  return encode(intent_, team_.status().completed(), old_.device->team().status().completed(),
+  std::vector<int> unreachable;
+  for (int rank = 0; rank < team_.size(); ++rank) {
+    // Once may be because the other had already given that candidate up.
+    const auto failures = failed_links_.find(rank);
+    if (team_.has_departed(rank) || (failures != failed_links_.end() && failures->second >= 2))
+      unreachable.push_back(rank);
+  }
+  return encode(intent_, unreachable, team_.status().completed(), old_.device->team().status().completed(),
                 encode_failure(problem_));
 }
 
@@ -66,7 +75,25 @@ std::optional<std::string> SuccessionParty::carry_out(std::string_view order) {
   }
 }
 
+/// What a candidate with newcomers finds out about links goes with its control plane.
+void SuccessionParty::note_failed_links(const Error& error) {
+  std::set<int> others;
+  if (candidate_.cpu) {
+    for (const auto& [one, other] : candidate_.cpu->team().plane()->overlay().broken_links()) {
+      if (one == team_.rank() || other == team_.rank()) others.insert(one + other - team_.rank());
+    }
+  } else {
+    for (const int culprit : failure_from(error, team_.plane()->world().members).culprits)
+      others.insert(team_.rank_of(culprit));
+  }
+  for (const int rank : others) {
+    if (rank >= 0 && rank < team_.size() && !team_.plane()->is_local(team_.plane_ranks()[rank]))
+      ++failed_links_[rank];
+  }
+}
+
 void SuccessionParty::note_problem(const Error& error) {
+  if (welcome_) note_failed_links(error);
   const bool is_vague = error.code() == ErrorCode::peer_lost && error.culprits().empty();
   if (!problem_.is_absence() || (is_vague && !problem_.cause.empty())) return;
   problem_ = failure_from(error, team_.plane()->world().members);
@@ -82,9 +109,12 @@ std::string SuccessionParty::seek(const std::vector<int>& survivors) {
   for (int rank = 0; rank < team_.size(); ++rank) {
     if (!std::ranges::binary_search(survivors, rank)) vacant.push_back(rank);
   }
-  search_ = {.on_own_host = keeps_the_door(team_, survivors),
-             .at_home = consensus_.is_leading(),
-             .vacant_ranks = vacant};
+  search_ = {.on_own_host = keeps_the_door(team_, survivors), .at_home = consensus_.is_leading()};
+  if (search_->at_home && !vacant.empty()) {
+    search_->lost_ranks.resize(static_cast<std::size_t>(team_.plane()->world().job->facts.first_size));
+    std::iota(search_->lost_ranks.begin(), search_->lost_ranks.end(), 0);
+    for (const int rank : survivors) std::erase(search_->lost_ranks, team_.world_ranks()[rank]);
+  }
   self_ = team_.plane()->world().job->self;
   listeners_ = Listeners(self_, true);
   found_ = look(Milliseconds(300));

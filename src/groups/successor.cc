@@ -47,12 +47,13 @@ std::set<Overlay::RankPair> blamed_links(Team& team) {
   return links;
 }
 
-void leave_out_broken_links(Team& team, std::vector<Survivor>& survivors) {
+void leave_out_broken_links(const Team& team, const std::set<Overlay::RankPair>& broken_links,
+                            std::vector<Survivor>& survivors) {
   const std::vector<Member>& members = team.plane()->world().members;
   const auto host_of = [&](const Survivor& survivor) { return team.member(survivor.rank).host; };
   const auto ranks_on = [&](int host) { return std::ranges::count(survivors, host, host_of); };
   std::set<std::pair<int, int>> links;
-  for (const auto& [one, other] : blamed_links(team)) {
+  for (const auto& [one, other] : broken_links) {
     if (members[one].host != members[other].host) {
       links.insert(std::minmax(members[one].host, members[other].host));
     } else if (std::ranges::count(survivors, team.rank_of(one), &Survivor::rank) != 0) {
@@ -121,12 +122,18 @@ Invitation plan_world(Group& old, const std::vector<Survivor>& survivors, std::v
       newcomers.erase(found);
     }
   };
-  fill([](const Application& one, int place) { return one.place == place; });
+  fill([&](const Application& one, int place) {
+    return place < team.size() && one.original_rank == team.member(place).original_rank;
+  });
   fill([&](const Application& one, int place) {
     return place < team.size() && one.identity.host_name == team.member(place).host_name;
   });
   fill([](const Application& /*one*/, int /*place*/) { return true; });
-  for (const int place : places) membership.identities[place].world_rank = membership.next_world_rank++;
+  for (const int place : places) {
+    Identity& newcomer = membership.identities[place];
+    newcomer.world_rank = membership.next_world_rank++;
+    newcomer.original_rank = place < team.size() ? team.member(place).original_rank : newcomer.world_rank;
+  }
   give_local_ranks(membership.identities, welcome.first_newcomer);
   return {world.job->facts, std::move(membership), welcome.pack()};
 }

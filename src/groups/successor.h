@@ -31,7 +31,8 @@ struct Candidate {
 std::set<Overlay::RankPair> blamed_links(Team& team);
 /// A link that is broken for two ranks is broken for their hosts. The host with the most such links goes
 /// first, then the one with fewer survivors, then the later one. Inside a host the higher rank goes.
-void leave_out_broken_links(Team& team, std::vector<Survivor>& survivors);
+void leave_out_broken_links(const Team& team, const std::set<Overlay::RankPair>& broken_links,
+                            std::vector<Survivor>& survivors);
 
 /// Drops duplicates, and puts first those that have not failed to join before, and of these the longest
 /// waiting.

@@ -83,17 +83,16 @@ bool await_confirmation(const GroupPair& world, const Welcome& welcome) {
       deadline_after(team.plane()->config().timeout, deadline_after(team.plane()->config().timeout)) +
       joining_time(team.plane()->world());
   TimePoint ask_at = deadline_after(ControlPlane::tick_period);
-  while (true) {
+  for (std::size_t questions = 0;;) {
     const bool is_last_look =
         Clock::now() >= deadline || !any_survivor([&](int rank) { return !team.has_departed(rank); });
     if (team.mailbox().try_receive(survivors, confirmation_topic, deadline_after(Milliseconds(10))))
       return true;
     if (is_last_look) return false;
-    // The first survivor may have gone. Any other answers once it knows.
-    if (Clock::now() >= ask_at &&
-        (team.has_departed(survivors.front()) || Clock::now() >= ask_at + ControlPlane::patience)) {
-      team.multicast(survivors, confirmation_topic);
-      ask_at = TimePoint::max();
+    // The first survivor may have gone. Any other answers once it knows, over a link that it opens for that.
+    if (Clock::now() >= ask_at) {
+      team.multicast({&survivors[++questions % survivors.size()], 1}, confirmation_topic);
+      ask_at = deadline_after(ControlPlane::tick_period * std::min<int>(static_cast<int>(questions), 20));
     }
     if (any_survivor([&](int rank) { return team.has_left(rank); }))
       deadline = std::min(deadline, deadline_after(2 * ControlPlane::patience));

@@ -8,6 +8,7 @@
 
 #include "base/errors.h"
 #include "base/text.h"
+#include "bootstrap/directory.h"
 #include "bootstrap/secret.h"
 #include "bootstrap/store/client.h"
 #include "bootstrap/store/server.h"
@@ -26,6 +27,9 @@ constexpr Milliseconds longest_silence = std::chrono::seconds(30);
 
 constexpr const char* rendezvous_key = "launch/nodes";
 
+constexpr std::string_view how_to_bring_a_node =
+    "bring this node's ranks to it as newcomers: use --join HOST:PORT, or the same flags with "
+    "COLLECTIVES_JOIN=1.";
 constexpr int most_addresses_to_join = 8;
 
 /// Handshakes in progress at a node's listener. The oldest makes room for a new one.
@@ -35,8 +39,9 @@ Rendezvous gather_nodes(StoreClient& store, const JobSpec& spec, const NodeInfo&
   try {
     return store.rendezvous(rendezvous_key, spec.node_rank, spec.nodes, own.pack(), deadline);
   } catch (const Error& error) {
-    throw_error(error.code(), "the {} nodes could not meet (a rank here is a node rank): {}", spec.nodes,
-                error.what());
+    throw_error(error.code(),
+                "the {} nodes could not meet (a rank here is a node rank): {}\nIf the job is running, {}",
+                spec.nodes, error.what(), how_to_bring_a_node);
   }
 }
 
@@ -84,10 +89,18 @@ Nodes::Nodes(const JobSpec& spec, const Config& config)
   // A job of one node is open to newcomers from other hosts only if it was given an address for them.
   const bool is_private = spec.nodes == 1 && (spec.master_port == 0 || is_loopback(spec.master_address));
   master_address_ = spec.nodes == 1 ? loopback_address : spec.master_address;
-  if (!spec.join.empty()) return;
   const std::string secret = find_secret(config, {.store_host = StoreHost::launcher});
+  if (!spec.join.empty()) {
+    // Node 0 has been started again, and the members look for newcomers at its address.
+    if (spec.node_rank == 0 && spec.master_port != 0)
+      store_ = start_unless_taken({.scope = tcp_scope(is_private),
+                                   .port = spec.master_port,
+                                   .secret = secret,
+                                   .logger = {config.log_level}});
+    return;
+  }
   if (spec.node_rank == 0) {
-    store_ = std::make_unique<StoreServer>(StoreServerOptions{.scope = tcp_scope(is_private),
+    store_ = std::make_shared<StoreServer>(StoreServerOptions{.scope = tcp_scope(is_private),
                                                               .port = spec.master_port,
                                                               .secret = secret,
                                                               .guarded_prefix = rendezvous_key,
@@ -112,6 +125,10 @@ void Nodes::rendezvous(const std::string& secret, TimePoint deadline) {
   client_ = std::make_unique<StoreClient>(
       StoreAddress{.host = is_local ? "localhost" : spec_.master_address, .port = store_port_}, secret,
       deadline);
+  if (const auto posted = read_directory(*client_, {}, deadline);
+      posted && probe(*posted, identify_self({}).network) == Pulse::running)
+    throw_error(ErrorCode::unavailable, "the job at {} is already running; {}", to_string(client_->address()),
+                how_to_bring_a_node);
   NodeInfo own{.ranks = spec_.ranks, .keep_going = spec_.keep_going, .host = host_name()};
   Fd listener;
   if (spec_.node_rank != 0) {

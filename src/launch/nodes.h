@@ -82,7 +82,7 @@ class Nodes {
   void announce_end();
 
   const JobSpec& spec_;
-  std::unique_ptr<StoreServer> store_;
+  std::shared_ptr<StoreServer> store_;
   /// While it is connected, the store refuses a second launcher with this node rank.
   std::unique_ptr<StoreClient> client_;
   std::uint16_t store_port_;

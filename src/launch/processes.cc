@@ -1,5 +1,7 @@
 #include "launch/processes.h"
 
+#include <utility>
+
 namespace collectives::detail {
 
 Processes::Batch::Batch(const JobSpec& spec, std::vector<ProcessSpec> processes, int first_rank,
@@ -10,7 +12,8 @@ Processes::Batch::Batch(const JobSpec& spec, std::vector<ProcessSpec> processes,
 }
 
 void Processes::start(std::vector<ProcessSpec> processes, int first_rank) {
-  started_ += batches_.emplace_back(spec_, std::move(processes), first_rank, started_).size;
+  const std::size_t first_index = std::exchange(started_, started_ + processes.size());
+  batches_.emplace_back(spec_, std::move(processes), first_rank, first_index);
 }
 
 void Processes::add_waits(std::vector<pollfd>& waits) const {

@@ -64,7 +64,7 @@ class Supervisor {
   void start(int first_rank, int count, bool as_newcomers) {
     std::vector<ProcessSpec> batch;
     for (int rank = first_rank; rank < first_rank + count; ++rank) {
-      const std::string socket = notices_ ? notices_->make_socket_variable() : "";
+      const std::string socket = notices_ ? notices_->make_socket_variable(job_) : "";
       batch.push_back(setup_.describe(rank - nodes_.first_rank(), as_newcomers, socket));
       running_[result_.ranks.size()] = {socket};
       result_.ranks.push_back({.rank = rank, .is_newcomer = as_newcomers});
@@ -110,7 +110,9 @@ class Supervisor {
     if (found == running_.end()) return false;
     auto& [index, process] = *found;
     if (notice.kind != Notice::Kind::left_out) {
-      if (!process.standing) process.standing = notice.kind;
+      if (process.standing) return true;
+      process.standing = notice.kind;
+      if (notice.kind == Notice::Kind::joined) job_ = notice.job;
     } else if (can_replace() && std::exchange(process.standing, notice.kind) != notice.kind) {
       notify(fmt::format("the job has left out {}; sending SIGKILL", describe(result_.ranks[index])));
       processes_.signal(index, SIGKILL);
@@ -236,6 +238,7 @@ class Supervisor {
       case ProcessEvent::Kind::cannot_start: {
         const std::string text = fmt::format("cannot execute {}: {}", quote(spec_.command.front()),
                                              std::generic_category().message(event.value));
+        if (std::cmp_greater_equal(event.index, spec_.ranks)) return give_up_replacement(event.index, text);
         nodes_.fail({fmt::format("node {} {}", spec_.node_rank, text)});
         throw Error(ErrorCode::unavailable, text);
       }
@@ -245,7 +248,22 @@ class Supervisor {
     }
   }
 
+  /// The ranks that run must not suffer for it.
+  void give_up_replacement(std::size_t index, std::string_view why) {
+    running_.erase(index);
+    notify(fmt::format("rank {} is not replaced: {}", result_.ranks[index].rank, why));
+  }
+
+  void replace(int rank, bool as_newcomer) {
+    try {
+      start(rank, 1, as_newcomer);
+    } catch (const Error& error) {
+      give_up_replacement(result_.ranks.size() - 1, error.what());
+    }
+  }
+
   void on_end(std::size_t index, int wait_status) {
+    if (!running_.contains(index)) return;
     read_notices();  // what it said before it ended
     RankResult& rank = result_.ranks[index];
     rank.exit_status = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
@@ -272,7 +290,14 @@ class Supervisor {
     notify(fmt::format("{} {}; {}", who, describe_end(rank),
                        is_replaced ? "starting another" : "the other ranks go on"));
     // Until init() has returned, the others are waiting for that very rank.
-    if (is_replaced) start(rank.rank, 1, rank.is_newcomer || standing);
+    if (is_replaced) return replace(rank.rank, rank.is_newcomer || standing);
+    const auto starts_again = [this](const auto& one) {
+      return std::cmp_greater_equal(one.first, spec_.ranks) && !result_.ranks[one.first].is_newcomer &&
+             !one.second.standing;
+    };
+    // They would wait for this one in vain.
+    if (job_ == 0 && !running_.empty() && std::ranges::all_of(running_, starts_again))
+      nodes_.fail(*first_loss_);
   }
 
   const JobSpec& spec_;
@@ -281,6 +306,7 @@ class Supervisor {
   Nodes& nodes_;
   SignalFd* signals_;
   std::optional<NoticeBox> notices_;
+  std::uint64_t job_ = 0;
   JobResult result_;
   std::map<std::size_t, Running> running_;  // by index in the result
   std::optional<JobFailure> first_loss_;    // under keep_going

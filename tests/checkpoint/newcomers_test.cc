@@ -56,6 +56,24 @@ TEST(Newcomers, ThatCameInTwoRepairsAreRestoredAtOnce) {
   run_ranks(6, body, with_newcomers_after(4, {.may_die = {0, 3}}));
 }
 
+TEST(Newcomers, FollowTheirPredecessorWhereShrinkHasMovedIt) {
+  const auto body = [] {
+    GroupCoordinator group = init();
+    Checkpointer checkpoints(group, {.ranks = 2});
+    if (!group.is_newcomer()) {
+      save_sample(checkpoints, 3);
+      group.barrier();
+      if (group.rank() == 2) (void)std::raise(SIGKILL);
+      group = group.shrink();
+      lose_place(group, 2);
+    }
+    const Restored restored = checkpoints.restore(group).value();
+    EXPECT_TRUE(Sample(std::array{0, 1, 3}.at(group.rank()), 3).is_in(restored.own));
+    EXPECT_EQ(restored.inherited.contains(2), group.rank() == 0);
+  };
+  run_ranks(5, body, with_newcomers_after(4, {.may_die = {2, 3}}));
+}
+
 /// Element i of the array is i.
 std::vector<std::int64_t> slice_of(const GroupCoordinator& group, std::int64_t total) {
   const auto start = [&](std::int64_t rank) { return total * rank * rank / (group.size() * group.size()); };

@@ -296,6 +296,43 @@ TEST(RestartedRank, IsToldHowToJoinAJobThatHasGoneOn) {
   });
 }
 
+// The dead rank is all that the survivors' errors name.
+TEST(BrokenLinkInRepair, ThatOnlyTheNewGroupFindsCostsOneOfItsEnds) {
+  const NetworkNamespaces network(4);
+  if (!network.obstacle().empty()) GTEST_SKIP() << network.obstacle();
+  const auto table = network.run(2, {"nft", "add table inet cut"});
+  if (table.status != 0) GTEST_SKIP() << "nftables cannot be used here: " << table.output;
+  const auto body = [&] {
+    GroupCoordinator group = join_on_cpu();
+    if (!group.is_newcomer()) {
+      stage::meet(0, 4);
+      if (group.rank() == 3) {
+        const std::string rule =
+            " saddr " + NetworkNamespaces::address(1) + " tcp flags syn reject with tcp reset";
+        EXPECT_EQ(
+            network
+                .run(
+                    2,
+                    {"nft",
+                     "add chain inet cut in { type filter hook input priority 0; }; add rule inet cut in ip" +
+                         rule})
+                .status,
+            0);
+        stage::die();
+      }
+      expect_error(error_of([&] { group.barrier(); }), ErrorCode::peer_lost, {3});
+      if (group.rank() == 2) return expect_error(error_of([&] { group.repair(); }), ErrorCode::aborted, {2});
+      group = group.repair();
+    }
+    EXPECT_EQ(group.ranks(), (WorldRanks{0, 1, 4, 5}));
+    expect_working(group);
+  };
+  stage::run_staged(6, body,
+                    with_newcomers_after(
+                        4, {.environment = [&](int rank) { return network.environment(std::min(rank, 3)); },
+                            .may_die = {3}}));
+}
+
 TEST(StoresHost, IsCutOffAndTheOthersGoOnAtFullSizeWithoutIt) {
   const NetworkNamespaces network(4);
   if (!network.obstacle().empty()) GTEST_SKIP() << network.obstacle();

@@ -101,6 +101,34 @@ TEST_F(LaunchedNewcomers, ReplaceAStoppedRankThatIsAloneOnItsNode) {
   expect_success(nodes);
 }
 
+TEST_F(LaunchedNewcomers, ALauncherThatIsStartedAgainIsToldHowToJoin) {
+  const Words flags = {"-n", "1", "--keep-going"};
+  Process& first = node(0, 2, flags, job);
+  Process& second = node(1, 2, flags, job);
+  pid_of("place 1 of 0, 1");
+  second.signal(SIGKILL);
+  Process& again = node(1, 2, flags, job);
+  EXPECT_EQ(again.wait(), 1);
+  expect_text(again, "is already running; bring this node's ranks");
+  Process& joiner = node(1, 2, flags, job, {"env", "COLLECTIVES_JOIN=1"});
+  pid_of("place 1 of 0, 2");
+  expect_success({&first, &joiner});
+}
+
+TEST_F(LaunchedNewcomers, OneThatCannotBeStartedHarmsNoRank) {
+  Process& launcher =
+      start({"-n", "1"}, std::string("ln -s " ELASTIC_JOB_PROGRAM " job; unset COLLECTIVES_TOKEN; exec ") +
+                             COLLECTIVES_PROGRAM + " run -n 2 --max-replacements 1 --master-port " + port() +
+                             " -- ./job");
+  const int victim = pid_of("place 1 of 0, 1");
+  EXPECT_EQ(start({"-n", "1"}, "rm job").wait(), 0);
+  ::kill(victim, SIGKILL);
+  EXPECT_TRUE(eventually([&] { return launcher.err().find("rank 1 is not replaced") != std::string::npos; }));
+  Process& joiner = join(1);
+  pid_of("place 1 of 0, 2");
+  expect_success({&launcher, &joiner});
+}
+
 TEST_F(LaunchedNewcomers, WrongFlagsAreRefused) {
   const std::vector<std::pair<Words, std::string>> cases = {
       {{"--join", "node-a"}, "host:port"},

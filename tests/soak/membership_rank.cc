@@ -18,6 +18,14 @@ constexpr std::size_t array_size = 6001;
 
 std::uint64_t id_of(const GroupCoordinator& group) { return detail::Access::cpu_group_of(group).team().id(); }
 
+/// The rank, the size and the original rank.
+using Place = std::array<std::uint64_t, 3>;
+
+Place place_in(const GroupCoordinator& group) {
+  return {static_cast<std::uint64_t>(group.rank()), static_cast<std::uint64_t>(group.size()),
+          static_cast<std::uint64_t>(group.rank_info(group.rank()).original_rank)};
+}
+
 /// Every version of every element is different.
 std::vector<std::uint64_t> slice_at(std::uint64_t version, std::size_t rank, std::size_t size) {
   std::vector<std::uint64_t> slice;
@@ -56,8 +64,10 @@ class Worker {
     if (board_.successor_of(id_of(group_), id) != id)
       report(Defect::successor,
              "its group has another successor than world " + detail::format_ranks(next.ranks()));
-    if (next.size() >= group_.size() && next.rank() != group_.rank())
-      report(Defect::result, "its rank has changed");
+    for (int rank = 0; next.size() >= group_.size() && rank < group_.size(); ++rank) {
+      if (next.rank_info(rank).original_rank != group_.rank_info(rank).original_rank)
+        report(Defect::result, "a place has moved");
+    }
     group_ = next;
   }
 
@@ -81,9 +91,7 @@ class Worker {
         if (const GroupCoordinator grown = group_.grow(); group_.is_superseded())
           return move_to(grown), false;
       }
-      const std::array<std::uint64_t, 2> place = {static_cast<std::uint64_t>(group_.rank()),
-                                                  static_cast<std::uint64_t>(group_.size())};
-      places_[version] = place[0];
+      const Place place = place_in(group_);
       checkpoints_.save_in_background(version,
                                       {{"place", place}, {"slice", slice_at(version, place[0], place[1])}});
       checkpoints_.wait();
@@ -103,13 +111,11 @@ class Worker {
       report(Defect::result, fmt::format("version {} was saved, and {} restored", least, version));
     if (!restored) return 0;
     if (!restored->own.buffers().empty()) {
-      std::array<std::uint64_t, 2> place{};
+      Place place{};
       restored->own.copy_to("place", place);
       std::vector<std::uint64_t> own(restored->own.at("slice").count());
       restored->own.copy_to("slice", own);
-      // A newcomer gets the state of the rank whose place it has.
-      if (own != slice_at(version, place[0], place[1]) ||
-          place[0] != places_.try_emplace(version, group_.rank()).first->second)
+      if (own != slice_at(version, place[0], place[1]) || place[2] != place_in(group_)[2])
         report(Defect::result, "its own state is wrong");
     }
     const auto rank = static_cast<std::size_t>(group_.rank());
@@ -180,8 +186,6 @@ class Worker {
   const TrialOptions& options_;
   GroupCoordinator group_;
   checkpoint::Checkpointer checkpoints_;
-  /// By version: the rank whose state this process holds.
-  std::map<std::uint64_t, std::uint64_t> places_;
   std::future<void> striking_;
 };
 

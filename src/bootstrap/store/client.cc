@@ -276,6 +276,10 @@ std::vector<std::string> StoreClient::applications(std::string_view prefix, Time
   return WireReader(reply.value_or("")).get<std::vector<std::string>>();
 }
 
+bool StoreClient::is_watched(std::string_view prefix, TimePoint deadline) {
+  return impl_->call([&] { return make_frame(Request::is_watched, prefix); }, deadline).has_value();
+}
+
 void StoreClient::redirect(std::string_view key, int size, const std::vector<int>& ranks,
                            TimePoint deadline) {
   impl_->call([&] { return make_frame(Request::redirect, key, size, ranks); }, deadline);

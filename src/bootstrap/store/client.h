@@ -73,6 +73,8 @@ class StoreClient {
 
   /// The rest of each key under `prefix` that a connected client is waiting for. See application_prefix.
   std::vector<std::string> applications(std::string_view prefix, TimePoint deadline);
+  /// Whether anyone has asked for those in the last second.
+  bool is_watched(std::string_view prefix, TimePoint deadline);
   /// Fails the claims that wait in a rendezvous with place_is_vacant, if all are to some of `ranks`, of
   /// `size`.
   void redirect(std::string_view key, int size, const std::vector<int>& ranks, TimePoint deadline);

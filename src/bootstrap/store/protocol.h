@@ -30,6 +30,7 @@ enum class Request : std::uint8_t {
   erase,          ///< key -> ok or absent
   rendezvous,     ///< key, milliseconds to wait, Claim -> ok(secret, payloads)
   applications,   ///< prefix -> ok(the rest of each key under it that a newcomer waits for)
+  is_watched,     ///< prefix -> ok if those have been asked for lately, or else absent
   redirect,       ///< key, size, ranks -> ok. See StoreClient::redirect().
 };
 

@@ -97,7 +97,12 @@ void StoreState::handle(ClientId client, std::string_view body, TimePoint now) {
         const TimePoint deadline = read_deadline(reader, now);
         return rendezvous(client, key, read_claim(reader), deadline, now);
       }
+      case Request::is_watched: {
+        const bool is_watched = last_look_.first == key && now < last_look_.second + renewal_grace;
+        return reply(client, share(make_frame(is_watched ? Reply::ok : Reply::absent)));
+      }
       case Request::applications:
+        last_look_ = {key, now};
         return reply(client, share(make_frame(Reply::ok, applications(key, now))));
       case Request::redirect: {
         const int size = reader.get<int>();

@@ -144,6 +144,7 @@ class StoreState {
   std::map<std::string, Frame> values_;  // each as the reply to a `get`
   std::set<std::pair<std::string, ClientId>> getters_;
   std::map<ClientId, std::pair<std::string, TimePoint>> applications_;  // each one's key, and when it lapses
+  std::pair<std::string, TimePoint> last_look_;  // for applications: the prefix, and when
   std::map<std::string, Round> rounds_;
   std::map<std::string, TimePoint> round_ends_;  // for each round that disagrees, or is full but held open
   std::vector<Action> actions_;
