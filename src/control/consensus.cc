@@ -100,7 +100,7 @@ void Consensus::take(int from, Letter letter) {
   }
   if (letter.ballot > promised_) promise(letter.ballot);
   if (letter.ballot < promised_) {
-    if (letter.kind == Kind::roll) team_.reply(from, topic(), Letter{Kind::outbid, promised_}.pack());
+    if (letter.kind == Kind::roll) team_.reply_surely(from, topic(), Letter{Kind::outbid, promised_}.pack());
     return;
   }
   if (leader_ == team_.rank()) {
@@ -123,7 +123,7 @@ void Consensus::take(int from, Letter letter) {
   } else if (letter.step == steps_taken_) {
     next_step_ = std::move(letter);
   } else if (letter.step + 1 == steps_taken_) {
-    team_.reply(leader_, topic(), last_letter_);
+    team_.reply_surely(leader_, topic(), last_letter_);
   }
 }
 
@@ -155,7 +155,7 @@ void Consensus::follow() {
   const auto answer = [this](const Letter& letter) {
     last_letter_ = letter.pack();
     last_sent_ = Clock::now();
-    team_.reply(leader_, topic(), last_letter_);
+    team_.reply_surely(leader_, topic(), last_letter_);
   };
   for (Milliseconds wait(0);; wait = next_step_ ? Milliseconds(0) : nap_) {
     read_mail(wait);
@@ -188,7 +188,7 @@ void Consensus::follow() {
     } else if (!last_letter_.empty() && Clock::now() >= std::max(last_heard_, last_sent_) + grace_) {
       // A leader whose decision has been lost on the way answers this with another copy.
       last_sent_ = Clock::now();
-      team_.reply(leader_, topic(), last_letter_);
+      team_.reply_surely(leader_, topic(), last_letter_);
     }
     if (roster_.empty() || leader_ == nobody) party_->fetch_others();
   }

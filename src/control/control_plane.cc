@@ -9,6 +9,12 @@
 #include "control/team.h"
 
 namespace collectives::detail {
+namespace {
+
+/// A control thread that has not run for this long may have seemed silent to others.
+constexpr Milliseconds shortest_pause = ControlPlane::patience - 2 * ControlPlane::tick_period;
+
+}  // namespace
 
 ControlPlane::ControlPlane(Admission admission, const LinkUpLimit& limit)
     : world_(std::move(admission)), peers_(world_.members.size()) {
@@ -114,7 +120,7 @@ void ControlPlane::tell_departures() {
     overlay_->broadcast({.kind = MessageKind::left_several}, encode(std::exchange(untold_departures_, {})));
 }
 
-bool ControlPlane::is_large() const noexcept { return size() > 16 && overlay_->spans_hosts(); }
+bool ControlPlane::is_large() const noexcept { return overlay_->is_large(); }
 
 std::shared_ptr<void> ControlPlane::every_tick(std::function<void()> chore) {
   const std::lock_guard lock(mutex_);
@@ -170,7 +176,7 @@ void ControlPlane::dispatch(int from, Message message) {
         peer.former_error = *peer.last_error;
         peer.recovered = Clock::now();
       }
-      peer.last_error = body.done() ? std::nullopt : std::optional(decode_failure(message.body, size()));
+      peer.last_error = body.done() ? std::nullopt : std::optional(weigh_failure(message.body));
       return;
     case MessageKind::left_several:
       for (const auto [team, completed] : body.get<std::vector<Departure>>())
@@ -227,11 +233,27 @@ void ControlPlane::set_last_error(const std::optional<Failure>& error) {
   overlay_->broadcast({.kind = MessageKind::last_error}, encode_failure(told));
 }
 
+Failure ControlPlane::weigh_failure(std::string_view bytes) const {
+  Failure failure = decode_failure(bytes, size());
+  const TimePoint now = Clock::now();
+  const bool was_paused =
+      now >= last_tick_.load() + shortest_pause ||
+      (last_pause_.load() != TimePoint{} && now < last_pause_.load() + std::chrono::minutes(1));
+  if (failure.witness < 0 || is_local(failure.witness) || was_paused ||
+      std::ranges::count(failure.unheard, rank()) == 0)
+    return failure;
+  return {ErrorCode::timeout,
+          {failure.witness},
+          describe_process(world_.members, failure.witness) +
+              " was cut off from most ranks, and gave up waiting for them"};
+}
+
 RankStatus ControlPlane::read_page(int other) const {
   return is_local(other) ? page_.read(peers_[other].row) : RankStatus();
 }
 
 void ControlPlane::tick() {
+  if (const TimePoint now = Clock::now(); now >= last_tick_.exchange(now) + shortest_pause) last_pause_ = now;
   overlay_->tick();
   for (DataNetwork* network : networks()) network->tick();
   const std::lock_guard lock(mutex_);

@@ -84,6 +84,11 @@ class ControlPlane {
   void set_last_error(const std::optional<Failure>& error);
   bool has_last_error() const noexcept { return has_last_error_.load(std::memory_order_relaxed); }
 
+  /// Reads another rank's failure. A rank that was cut off blames the majority, whose ranks hear of that once
+  /// the network has healed. If this rank is one of those, and knows that it was running, it blames that rank
+  /// instead.
+  Failure weigh_failure(std::string_view bytes) const;
+
   /// Empty for a rank of another host.
   RankStatus read_page(int other) const;
 
@@ -181,6 +186,8 @@ class ControlPlane {
   std::atomic<TimePoint> others_last_query_{};
   std::atomic<TimePoint> reach_in_doubt_since_{};
   std::optional<TimePoint> route_around_at_;
+  std::atomic<TimePoint> last_tick_{Clock::now()};
+  std::atomic<TimePoint> last_pause_{};
   std::atomic<bool> anyone_gone_{false};
   std::atomic<bool> has_last_error_{false};
 };

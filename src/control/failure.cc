@@ -23,13 +23,15 @@ Failure failure_from(const Error& error, std::span<const Member> members) {
 }
 
 std::string encode_failure(const Failure& failure) {
-  return encode(failure.code, failure.culprits, failure.cause);
+  return encode(failure.code, failure.culprits, failure.cause, failure.witness, failure.unheard);
 }
 
 Failure decode_failure(std::string_view bytes, int world_size) {
   WireReader reader(bytes);
-  Failure failure{reader.get<ErrorCode>(), reader.get<std::vector<int>>(), reader.get<std::string>()};
+  Failure failure{reader.get<ErrorCode>(), reader.get<std::vector<int>>(), reader.get<std::string>(),
+                  reader.get<int>(), reader.get<std::vector<int>>()};
   if (failure.code < ErrorCode::invalid_argument || failure.code > ErrorCode::system ||
+      failure.witness >= world_size ||
       std::ranges::any_of(failure.culprits, [=](int rank) { return rank < 0 || rank >= world_size; })) {
     throw_error(ErrorCode::system, "a control message is malformed");
   }

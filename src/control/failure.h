@@ -16,6 +16,9 @@ struct Failure {
   /// Plane ranks.
   std::vector<int> culprits{};
   std::string cause{};
+  /// Set if the rank that found it heard from only a minority: that rank, and those that it did not hear.
+  int witness = -1;
+  std::vector<int> unheard{};
 
   /// Whether it is that ranks died or did not come, rather than that they did something.
   bool is_absence() const noexcept { return code == ErrorCode::peer_lost || code == ErrorCode::timeout; }

@@ -4,6 +4,7 @@
 #include "base/errors.h"
 #include "base/sizes.h"
 #include "base/wire.h"
+#include "net/tcp_health.h"
 
 namespace collectives::detail {
 namespace {
@@ -63,6 +64,17 @@ void Overlay::reply(int to, const Envelope& envelope, std::string_view body) {
   header.number = static_cast<std::uint32_t>(to);
   queue(peers_[to].way_back, make_control_frame(header, body));
   flush();
+}
+
+void Overlay::reply_surely(int to, const Envelope& envelope, std::string_view body) {
+  std::unique_lock lock(mutex_);
+  const int way_back = peers_[to].way_back;
+  if (!is_local(to) && (!is_large() || way_back < 0 || !peers_[way_back].link->is_connected() ||
+                        loses_packets(peers_[way_back].link->socket()))) {
+    return flood(envelope, body, {&to, 1});
+  }
+  lock.unlock();
+  reply(to, envelope, body);
 }
 
 void Overlay::flood(const Envelope& envelope, std::string_view body, std::span<const int> recipients) {

@@ -59,12 +59,17 @@ class Overlay {
   void broadcast(const Envelope& envelope, std::string_view body = {});
   /// To a rank whose flood has just come. It is lost if a rank on the way has stopped since.
   void reply(int to, const Envelope& envelope, std::string_view body = {});
+  /// The same where a lost reply would get this rank blamed. A link that has brought the question may be
+  /// stuck in the other direction, as after a partition, so the reply floods if that is cheap or the link
+  /// looks stuck.
+  void reply_surely(int to, const Envelope& envelope, std::string_view body);
 
   bool is_local(int other) const noexcept {
     return world_.members[other].host == world_.members[world_.rank].host;
   }
   bool are_local(std::span<const int> ranks) const noexcept;
   bool spans_hosts() const noexcept { return spans_hosts_; }
+  bool is_large() const noexcept { return spans_hosts_ && world_.members.size() > 16; }
   bool is_linked(int other);
   std::vector<int> remote_neighbours();
   /// This rank's numeric address on its link to the other.

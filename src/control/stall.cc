@@ -198,6 +198,13 @@ Failure explain_stall(const Stall& stall, std::span<const Sighting> sightings,
       .cause = fmt::format("world rank {} saw no progress for {} in {}", members[stall.plane_rank].world_rank,
                            format_duration(stall.timeout), describe_numbered(stall.call))};
   if (!graph.late().empty()) failure.cause += ", waiting for " + describe_ranks(members, graph.late());
+  if (std::ranges::count(sightings, Sighting::State::silent, &Sighting::state) >
+      std::ranges::count(sightings, Sighting::State::answered, &Sighting::state)) {
+    failure.witness = stall.plane_rank;
+    for (int rank = 0; rank < std::ssize(sightings); ++rank) {
+      if (sightings[rank].state == Sighting::State::silent) failure.unheard.push_back(rank);
+    }
+  }
   const std::span<const int> chain = graph.chain();
   for (const int rank : chain.first(std::min(chain.size(), most_lines))) {
     failure.cause += fmt::format("\n  {} {}", describe_process(members, rank),

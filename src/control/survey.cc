@@ -110,7 +110,7 @@ void ControlPlane::answer(int to, const Message& query) {
     const RankStatus status = open_ && is_local(other) ? read_page(other) : last_heard;
     if (other != rank() && !status.empty()) body.put(other).put(status);
   }
-  overlay_->reply(to, {.kind = MessageKind::answer, .topic = query.envelope.topic}, body.take());
+  overlay_->reply_surely(to, {.kind = MessageKind::answer, .topic = query.envelope.topic}, body.take());
 }
 
 void ControlPlane::take_answer(int from, const Message& answer) {

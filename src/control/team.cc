@@ -208,8 +208,12 @@ void Team::broadcast(std::uint64_t topic, std::string_view body) {
   plane_->overlay().announce(plane_ranks_, {MessageKind::mail, id_, topic}, body);
 }
 
-void Team::reply(int to, std::uint64_t topic, std::string_view body) {
-  plane_->overlay().reply(plane_ranks_[to], {MessageKind::mail, id_, topic}, body);
+void Team::reply(int to, std::uint64_t topic) {
+  plane_->overlay().reply(plane_ranks_[to], {MessageKind::mail, id_, topic});
+}
+
+void Team::reply_surely(int to, std::uint64_t topic, std::string_view body) {
+  plane_->overlay().reply_surely(plane_ranks_[to], {MessageKind::mail, id_, topic}, body);
 }
 
 bool Team::is_linked(int rank) { return plane_->overlay().is_linked(plane_ranks_[rank]); }
@@ -238,7 +242,7 @@ void Team::deliver(int plane_rank, Message message) {
   if (kind == MessageKind::mail) return mailbox_.deliver(from, std::move(message));
   // Between hosts the news came as a flood, which has been passed on already.
   if (kind == MessageKind::failure)
-    return fail(decode_failure(message.body, plane_->size()), plane_->overlay().are_local(plane_ranks_));
+    return fail(plane_->weigh_failure(message.body), plane_->overlay().are_local(plane_ranks_));
   if (kind == MessageKind::left) {
     const std::lock_guard lock(mutex_);
     left_[from] = {.when = Clock::now(), .orderly = true, .completed = message.envelope.topic};

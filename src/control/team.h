@@ -90,7 +90,8 @@ class Team {
   void multicast(std::span<const int> to, std::uint64_t topic, std::string_view body = {});
   void broadcast(std::uint64_t topic, std::string_view body = {});
   /// See Overlay::reply().
-  void reply(int to, std::uint64_t topic, std::string_view body = {});
+  void reply(int to, std::uint64_t topic);
+  void reply_surely(int to, std::uint64_t topic, std::string_view body);
   /// Whether send() has a link to that member already.
   bool is_linked(int rank);
   Message receive(int from, std::uint64_t topic, Watch& watch);

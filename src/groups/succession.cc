@@ -56,6 +56,7 @@ class EpochEnd {
     }
     std::vector<std::uint8_t> all(everyone.size());
     old_.cpu->run({OpKind::grow, has_found, all}, {});
+    call_.sequence = old_.cpu->sequence();
     return std::ranges::count(all, 1) == 0 ? old_ : succeed();
   }
 
@@ -73,7 +74,8 @@ class EpochEnd {
       const bool grows = call_.kind == OpKind::grow;
       switch (verdict.kind) {
         case Verdict::Kind::successor:
-          return take_over(verdict.id == epoch_.succession->candidate_id ? candidate : GroupPair());
+          return take_over(verdict.id == epoch_.succession->candidate_id ? candidate : GroupPair(),
+                           verdict.failure);
         case Verdict::Kind::nobody_joins:
           if (grows) return old_;
           break;
@@ -92,19 +94,18 @@ class EpochEnd {
     }
   }
 
-  GroupPair take_over(GroupPair successor) {
+  GroupPair take_over(GroupPair successor, const Failure& broken_links) {
     epoch_.is_over = true;
     if (!successor.cpu) {
-      const ControlPlane& plane = *team_.plane();
-      const auto ends_here = [&](const auto& link) {
-        return plane.is_local(link.first) || plane.is_local(link.second);
-      };
-      const char* why = std::ranges::any_of(blamed_links(team_), ends_here)
-                            ? "is on a host that has a broken link"
-                            : "came too late";
-      throw team_.make_error(
-          team_.own_failure(ErrorCode::aborted, fmt::format("{}: the others went on without it", why)),
-          call_);
+      const bool has_broken_link = std::ranges::any_of(
+          broken_links.culprits, [this](int end) { return team_.plane()->is_local(end); });
+      const std::string why =
+          has_broken_link
+              ? "is on a host that has a broken link, so the others went on without it: " + broken_links.cause
+              : "came too late: the others went on without it";
+      const Failure failure = team_.own_failure(ErrorCode::aborted, why);
+      fail_both(failure);
+      throw team_.make_error(failure, call_);
     }
     if (const std::optional<Welcome>& welcome = epoch_.succession->welcome) {
       confirm_newcomers(successor, *welcome);

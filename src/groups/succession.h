@@ -13,7 +13,7 @@ namespace collectives::detail {
 /// What the members decide.
 struct Verdict {
   enum class Kind : std::uint32_t {
-    successor,     ///< The candidate `id` counts.
+    successor,     ///< The candidate `id` counts. `failure` names any broken links.
     nobody_joins,  ///< grow() leaves the group as it is.
     group_failed,  ///< grow() fails with the group's `failure`. The others try again.
     too_few,       ///< repair() fails with `failure`. The others try again.

@@ -60,7 +60,11 @@ Verdict SuccessionParty::choose(const Consensus::Answers& roll) {
   }
   consensus_.ask(order.take());
   consensus_.ask(encode(Order::connect));
-  return {.id = consensus_.ballot_id()};
+  const std::vector links(broken_links.begin(), broken_links.end());
+  return {.id = consensus_.ballot_id(),
+          .failure = links.empty()
+                         ? Failure()
+                         : broken_links_failure(ErrorCode::aborted, links, team_.plane()->world().members)};
 }
 
 std::optional<Verdict> SuccessionParty::find_disagreement(const std::map<int, OpKind>& intents) {

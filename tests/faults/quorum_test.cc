@@ -73,6 +73,36 @@ TEST_P(Quorum, ADeadRankKeepsItsVoteAgainstThoseItLeftBehind) {
       {1, 2});
 }
 
+// It plays a rank whose verdict arrives once a partition has healed.
+TEST(CutOffRank, IsBlamedByThoseThatItCouldNotHear) {
+  const auto body = [] {
+    GroupCoordinator world = init({.device = Device::cpu()});
+    stage::meet(0, 4);
+    if (world.rank() == 2) stage::stop();
+    if (world.rank() == 3) {
+      stage::await_stopped(2);
+      std::this_thread::sleep_for(600ms);
+      detail::Access::cpu_group_of(world).team().fail(
+          {ErrorCode::timeout, {0, 1, 2}, "silent", 3, {0, 1, 2}});
+      stage::resume(2);
+    }
+    while (!world.failure()) std::this_thread::sleep_for(1ms);
+    // A rank that was stopped, or that a busy machine kept from running, has to believe it.
+    const bool believes = world.failure()->culprits() == std::vector{0, 1, 2};
+    if (world.rank() >= 2) {
+      EXPECT_TRUE(believes);
+    } else if (!believes) {
+      expect_error(*world.failure(), ErrorCode::timeout, {3}, {"was cut off"});
+      stage::post("blamed");
+    }
+    stage::meet(1, 4);
+    EXPECT_EQ(stage::posted(), "blamed");
+  };
+  stage::run_staged(4, body, {.environment = [](int rank) {
+                      return Variables{{"COLLECTIVES_HOST_ID", std::to_string(rank)}};
+                    }});
+}
+
 TEST(Lifelines, JoinEveryRankToTheNearHostsBothWays) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 200; ++trial) {

@@ -57,6 +57,7 @@ struct Board {
 
   /// Counts from 1.
   std::atomic<int> fault;
+  std::atomic<bool> is_network_at_fault;
   std::atomic<TimePoint> disturbed_at;
   std::atomic<int> wanted_size;
   std::atomic<bool> is_finished;

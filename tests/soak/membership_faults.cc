@@ -171,6 +171,7 @@ class MembershipTrial {
   /// The rules are for the first of the hosts.
   void trouble(const std::vector<int>& hosts, const std::string& input, const std::string& output) {
     troubled_hosts_ = hosts;
+    board_.is_network_at_fault = true;
     for (const int host : hosts) {
       for (Board::Seat* seat : seats_on(host)) seat->suspect_in = board_.fault.load();
     }
@@ -221,6 +222,7 @@ class MembershipTrial {
     board_.wanted_size = Board::usual_size;
     const int spares = below(2);
     ++board_.fault;
+    board_.is_network_at_fault = false;
     board_.ambush.phase = phase;
 
     const TimePoint start = Clock::now();

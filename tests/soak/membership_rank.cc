@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include <future>
+#include <sstream>
 
 #include "base/hash.h"
 #include "base/text.h"
@@ -132,9 +133,12 @@ class Worker {
   bool judge(const Error& error, bool was_recovering) {
     const bool is_suspect = board_.is_suspect(seat_);
     const ErrorCode code = error.code();
-    if (was_recovering && (code == ErrorCode::aborted ||
-                           (code == ErrorCode::unavailable && board_.successor_of(id_of(group_)) != 0))) {
-      if (!is_suspect) report(Defect::blame, fmt::format("it was left out for no fault: {}", error.what()));
+    const bool is_left_out = code == ErrorCode::aborted ? group_.is_superseded()
+                                                        : was_recovering && code == ErrorCode::unavailable &&
+                                                              board_.successor_of(id_of(group_)) != 0;
+    if (is_left_out) {
+      if (!is_suspect && !names_troubled_links(error))
+        report(Defect::blame, fmt::format("it was left out for no fault: {}", error.what()));
       return false;
     }
     if (code != ErrorCode::peer_lost && code != ErrorCode::timeout &&
@@ -152,9 +156,28 @@ class Worker {
                                                   board_.is_suspect(seat);
                                          });
     };
-    if (!is_suspect && (error.culprits().empty() || !std::ranges::all_of(error.culprits(), is_at_fault)))
+    if (!is_suspect && !names_troubled_links(error) &&
+        (error.culprits().empty() || !std::ranges::all_of(error.culprits(), is_at_fault)))
       report(Defect::blame, error.what());
     return true;
+  }
+
+  /// Connections recover from a partition one by one. An error about one that has not names both its ends,
+  /// and either may be left out.
+  bool names_troubled_links(const Error& error) const {
+    int links = 0;
+    std::istringstream lines(error.what());
+    for (std::string line; std::getline(lines, line);) {
+      if (!line.starts_with("  the link between")) continue;
+      const auto is_troubled_end = [&](const Board::Seat& seat) {
+        return board_.is_suspect(seat) &&
+               line.find(fmt::format("(pid {} ", seat.pid.load())) != std::string::npos;
+      };
+      if (!board_.is_network_at_fault || std::ranges::none_of(board_.taken_seats(), is_troubled_end))
+        return false;
+      ++links;
+    }
+    return links != 0;
   }
 
   void enter(Phase phase) {
