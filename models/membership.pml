@@ -30,7 +30,11 @@ byte will[MEMBERS];
 byte decided;
 
 byte newcomers_candidate;
+#ifdef NO_NEWCOMER
+bool is_newcomer_alive = false;
+#else
 bool is_newcomer_alive = true;
+#endif
 byte newcomer_joined;
 
 #ifdef STORE
@@ -51,6 +55,9 @@ end:
 }
 
 active proctype Newcomer() {
+#ifdef NO_NEWCOMER  /* It has no vote, so the larger cases do without it. */
+  false;
+#endif
 end:
   do
   :: atomic { newcomers_candidate != 0 -> newcomers_candidate = 0 }  /* It gives up, and applies again. */

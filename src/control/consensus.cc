@@ -176,7 +176,7 @@ void Consensus::follow() {
       continue;
     }
     if (leader_ != nobody && is_leader_lost()) {
-      terms_.suspects.insert(leader_);
+      if (roster_.empty()) terms_.suspects.insert(leader_);
       lost_leaders_.insert(std::exchange(leader_, nobody));
       last_heard_ = Clock::now();
     }

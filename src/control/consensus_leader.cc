@@ -138,9 +138,7 @@ void Consensus::finish_step() {
     std::erase_if(missing, [this](int rank) { return answers_.contains(rank); });
     if (missing.empty()) return;
     if (std::ranges::any_of(missing, [this](int rank) { return team_.has_departed(rank); })) break;
-    if (Clock::now() < deadline) continue;
-    terms_.suspects.insert(missing.begin(), missing.end());
-    break;
+    if (Clock::now() >= deadline) break;
   }
   throw Abandoned();
 }
