@@ -72,7 +72,7 @@ class SuccessionParty final : public Consensus::Party {
   std::string propose(const Consensus::Answers& roll) override;
   Verdict choose(const Consensus::Answers& roll);
   std::optional<Verdict> find_disagreement(const std::map<int, OpKind>& intents);
-  std::vector<Candidate> find_newcomers(std::vector<Survivor>& survivors);
+  std::vector<Newcomer> find_newcomers(std::vector<Survivor>& survivors);
   Verdict too_few(const std::vector<Survivor>& survivors, std::size_t found) const;
 
   GroupPair old_;

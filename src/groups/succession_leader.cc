@@ -39,7 +39,7 @@ Verdict SuccessionParty::choose(const Consensus::Answers& roll) {
   if (intent_ != OpKind::grow) leave_out_broken_links(team_, broken_links, survivors);
 
   const std::size_t vacancies = intent_ == OpKind::repair ? team_.plane_ranks().size() - survivors.size() : 0;
-  std::vector<Candidate> newcomers;
+  std::vector<Newcomer> newcomers;
   if (intent_ == OpKind::grow) {
     // Whoever has failed to join applies again, and has another chance in the next call.
     if (attempts_++ == 0) newcomers = find_newcomers(survivors);
@@ -56,7 +56,7 @@ Verdict SuccessionParty::choose(const Consensus::Answers& roll) {
   } else {
     const Invitation invitation = plan_world(*old_.cpu, survivors, newcomers);
     order.put(invitation.welcome).put(invitation.pack());
-    for (const Candidate& newcomer : newcomers) order.put(newcomer.finder).put(newcomer.packed);
+    for (const Newcomer& newcomer : newcomers) order.put(newcomer.finder).put(newcomer.packed);
   }
   consensus_.ask(order.take());
   consensus_.ask(encode(Order::connect));
@@ -99,7 +99,7 @@ std::optional<Verdict> SuccessionParty::find_disagreement(const std::map<int, Op
 }
 
 /// Also fills in the survivors' identities.
-std::vector<Candidate> SuccessionParty::find_newcomers(std::vector<Survivor>& survivors) {
+std::vector<Newcomer> SuccessionParty::find_newcomers(std::vector<Survivor>& survivors) {
   const std::size_t vacancies = team_.plane_ranks().size() - survivors.size();
   if (!team_.plane()->world().job->has_port()) return {};
   // The time for newcomers may have run out while they failed to join.
@@ -107,23 +107,23 @@ std::vector<Candidate> SuccessionParty::find_newcomers(std::vector<Survivor>& su
     return {};
   if (!newcomers_deadline_) newcomers_deadline_ = deadline_after(old_.cpu->settings().timeout);
 
-  std::vector<Candidate> candidates;
+  std::vector<Newcomer> waiting;
   const Consensus::Answers* answers = &consensus_.ask(encode(Order::seek, ranks_of(survivors)));
   for (;; answers = &consensus_.ask_again()) {
-    candidates.clear();
+    waiting.clear();
     for (const auto& [rank, answer] : *answers) {
       WireReader reader(answer);
       reader.get<std::string>();
       for (const std::string& packed : reader.get<std::vector<std::string>>()) {
         try {
-          candidates.push_back({rank, packed, Application::unpack(packed)});
+          waiting.push_back({rank, packed, Application::unpack(packed)});
         } catch (const Error&) {
           continue;  // it is no application, and must not keep out those that are
         }
       }
     }
-    put_in_order(candidates);
-    if (candidates.size() >= vacancies || Clock::now() >= *newcomers_deadline_) break;
+    put_in_order(waiting);
+    if (waiting.size() >= vacancies || Clock::now() >= *newcomers_deadline_) break;
   }
   for (Survivor& survivor : survivors)
     survivor.identity = decode_identity(WireReader(answers->at(survivor.rank)).get<std::string>());
@@ -132,12 +132,12 @@ std::vector<Candidate> SuccessionParty::find_newcomers(std::vector<Survivor>& su
   if (intent_ == OpKind::grow) {
     // One that has failed before goes alone, so that it cannot keep another out.
     const auto fresh =
-        std::ranges::count(candidates, 0, [](const Candidate& one) { return one.application.failures; });
+        std::ranges::count(waiting, 0, [](const Newcomer& one) { return one.application.failures; });
     wanted =
         std::min<std::size_t>(std::max<std::size_t>(fresh, 1), StoreLimits().connections - survivors.size());
   }
-  candidates.resize(std::min(candidates.size(), wanted));
-  return candidates;
+  waiting.resize(std::min(waiting.size(), wanted));
+  return waiting;
 }
 
 Verdict SuccessionParty::too_few(const std::vector<Survivor>& survivors, std::size_t found) const {

@@ -74,12 +74,12 @@ void leave_out_broken_links(const Team& team, const std::set<Overlay::RankPair>&
   }
 }
 
-void put_in_order(std::vector<Candidate>& candidates) {
-  std::ranges::stable_sort(candidates, {}, [](const Candidate& one) {
+void put_in_order(std::vector<Newcomer>& waiting) {
+  std::ranges::stable_sort(waiting, {}, [](const Newcomer& one) {
     return std::tie(one.application.failures, one.application.since, one.packed);
   });
-  const auto repeats = std::ranges::unique(candidates, {}, &Candidate::packed);
-  candidates.erase(repeats.begin(), repeats.end());
+  const auto repeats = std::ranges::unique(waiting, {}, &Newcomer::packed);
+  waiting.erase(repeats.begin(), repeats.end());
 }
 
 ShrinkReport report_on(const Team& team, const std::vector<Survivor>& survivors) {
@@ -93,7 +93,7 @@ ShrinkReport report_on(const Team& team, const std::vector<Survivor>& survivors)
   return report;
 }
 
-Invitation plan_world(Group& old, const std::vector<Survivor>& survivors, std::vector<Candidate> newcomers) {
+Invitation plan_world(Group& old, const std::vector<Survivor>& survivors, std::vector<Newcomer> newcomers) {
   const Team& team = old.team();
   const Admission& world = team.plane()->world();
   const std::size_t size = survivors.size() + newcomers.size();
@@ -115,8 +115,8 @@ Invitation plan_world(Group& old, const std::vector<Survivor>& survivors, std::v
   const auto fill = [&](const auto& suits) {
     for (const int place : places) {
       Identity& holder = membership.identities[place];
-      const auto found = std::ranges::find_if(
-          newcomers, [&](const Candidate& one) { return suits(one.application, place); });
+      const auto found =
+          std::ranges::find_if(newcomers, [&](const Newcomer& one) { return suits(one.application, place); });
       if (holder.pid != 0 || found == newcomers.end()) continue;
       holder = std::move(found->application.identity);
       newcomers.erase(found);

@@ -21,7 +21,7 @@ struct Survivor {
 std::vector<int> ranks_of(const std::vector<Survivor>& survivors);
 
 /// A newcomer that waits, and the survivor that has found it.
-struct Candidate {
+struct Newcomer {
   int finder = 0;
   std::string packed{};
   Application application{};
@@ -36,13 +36,13 @@ void leave_out_broken_links(const Team& team, const std::set<Overlay::RankPair>&
 
 /// Drops duplicates, and puts first those that have not failed to join before, and of these the longest
 /// waiting.
-void put_in_order(std::vector<Candidate>& candidates);
+void put_in_order(std::vector<Newcomer>& waiting);
 
 /// The report for a group of the survivors alone.
 ShrinkReport report_on(const Team& team, const std::vector<Survivor>& survivors);
 
 /// Every survivor keeps its rank. The newcomers fill the gaps, each where it asks to be or else on the host
 /// of the rank that it follows, and the rest come last.
-Invitation plan_world(Group& old, const std::vector<Survivor>& survivors, std::vector<Candidate> newcomers);
+Invitation plan_world(Group& old, const std::vector<Survivor>& survivors, std::vector<Newcomer> newcomers);
 
 }  // namespace collectives::detail
