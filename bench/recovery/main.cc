@@ -119,6 +119,7 @@ class Trainer {
     if (tenth >= least_.size()) least_.push_back(now);
     least_.back().descriptors = std::min(least_.back().descriptors, now.descriptors);
     least_.back().threads = std::min(least_.back().threads, now.threads);
+    least_.back().resident_kib = now.resident_kib;
     if (replaced != options_.replacements && replaced != (options_.replacements + 9) / 10) return;
     fmt::print("after {} replacements\n  rank 0: {}, {} KiB on the heap\n  launcher: {}\n", replaced,
                least_.back().text(), ::mallinfo2().uordblks / 1024, Holdings(options_.launcher).text());

@@ -40,14 +40,18 @@ void Damage::make_room() {
   share_.parity.prepare(share_.parity_shard_bytes(parity_group) * parity_group.parity_shards);
 }
 
-Share Damage::mended(const std::vector<int>& world_ranks, const std::vector<int>& hosts) const {
-  Share share = share_;
-  CodeLayout layout = *share.layout;
+std::shared_ptr<const CodeLayout> Damage::present_layout(const std::vector<int>& world_ranks,
+                                                         const std::vector<int>& hosts) const {
+  CodeLayout layout = *share_.layout;
   for (int member = 0; member < std::ssize(ranks_); ++member) {
     if (const int rank = ranks_[member]; rank != gone)
       layout.reassign(member, world_ranks[rank], hosts[rank]);
   }
-  share.layout = std::make_shared<const CodeLayout>(std::move(layout));
+  return std::make_shared<const CodeLayout>(std::move(layout));
+}
+
+Share Damage::mended() const {
+  Share share = share_;
   for (int position = 0; is_successor() && position < share.parity_group().width(); ++position)
     share.checksums.push_back(add_to_checksum(0, share.shard(position)));
   return share;

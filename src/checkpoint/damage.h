@@ -24,8 +24,11 @@ class Damage {
   bool is_successor() const { return std::ranges::count(successors_, share_.rank) != 0; }
   /// Gives a successor the memory for its shards.
   void make_room();
-  /// The share with the layout that it has after the repairs. `hosts` is by rank of the survivors.
-  Share mended(const std::vector<int>& world_ranks, const std::vector<int>& hosts) const;
+  /// The share once the repairs are done.
+  Share mended() const;
+  /// The layout with the processes that hold the shares now. The lists are by rank of the survivors.
+  std::shared_ptr<const CodeLayout> present_layout(const std::vector<int>& world_ranks,
+                                                   const std::vector<int>& hosts) const;
   /// Whether this rank's own state has to be mended.
   bool has_corrupt_state() const;
   /// Why not all states can be rebuilt, if they cannot.

@@ -66,6 +66,8 @@ CheckpointManager::CheckpointManager(const GroupCoordinator& parent, checkpoint:
     if (count >= 0 || count == checkpoint::Losses::automatic) continue;
     throw_invalid("the losses to bear are {}, but neither number may be negative", describe_losses(wanted));
   }
+  const RankInfo self = parent.rank_info(parent.rank());
+  knows_history_ = self.original_rank == self.world_rank;
   next_layout_ = lay_out(parent, wanted);
   const checkpoint::Losses most = next_layout_->bearable_with(parent.ranks());
   if (most.ranks < wanted.ranks || most.hosts < wanted.hosts) {
@@ -166,7 +168,21 @@ std::optional<checkpoint::Restored> CheckpointManager::restore(const GroupCoordi
   parent_ = survivors;
   group_ = group;
   next_layout_ = std::move(layout);
-  return restore_from(store_, *group_, failure_domains(survivors, wanted_), choose_heir);
+  std::optional<checkpoint::Restored> restored =
+      restore_from(store_, *group_, failure_domains(survivors, wanted_), choose_heir);
+  if (!restored) refuse_if_nobody_would_know();
+  knows_history_ = true;
+  return restored;
+}
+
+void CheckpointManager::refuse_if_nobody_would_know() {
+  std::array<std::uint8_t, 1> any_knows = {knows_history_};
+  group_->all_reduce(any_knows, ReduceOp::max);
+  knows_history_ = true;
+  if (any_knows[0] != 0) return;
+  throw_error(ErrorCode::unavailable,
+              "cannot restore: every rank of group {} is a replacement, so any checkpoint is lost",
+              quote(parent_.name()));
 }
 
 std::shared_ptr<const CodeLayout> CheckpointManager::layout() const {

@@ -40,6 +40,8 @@ class CheckpointManager {
   /// A rank that waits for a save must not miss the failure that the others are recovering from.
   void share_parents_failure();
   void refuse_if_forked() const;
+  /// A collective, for ranks that have found no checkpoint.
+  void refuse_if_nobody_would_know();
   std::size_t storage_for(const Image& image) const;
   /// Fresh pages can take twenty times as long to fill as used ones. This follows any save that is under way.
   void reserve_in_background(const Image& image);
@@ -55,6 +57,8 @@ class CheckpointManager {
   ShareStore store_;
   std::shared_future<void> saving_;
   std::shared_future<void> reserving_;
+  /// False in a replacement until its first restore().
+  bool knows_history_ = true;
   bool save_was_waited_for_ = false;
   compute::TaskGroup saver_{1};  // last, so that it stops first
 };

@@ -170,10 +170,10 @@ std::optional<checkpoint::Restored> restore_from(ShareStore& store, GroupCoordin
   const Share& share = damage->share();
   const std::map<int, int> heirs = agree_on_heirs(group, *damage, choose_heir);
   const std::map<int, Storage> images = in_step(group, [&] { return rebuild_images(group, *damage, heirs); });
-  const Share mended = damage->mended(group.ranks(), hosts);
+  Share mended = damage->mended();
   const std::vector<int> wrong = in_step(group, [&] {
     const std::vector<int> mine = find_wrongly_rebuilt(*damage, images);
-    // A successor has its share before any rank counts on that.
+    // A successor has its share before any layout names it.
     if (damage->is_successor() && mine.empty()) store.store(mended);
     return gather_ranks(group, mine);
   });
@@ -184,6 +184,7 @@ std::optional<checkpoint::Restored> restore_from(ShareStore& store, GroupCoordin
                     share.version, format_ranks(wrong)),
         wrong);
   }
+  mended.layout = damage->present_layout(group.ranks(), hosts);
   if (share.rank != Share::outsider) store.store(mended);
   checkpoint::Restored restored{Image::read(share.version, share.rank, share.image), {}};
   for (const auto& [member, image] : images) {

@@ -117,7 +117,8 @@ bool Consensus::find_quorum() {
     // A voter that is running may merely be late.
     const std::vector<Sighting> sightings = team_.plane()->survey();
     const auto may_come = [&](int rank) {
-      return sightings[team_.plane_ranks()[rank]].state == Sighting::State::answered && !team_.has_left(rank);
+      return sightings[team_.plane_ranks()[rank]].state == Sighting::State::answered &&
+             !team_.has_departed(rank);
     };
     if (Clock::now() < deadline_after(terms_.timeout, start_) && std::ranges::any_of(count.absent, may_come))
       continue;

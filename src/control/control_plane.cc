@@ -242,10 +242,18 @@ Failure ControlPlane::weigh_failure(std::string_view bytes) const {
   if (failure.witness < 0 || is_local(failure.witness) || was_paused ||
       std::ranges::count(failure.unheard, rank()) == 0)
     return failure;
-  return {ErrorCode::timeout,
-          {failure.witness},
-          describe_process(world_.members, failure.witness) +
-              " was cut off from most ranks, and gave up waiting for them"};
+  Failure own{ErrorCode::timeout,
+              {failure.witness},
+              describe_process(world_.members, failure.witness) +
+                  " was cut off from this rank and others, and gave up waiting for them"};
+  // The other half must not believe this either.
+  if (2 * std::ssize(failure.unheard) <= size()) {
+    own.witness = rank();
+    for (int other = 0; other < size(); ++other) {
+      if (!std::ranges::binary_search(failure.unheard, other)) own.unheard.push_back(other);
+    }
+  }
+  return own;
 }
 
 RankStatus ControlPlane::read_page(int other) const {

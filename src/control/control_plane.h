@@ -84,9 +84,9 @@ class ControlPlane {
   void set_last_error(const std::optional<Failure>& error);
   bool has_last_error() const noexcept { return has_last_error_.load(std::memory_order_relaxed); }
 
-  /// Reads another rank's failure. A rank that was cut off blames the majority, whose ranks hear of that once
-  /// the network has healed. If this rank is one of those, and knows that it was running, it blames that rank
-  /// instead.
+  /// Reads another rank's failure. A rank that was cut off blames the other side, whose ranks hear of that
+  /// once the network has healed. If this rank is one of those, and knows that it was running, it blames that
+  /// rank instead.
   Failure weigh_failure(std::string_view bytes) const;
 
   /// Empty for a rank of another host.

@@ -16,7 +16,7 @@ struct Failure {
   /// Plane ranks.
   std::vector<int> culprits{};
   std::string cause{};
-  /// Set if the rank that found it heard from only a minority: that rank, and those that it did not hear.
+  /// Set if the rank that found it heard from no majority: that rank, and those that it did not hear.
   int witness = -1;
   std::vector<int> unheard{};
 

@@ -198,7 +198,7 @@ Failure explain_stall(const Stall& stall, std::span<const Sighting> sightings,
       .cause = fmt::format("world rank {} saw no progress for {} in {}", members[stall.plane_rank].world_rank,
                            format_duration(stall.timeout), describe_numbered(stall.call))};
   if (!graph.late().empty()) failure.cause += ", waiting for " + describe_ranks(members, graph.late());
-  if (std::ranges::count(sightings, Sighting::State::silent, &Sighting::state) >
+  if (std::ranges::count(sightings, Sighting::State::silent, &Sighting::state) >=
       std::ranges::count(sightings, Sighting::State::answered, &Sighting::state)) {
     failure.witness = stall.plane_rank;
     for (int rank = 0; rank < std::ssize(sightings); ++rank) {

@@ -103,6 +103,7 @@ class SuccessionParty final : public Consensus::Party {
   // The leader's.
   std::optional<TimePoint> newcomers_deadline_;
   int attempts_ = 0;
+  int late_attempts_ = 0;
 };
 
 /// Whether this rank is the one of `ranks` that looks for newcomers on its host.

@@ -102,10 +102,10 @@ std::optional<Verdict> SuccessionParty::find_disagreement(const std::map<int, Op
 std::vector<Newcomer> SuccessionParty::find_newcomers(std::vector<Survivor>& survivors) {
   const std::size_t vacancies = team_.plane_ranks().size() - survivors.size();
   if (!team_.plane()->world().job->has_port()) return {};
-  // The time for newcomers may have run out while they failed to join.
-  if (newcomers_deadline_ && Clock::now() >= *newcomers_deadline_ + joining_time(team_.plane()->world()))
-    return {};
   if (!newcomers_deadline_) newcomers_deadline_ = deadline_after(old_.cpu->settings().timeout);
+  // A silent newcomer can use up the time while a good one waits, so a few attempts are made even then.
+  constexpr int most_late_attempts = 3;
+  if (Clock::now() >= *newcomers_deadline_ && late_attempts_++ >= most_late_attempts) return {};
 
   std::vector<Newcomer> waiting;
   const Consensus::Answers* answers = &consensus_.ask(encode(Order::seek, ranks_of(survivors)));

@@ -74,6 +74,25 @@ TEST(Newcomers, FollowTheirPredecessorWhereShrinkHasMovedIt) {
   run_ranks(5, body, with_newcomers_after(4, {.may_die = {2, 3}}));
 }
 
+TEST(Newcomers, ThatReplaceAWholeSubgroupAreToldThatItsCheckpointIsLost) {
+  const auto body = [] {
+    GroupCoordinator world = init();
+    const auto own_pair = [&] { return *world.split_group({{0, 1}, {2, 3}}); };
+    if (!world.is_newcomer()) {
+      Checkpointer checkpoints(own_pair());
+      save_sample(checkpoints, 1);
+      lose_place(world, 3);
+    }
+    if (world.ranks()[2] == 2) lose_place(world, 2);
+    const GroupCoordinator pair = own_pair();
+    if (world.rank() < 2) return;
+    Checkpointer checkpoints(pair);
+    expect_error(ErrorCode::unavailable, "any checkpoint is lost", [&] { checkpoints.restore(pair); });
+    EXPECT_FALSE(checkpoints.restore(pair).has_value());
+  };
+  run_ranks(6, body, with_newcomers_after(4, {.may_die = {2, 3}}));
+}
+
 /// Element i of the array is i.
 std::vector<std::int64_t> slice_of(const GroupCoordinator& group, std::int64_t total) {
   const auto start = [&](std::int64_t rank) { return total * rank * rank / (group.size() * group.size()); };

@@ -131,6 +131,10 @@ std::vector<std::string> seed_store_scripts() {
     filling += request(0, make_frame(Request::set, std::string(1, name), std::string(200, name)));
   }
   return {
+      greetings + request(0, make_frame(Request::get, std::string(application_prefix) + key, wait)) +
+          request(1, make_frame(Request::applications, application_prefix)) +
+          request(2, make_frame(Request::is_watched, application_prefix)) +
+          request(2, make_frame(Request::redirect, key, 3, std::vector{0, 2})),
       greetings + request(0, make_frame(Request::get, key, wait)) +
           request(1, make_frame(Request::set, key, key)) +
           request(2, make_frame(Request::set_if_absent, key, key)) +
