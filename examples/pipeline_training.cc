@@ -185,6 +185,7 @@ struct Stage {
 
   std::vector<checkpoint::NamedBuffer> state() const {
     std::vector<checkpoint::NamedBuffer> buffers;
+    buffers.reserve(layers.size());
     for (const auto& [index, layer] : layers) buffers.push_back({std::to_string(index), layer->weights});
     return buffers;
   }

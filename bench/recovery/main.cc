@@ -111,8 +111,8 @@ class Trainer {
     while (true) group_.all_reduce(gradient_);
   }
 
-  /// A thread or a connection that is on its way out comes and goes, so each tenth of the run gives its
-  /// least.
+  /// A thread or a connection that is on its way out comes and goes, so each tenth of the run gives the least
+  /// of those.
   void note_holdings(int replaced) {
     const auto tenth = static_cast<std::size_t>((replaced - 1) * 10 / options_.replacements);
     const Holdings now(::getpid());
@@ -135,10 +135,12 @@ class Trainer {
       std::ranges::sort(*times);
       fmt::print("{:<26}{:>10.0f}{:>10.0f}\n", name, times->at(times->size() / 2), times->back());
     }
+    // A spare changes which ranks share a host, and so how many connections each has.
+    if (options_.has_spare) return true;
     const bool is_flat = least_.back().descriptors <= least_.front().descriptors &&
                          least_.back().threads <= least_.front().threads;
     fmt::print("descriptors and threads {}\n", is_flat ? "stay flat" : "GROW");
-    return true;
+    return is_flat;
   }
 
   const Options& options_;
@@ -193,7 +195,7 @@ bool run(detail::Flags& flags) {
   detail::JobSpec spare = job;
   spare.ranks = 1;
   spare.join = detail::format_endpoint(detail::loopback_address, job.master_port);
-  const auto first_spare =
+  [[maybe_unused]] const auto first_spare =
       std::async(options.has_spare ? std::launch::async : std::launch::deferred, detail::run_job, spare);
   const detail::JobResult result = detail::run_job(job);
   if (!result.succeeded()) throw std::runtime_error(result.failure);

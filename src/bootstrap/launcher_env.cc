@@ -91,11 +91,7 @@ class LaunchReader {
   }
 
   LaunchInfo read_for_newcomer() const {
-    try {
-      if (LaunchInfo launch = read(); launch.size > 1) return launch;
-    } catch (const Error&) {
-      // Its rank may lie past the world's size, or it may have only some of the variables.
-    }
+    if (const std::optional<LaunchInfo> launch = read_if_whole(); launch && launch->size > 1) return *launch;
     const auto hint = [this](const char* name) {
       const std::int64_t value = parse_integer(get_(name).value_or("")).value_or(-1);
       return value >= 0 && value < most_ranks ? static_cast<int>(value) : -1;
@@ -107,6 +103,15 @@ class LaunchReader {
   }
 
  private:
+  /// A newcomer's rank may lie past the world's size, or it may have only some of the variables.
+  std::optional<LaunchInfo> read_if_whole() const {
+    try {
+      return read();
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  }
+
   void find_store_if_given(LaunchInfo& launch) const {
     const std::int64_t port = parse_integer(get_("MASTER_PORT").value_or("")).value_or(0);
     if (get_("MASTER_ADDR") && port >= 1 && port <= 65535) find_torchrun_store(launch);

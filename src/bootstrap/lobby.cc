@@ -139,7 +139,7 @@ Lobby::Lobby(Job& job) : job_(job) {}
 
 Lobby::~Lobby() = default;
 
-std::vector<std::string> Lobby::look(const Admission& world, const Search& search, Milliseconds patience) {
+std::vector<std::string> Lobby::look(const Admission& world, const Search& search, Milliseconds limit) {
   if (!job_.has_port()) return {};
   std::vector<Door*> doors;
   const auto visit = [&](Door& door, const std::vector<int>& lost_ranks) {
@@ -157,7 +157,7 @@ std::vector<std::string> Lobby::look(const Admission& world, const Search& searc
     if (!home_) home_ = std::make_unique<Door>(job_, job_.home, std::nullopt);
     visit(*home_, search.lost_ranks);
   }
-  const TimePoint deadline = deadline_after(patience);
+  const TimePoint deadline = deadline_after(limit);
   std::vector<std::string> all;
   for (Door* door : doors) std::ranges::move(door->applications(deadline), std::back_inserter(all));
   return all;

@@ -30,9 +30,9 @@ class Lobby {
   explicit Lobby(Job& job);
   ~Lobby();
 
-  /// The packed Applications, as the stores last listed them. It waits for `patience` at most, and only for
+  /// The packed Applications, as the stores last listed them. It waits for `limit` at most, and only for
   /// stores that answered the last time.
-  std::vector<std::string> look(const Admission& world, const Search& search, Milliseconds patience);
+  std::vector<std::string> look(const Admission& world, const Search& search, Milliseconds limit);
   /// Returns false if the newcomer or its store has gone.
   bool invite(const std::string& application, std::string_view invitation);
   /// Tells those that still wait who the members now are. It does not wait.
