@@ -128,6 +128,7 @@ class Consensus {
   void wait_for_mail();
   void await_roll();
   bool find_quorum();
+  void await_those_on_their_way();
   std::vector<int> present() const;
   static std::string take_last_accepted(Answers& roll);
 

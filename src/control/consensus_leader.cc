@@ -17,6 +17,7 @@ void Consensus::lead() {
   begin_step(Kind::roll, {});
   await_roll();
   if (!find_quorum()) return;
+  await_those_on_their_way();  // a quorum stays one when it grows
   Answers roll = answers_;
   roster_ = present();
   for (const int rank : everyone_) {
@@ -101,6 +102,29 @@ void Consensus::await_roll() {
     }
   }
   if (std::ssize(answers_) < team_.size()) team_.plane()->check_reach();
+}
+
+// A rank that has met an error, and is running, is on its way. It may be held up in another leader's ballot,
+// as when this rank was the one that was cut off.
+void Consensus::await_those_on_their_way() {
+  std::vector<int> coming = everyone_;
+  std::erase_if(coming, [this](int rank) { return !terms_.suspects.contains(rank); });
+  const auto has_come_or_gone = [this](int rank) {
+    return answers_.contains(rank) || team_.has_departed(rank);
+  };
+  for (const TimePoint deadline = deadline_after(terms_.timeout); Clock::now() < deadline;) {
+    std::erase_if(coming, [&](int rank) {
+      return has_come_or_gone(rank) || !team_.plane()->last_error_of(team_.plane_ranks()[rank]);
+    });
+    if (coming.empty()) return;
+    const std::vector<Sighting> sightings = team_.plane()->survey();
+    std::erase_if(coming, [&](int rank) {
+      return sightings[team_.plane_ranks()[rank]].state != Sighting::State::answered;
+    });
+    for (const TimePoint again = deadline_after(grace_);
+         Clock::now() < again && !std::ranges::all_of(coming, has_come_or_gone);)
+      wait_for_mail();
+  }
 }
 
 bool Consensus::find_quorum() {

@@ -162,6 +162,19 @@ bool all_have_come(const Stall& stall, std::span<const Sighting> sightings) {
          holding_up(sightings, stall.team, stall.call.sequence, stall.wait, stall.team_ranks).empty();
 }
 
+bool is_dissolving(const Stall& stall, std::span<const Sighting> sightings) {
+  const WaitGraph graph(stall, sightings);
+  return std::ranges::any_of(graph.chain(), [&](int waiter) {
+    const auto& [awaited, group] = graph.edges(waiter);
+    if (group == nullptr || group->awaited.wait != Wait::in_collective) return false;
+    return std::ranges::any_of(awaited, [&, waiters = group](int rank) {
+      const GroupStatus* theirs = find_group(sightings[rank].status, waiters->id);
+      return graph.edges(rank).ranks.empty() && sightings[rank].state == Sighting::State::answered &&
+             theirs != nullptr && theirs->entered >= waiters->entered;
+    });
+  });
+}
+
 std::vector<std::pair<int, int>> find_broken_links(const Stall& stall, std::span<const Sighting> sightings) {
   const WaitGraph graph(stall, sightings);
   const auto answers = [&](int rank) {

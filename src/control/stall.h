@@ -37,6 +37,10 @@ struct Stall {
 /// Whether every rank of a collective has made the call, and is running or has finished it.
 bool all_have_come(const Stall& stall, std::span<const Sighting> sightings);
 
+/// Whether a rank at the end of the chain has made the very collective in which it is waited for, and so has
+/// only just got going.
+bool is_dissolving(const Stall& stall, std::span<const Sighting> sightings);
+
 /// The links that explain a stall in which no rank is late or stopped. The lower rank of each comes first.
 std::vector<std::pair<int, int>> find_broken_links(const Stall& stall, std::span<const Sighting> sightings);
 

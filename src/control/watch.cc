@@ -49,7 +49,8 @@ Milliseconds Watch::poll(std::span<const int> awaited) {
   const auto links = find_broken_links(stall, sightings);
   // A rank that came just as the deadline passed leaves nobody to blame, and the call is about to move.
   // And a link that is merely losing a packet soon recovers.
-  if (reprieve_ == TimePoint{} && (all_have_come(stall, sightings) || !links.empty())) {
+  if (reprieve_ == TimePoint{} &&
+      (all_have_come(stall, sightings) || is_dissolving(stall, sightings) || !links.empty())) {
     reprieve_ = deadline_after(ControlPlane::patience);
     return Milliseconds(1);
   }

@@ -93,6 +93,10 @@ std::optional<Verdict> SuccessionParty::find_disagreement(const std::map<int, Op
       failure->culprits.push_back(team_.plane_ranks()[rank]);
       if (!team_.has_departed(rank)) failure->code = ErrorCode::timeout;
     }
+    // One that is running may still be waiting, in the collective before the ballot, for one that is not.
+    const std::vector<Sighting> sightings = team_.plane()->survey();
+    const auto is_running = [&](int rank) { return sightings[rank].state == Sighting::State::answered; };
+    if (!std::ranges::all_of(failure->culprits, is_running)) std::erase_if(failure->culprits, is_running);
     failure->cause = describe_ranks(team_.plane()->world().members, failure->culprits) + " fell silent";
   }
   return Verdict{.kind = Verdict::Kind::group_failed, .failure = std::move(*failure)};
