@@ -11,6 +11,7 @@
 #include <future>
 #include <numeric>
 
+#include "base/thread.h"
 #include "launch/launch.h"
 #include "launch/program.h"
 #include "net/address.h"
@@ -121,6 +122,9 @@ class Trainer {
     least_.back().threads = std::min(least_.back().threads, now.threads);
     least_.back().resident_kib = now.resident_kib;
     if (replaced != options_.replacements && replaced != (options_.replacements + 9) / 10) return;
+    // The thread that a busy machine makes a group start for its transfers ends once it has been idle.
+    std::this_thread::sleep_for(2 * detail::idle_thread_lifetime);
+    least_.back().threads = std::min(least_.back().threads, Holdings(::getpid()).threads);
     fmt::print("after {} replacements\n  rank 0: {}, {} KiB on the heap\n  launcher: {}\n", replaced,
                least_.back().text(), ::mallinfo2().uordblks / 1024, Holdings(options_.launcher).text());
   }

@@ -58,6 +58,7 @@ class Lobby::Door {
     const std::shared_ptr<StoreClient> client = client_;
     lock.unlock();
     try {
+      const std::lock_guard turn(client_mutex_);
       client->set(prefix_ + application, invitation, Clock::now());
       return true;
     } catch (const Error&) {
@@ -75,6 +76,7 @@ class Lobby::Door {
       std::vector<std::string> found;
       try {
         if (!client) client = connect();
+        const std::lock_guard turn(client_mutex_);
         found = look(*client, *visit);
       } catch (const Error&) {
         client.reset();
@@ -117,6 +119,8 @@ class Lobby::Door {
   StoreAddress address_;
   std::optional<StoreServerOptions::Scope> scope_;
   std::shared_ptr<StoreServer> server_;  // the visiting thread's
+  /// A client that two threads call at once opens a second connection, and keeps it.
+  std::mutex client_mutex_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
