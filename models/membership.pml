@@ -164,6 +164,15 @@ active [BALLOTS] proctype Ballot() {
     /* There is never a second successor, not even after all members of the first have died. */
     assert(decided == 0 || decided == value);
     decided = value;
+    /* Those that have accepted it are disowned no longer. Here every member learns that at once. */
+    for (m : 0 .. MEMBERS - 1) {
+#ifdef REINSTATES_ALL
+      will[m] = 0
+#else
+      will[m] = will[m] & ~roster
+#endif
+    };
+    m = 0;
     roster = 0; value = 0
   };
 over:

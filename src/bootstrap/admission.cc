@@ -38,6 +38,7 @@ Admission admit(std::shared_ptr<Job> job, Membership membership, int rank, Liste
   admission.is_one_network = is_one_network(identities);
   admission.secret = std::move(membership.secret);
   admission.next_world_rank = membership.next_world_rank;
+  admission.generation = membership.generation;
   admission.tcp_listener = std::move(admission.is_one_network ? listeners.loopback : listeners.network);
   admission.local_listener = std::move(listeners.local);
   admission.job = std::move(job);

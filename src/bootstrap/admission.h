@@ -45,6 +45,8 @@ struct Membership {
   std::string secret;
   /// No member has ever had this one, or a higher one.
   int next_world_rank = 0;
+  /// How many memberships the job has had before this one.
+  int generation = 0;
 };
 
 /// Only the membership shows whether a world is on one machine. Listening in both ways beforehand saves
@@ -73,6 +75,7 @@ struct Admission {
   // As in Membership.
   std::string secret;
   int next_world_rank = 0;
+  int generation = 0;
   /// Non-blocking, and listening at this rank's port on all its addresses, and at its local_socket.
   Fd tcp_listener;
   Fd local_listener;

@@ -23,7 +23,7 @@ std::string applications_for(const Job& job) {
 std::string Invitation::pack() const {
   WireWriter writer;
   facts.write(writer);
-  writer.put(welcome).put(membership.secret).put(membership.next_world_rank);
+  writer.put(welcome).put(membership.secret).put(membership.next_world_rank).put(membership.generation);
   for (const Identity& identity : membership.identities) writer.put(encode_identity(identity));
   return writer.take();
 }
@@ -31,7 +31,7 @@ std::string Invitation::pack() const {
 Invitation Invitation::unpack(std::string_view bytes) {
   WireReader reader(bytes);
   Invitation invitation{JobFacts::read(reader), {}, reader.get<std::string>()};
-  invitation.membership = {{}, reader.get<std::string>(), reader.get<int>()};
+  invitation.membership = {{}, reader.get<std::string>(), reader.get<int>(), reader.get<int>()};
   while (!reader.done())
     invitation.membership.identities.push_back(decode_identity(reader.get<std::string>()));
   return invitation;

@@ -48,7 +48,7 @@ Pulse probe_member(const Directory::Entry& member, const TlsKey& key) {
 Directory directory_of(const Admission& world) {
   Directory directory{world.job->facts,
                       world.secret,
-                      world.next_world_rank,
+                      world.generation,
                       world.is_one_network ? world.job->self.network : "",
                       {}};
   const std::size_t count = world.tcp_listener ? std::min(world.members.size(), most_listed_members) : 0;
@@ -64,7 +64,7 @@ void write_directory(StoreClient& store, std::string_view world_name, const Dire
   WireWriter writer;
   writer.put(version());
   directory.facts.write(writer);
-  writer.put(directory.secret).put(directory.next_world_rank).put(directory.network);
+  writer.put(directory.secret).put(directory.generation).put(directory.network);
   for (const auto& [addresses, port] : directory.members) writer.put(addresses).put(port);
   store.set(directory_key(world_name), writer.take(), deadline);
 }

@@ -16,9 +16,9 @@ struct Directory {
   };
 
   JobFacts facts;
-  // As in Membership. A later directory of a job has a higher next_world_rank.
+  // As in Membership.
   std::string secret;
-  int next_world_rank = 0;
+  int generation = 0;
   /// If the members listen on loopback alone, their Identity::network.
   std::string network;
   /// At most 64, spread over the world.

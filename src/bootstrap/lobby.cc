@@ -104,8 +104,7 @@ class Lobby::Door {
     const bool is_own = posted && posted->facts.id == own.facts.id;
     if (posted && !is_own && probe(*posted, network_) == Pulse::running)
       throw_error(ErrorCode::unavailable, "the store there belongs to another job");
-    if (!is_own || posted->next_world_rank < own.next_world_rank)
-      write_directory(store, name_, own, Clock::now());
+    if (!is_own || posted->generation < own.generation) write_directory(store, name_, own, Clock::now());
     if (!visit.lost_ranks.empty())
       store.redirect(own.facts.join_key, own.facts.first_size, visit.lost_ranks, Clock::now());
     return store.applications(prefix_, Clock::now());

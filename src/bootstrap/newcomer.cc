@@ -69,7 +69,7 @@ class Applicant {
       if (other->instance() == store_->instance()) return;
       const std::optional<Directory> posted = read_directory(*other, job_->options.name, Clock::now());
       if (!posted || is_another_jobs(*posted)) return;
-      const bool knows_more = !directory_ || posted->next_world_rank > directory_->next_world_rank;
+      const bool knows_more = !directory_ || posted->generation > directory_->generation;
       if (!knows_more && !other->is_watched(prefix, Clock::now())) return;
       leave_store();
       store_ = std::move(other);
@@ -143,7 +143,7 @@ class Applicant {
           "{}\n  this process: {}",
           posted.facts.terms, job_->facts.terms);
     }
-    if (directory_ && directory_->next_world_rank >= posted.next_world_rank) return;
+    if (directory_ && directory_->generation >= posted.generation) return;
     job_->facts = posted.facts;
     for (const Directory::Entry& member : posted.members) {
       if (posted.network.empty() || posted.network == job_->self.network) add_door(member.addresses.front());

@@ -1,12 +1,9 @@
 // What every member does in a ballot, and how one finds that it is to lead.
 #include "control/consensus.h"
 
-#include <numeric>
-
 #include "base/hash.h"
 #include "base/wire.h"
 #include "control/overlay.h"
-#include "control/quorum.h"
 
 namespace collectives::detail {
 
@@ -14,11 +11,10 @@ std::string Consensus::Letter::pack() const { return encode(kind, ballot, step, 
 
 Consensus::Consensus(Team& team)
     : team_(team),
-      everyone_(static_cast<std::size_t>(team.size())),
+      voter_(team),
+      everyone_(team.ranks()),
       grace_(1000 + 10 * team.size()),
-      nap_(10 + team.size() / 4) {
-  std::iota(everyone_.begin(), everyone_.end(), 0);
-}
+      nap_(10 + team.size() / 4) {}
 
 std::uint64_t Consensus::topic() const noexcept {
   return hash_text("consensus", mix(team_.id(), decisions_));
@@ -50,7 +46,9 @@ Consensus::Outcome Consensus::decide(Party& party, Terms terms) {
 }
 
 void Consensus::conclude() {
-  const std::string letter = Letter{.kind = Kind::decision, .body = *outcome_.value}.pack();
+  voter_.note_decision(deciders_);
+  const std::string letter =
+      Letter{.kind = Kind::decision, .body = encode(deciders_, *outcome_.value)}.pack();
   // A flood has been passed on already. Inside a host the leader may have died before it had told everyone.
   if (leader_ == team_.rank() || team_.plane()->overlay().are_local(team_.plane_ranks()))
     team_.broadcast(topic(), letter);
@@ -82,6 +80,11 @@ void Consensus::promise(Ballot ballot) {
   last_heard_ = Clock::now();
   steps_taken_ = 0;
   if (!roster_.empty()) former_roster_ = std::exchange(roster_, {});
+  given_up_.clear();
+  for (const int rank : everyone_) {
+    if (team_.is_presumed_dead(rank)) given_up_.insert(rank);
+  }
+  terms_.suspects.insert(given_up_.begin(), given_up_.end());
   next_step_.reset();
   last_letter_.clear();
   answers_.clear();
@@ -90,7 +93,9 @@ void Consensus::promise(Ballot ballot) {
 
 void Consensus::take(int from, Letter letter) {
   if (letter.kind == Kind::decision) {
-    outcome_.value = std::move(letter.body);
+    WireReader reader(letter.body);
+    deciders_ = read_ranks(reader);
+    outcome_.value = reader.get<std::string>();
     return;
   }
   if (letter.kind == Kind::outbid) {
@@ -104,8 +109,10 @@ void Consensus::take(int from, Letter letter) {
     return;
   }
   if (leader_ == team_.rank()) {
-    // A rank that has been taken for dead may still be heard, but no group could be formed with it.
-    if (team_.has_departed(from)) return;
+    if (is_lost(from)) {
+      has_failed_ |= roster_.empty() && team_.is_presumed_dead(from);  // the next ballot counts it
+      return;
+    }
     has_failed_ |= letter.kind == Kind::failed;
     has_latecomer_ |= !roster_.empty() && !std::ranges::binary_search(roster_, from);
     if (letter.kind == Kind::done && letter.step + 1 == steps_taken_) answers_[from] = std::move(letter.body);
@@ -118,7 +125,8 @@ void Consensus::take(int from, Letter letter) {
   if (letter.kind == Kind::no_quorum) {
     WireReader reader(letter.body);
     const bool was_counted = std::ranges::binary_search(read_ranks(reader), team_.rank());
-    if (was_counted) outcome_.absent = read_ranks(reader);
+    std::vector<int> absent = read_ranks(reader);
+    if (was_counted && !hears_any_of(read_ranks(reader))) outcome_.absent = std::move(absent);
     lost_leaders_.insert(std::exchange(leader_, nobody));
   } else if (letter.step == steps_taken_) {
     next_step_ = std::move(letter);
@@ -127,12 +135,21 @@ void Consensus::take(int from, Letter letter) {
   }
 }
 
+// Links recover from a partition one by one, so a leader's minority need not be this rank's.
+bool Consensus::hears_any_of(const std::vector<int>& ranks) {
+  if (ranks.empty() || team_.plane()->is_large() || team_.plane()->is_local(team_.plane_ranks()[leader_]))
+    return false;
+  const std::vector<Sighting> sightings = team_.plane()->survey();
+  return std::ranges::any_of(team_.plane_ranks(ranks),
+                             [&](int rank) { return sightings[rank].state == Sighting::State::answered; });
+}
+
 Consensus::Letter Consensus::take_step(const Letter& step) {
   std::optional<std::string> answer = std::string();
   if (step.kind == Kind::roll) {
     answer = encode(accepted_in_, accepted_, party_->answer_roll());
   } else if (step.kind == Kind::roster) {
-    join_quorum(team_, roster_);
+    voter_.join_quorum(roster_);
   } else if (step.kind == Kind::accept) {
     accepted_in_ = step.ballot;
     accepted_ = step.body;
@@ -144,11 +161,16 @@ Consensus::Letter Consensus::take_step(const Letter& step) {
   return {answer ? Kind::done : Kind::failed, step.ballot, step.step, std::move(answer).value_or("")};
 }
 
+// A rank that was taken for dead and is heard again keeps its vote, although the party may be unable to work
+// with it. Otherwise each side of a healed partition would outbid the other's ballots and finish none.
+bool Consensus::is_lost(int rank) {
+  return team_.has_departed(rank) && !(given_up_.contains(rank) && team_.is_presumed_dead(rank));
+}
+
 bool Consensus::is_called_off() {
-  const Ballot ballot = promised_;
   read_mail({});
-  return outcome_.value || promised_ != ballot || roster_.empty() || has_failed_ ||
-         std::ranges::any_of(roster_, [this](int rank) { return team_.has_departed(rank); });
+  return outcome_.value || roster_.empty() || has_failed_ ||
+         std::ranges::any_of(roster_, [this](int rank) { return is_lost(rank); });
 }
 
 void Consensus::follow() {
@@ -195,9 +217,11 @@ void Consensus::follow() {
 }
 
 bool Consensus::is_leader_lost() {
-  // One that this rank has merely lost its link to is still heard by way of the others.
-  if (team_.has_left(leader_) || team_.plane()->last_will_of(team_.plane_ranks()[leader_])) return true;
-  if (team_.has_departed(leader_)) return Clock::now() >= last_heard_ + grace_ / 2;
+  if (team_.has_certainly_gone(leader_)) return true;
+  // One that this rank has merely lost its link to is still heard by way of the others. A call of the roll
+  // proves nothing, since it may be older than the leader's death.
+  if (roster_.empty() ? team_.has_departed(leader_) : is_lost(leader_))
+    return Clock::now() >= last_heard_ + grace_ / 2;
   const bool is_suspect = roster_.empty() && terms_.suspects.contains(leader_);
   return Clock::now() >= deadline_after(is_suspect ? Milliseconds(0) : terms_.timeout, last_heard_) + grace_;
 }

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "base/wire.h"
-#include "control/team.h"
+#include "control/quorum.h"
 
 namespace collectives::detail {
 
@@ -112,8 +112,10 @@ class Consensus {
   void read_mail(Milliseconds wait);
   void take(int from, Letter letter);
   void promise(Ballot ballot);
+  bool hears_any_of(const std::vector<int>& ranks);
   Letter take_step(const Letter& step);
   void follow();
+  bool is_lost(int rank);
   bool is_leader_lost();
   bool is_turn_to_lead();
   bool is_over() const noexcept { return outcome_.value || !outcome_.absent.empty(); }
@@ -133,6 +135,7 @@ class Consensus {
   static std::string take_last_accepted(Answers& roll);
 
   Team& team_;
+  Voter voter_;
   std::vector<int> everyone_;
   /// How long a running member may take over a message, and how long one sleeps at most.
   Milliseconds grace_;
@@ -154,6 +157,8 @@ class Consensus {
   std::set<int> lost_leaders_;
   std::vector<int> former_roster_;
   Outcome outcome_;
+  /// The roster that accepted the outcome's value.
+  std::vector<int> deciders_;
 
   // Of the promised ballot.
   int leader_ = nobody;
@@ -161,6 +166,8 @@ class Consensus {
   TimePoint last_sent_{};
   std::uint32_t steps_taken_ = 0;
   std::vector<int> roster_;
+  /// Those that were presumed dead when this rank made its promise. Any that take part were only cut off.
+  std::set<int> given_up_;
   std::optional<Letter> next_step_;
   std::string last_letter_;
   Answers answers_;

@@ -2,7 +2,6 @@
 #include "base/text.h"
 #include "base/wire.h"
 #include "control/consensus.h"
-#include "control/quorum.h"
 
 namespace collectives::detail {
 namespace {
@@ -36,6 +35,7 @@ void Consensus::lead() {
   if (value.empty()) value = party_->propose(roll);
   begin_step(Kind::accept, value);
   finish_step();
+  deciders_ = roster_;
   outcome_.value = std::move(value);
 }
 
@@ -88,7 +88,7 @@ void Consensus::await_roll() {
                     begun + grace_ / 2);
   };
   const auto is_awaited = [&](int rank) {
-    return !answers_.contains(rank) && !team_.has_departed(rank) && Clock::now() < deadline_for(rank);
+    return !answers_.contains(rank) && !is_lost(rank) && Clock::now() < deadline_for(rank);
   };
   for (bool must_survey = !former_roster_.empty(); std::ranges::any_of(everyone_, is_awaited);
        wait_for_mail()) {
@@ -109,21 +109,21 @@ void Consensus::await_roll() {
 void Consensus::await_those_on_their_way() {
   std::vector<int> coming = everyone_;
   std::erase_if(coming, [this](int rank) { return !terms_.suspects.contains(rank); });
-  const auto has_come_or_gone = [this](int rank) {
-    return answers_.contains(rank) || team_.has_departed(rank);
-  };
+  const auto has_come_or_gone = [this](int rank) { return answers_.contains(rank) || is_lost(rank); };
   for (const TimePoint deadline = deadline_after(terms_.timeout); Clock::now() < deadline;) {
     std::erase_if(coming, [&](int rank) {
       return has_come_or_gone(rank) || !team_.plane()->last_error_of(team_.plane_ranks()[rank]);
     });
     if (coming.empty()) return;
+    // A survey alone has no patience with a rank that has long been silent.
+    team_.plane()->probe();
+    for (const TimePoint again = deadline_after(grace_ / 2); Clock::now() < again; wait_for_mail()) {
+      if (std::ranges::all_of(coming, has_come_or_gone)) return;
+    }
     const std::vector<Sighting> sightings = team_.plane()->survey();
     std::erase_if(coming, [&](int rank) {
       return sightings[team_.plane_ranks()[rank]].state != Sighting::State::answered;
     });
-    for (const TimePoint again = deadline_after(grace_);
-         Clock::now() < again && !std::ranges::all_of(coming, has_come_or_gone);)
-      wait_for_mail();
   }
 }
 
@@ -140,15 +140,16 @@ bool Consensus::find_quorum() {
     if (Clock::now() < least_wait || present() != counted) continue;
     // A voter that is running may merely be late.
     const std::vector<Sighting> sightings = team_.plane()->survey();
-    const auto may_come = [&](int rank) {
-      return sightings[team_.plane_ranks()[rank]].state == Sighting::State::answered &&
-             !team_.has_departed(rank);
-    };
-    if (Clock::now() < deadline_after(terms_.timeout, start_) && std::ranges::any_of(count.absent, may_come))
-      continue;
+    std::vector<int> silent = count.absent;
+    std::erase_if(silent, [&](int rank) {
+      return sightings[team_.plane_ranks()[rank]].state == Sighting::State::answered && !is_lost(rank);
+    });
+    if (Clock::now() < deadline_after(terms_.timeout, start_) && silent != count.absent) continue;
+    std::erase_if(silent, [this](int rank) { return team_.has_left(rank); });
     wait_for_mail();
     if (present() != counted) continue;
-    team_.broadcast(topic(), Letter{Kind::no_quorum, promised_, 0, encode(counted, count.absent)}.pack());
+    team_.broadcast(topic(),
+                    Letter{Kind::no_quorum, promised_, 0, encode(counted, count.absent, silent)}.pack());
     outcome_.absent = std::move(count.absent);
     return false;
   }
@@ -162,7 +163,7 @@ void Consensus::finish_step() {
     std::vector<int> missing = roster_;
     std::erase_if(missing, [this](int rank) { return answers_.contains(rank); });
     if (missing.empty()) return;
-    if (std::ranges::any_of(missing, [this](int rank) { return team_.has_departed(rank); })) break;
+    if (std::ranges::any_of(missing, [this](int rank) { return is_lost(rank); })) break;
     if (Clock::now() >= deadline) break;
   }
   throw Abandoned();

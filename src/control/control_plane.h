@@ -111,11 +111,13 @@ class ControlPlane {
   struct Will {
     /// Ascending.
     std::vector<int> disowned;
-    /// Whether the rank has ended for certain, so that it can add no more.
+    /// Whether the rank has ended for certain, so that it can change it no more.
     bool is_last = false;
   };
   /// Adds to this rank's will, which whoever is certain of its death then knows. quorum.h says why.
-  void disown(std::span<const int> ranks);
+  void disown(std::span<const int> ranks) { amend_will(ranks, 1); }
+  /// Takes back one disown() of each.
+  void reinstate(std::span<const int> ranks) { amend_will(ranks, -1); }
   /// If this rank has witnessed the other's end, or has been told by a witness.
   std::optional<Will> last_will_of(int other);
   /// Asks every rank, and waits as survey() does. A running rank gives its own will, and a witness a dead
@@ -127,6 +129,7 @@ class ControlPlane {
     int row = -1;  // in the status page
     bool owes_receipt = false;
     std::optional<TimePoint> gone_since;
+    bool is_back = false;  // it has answered since then
     std::optional<TimePoint> silent_since;
     std::uint64_t answered = 0;  // the last query that it answered
     RankStatus status;
@@ -135,6 +138,7 @@ class ControlPlane {
     Failure former_error;
     TimePoint recovered{};
     std::optional<Will> will;
+    int times_disowned = 0;
   };
 
   struct Departure {
@@ -150,6 +154,7 @@ class ControlPlane {
   /// On the control thread, without the lock.
   std::vector<int> unreachable_peers();
   void answer(int to, const Message& query);
+  void amend_will(std::span<const int> ranks, int change);
   // These need the lock.
   void dispatch(int from, Message message);
   void mark_gone(int other, TimePoint since);

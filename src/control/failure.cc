@@ -23,13 +23,14 @@ Failure failure_from(const Error& error, std::span<const Member> members) {
 }
 
 std::string encode_failure(const Failure& failure) {
-  return encode(failure.code, failure.culprits, failure.cause, failure.witness, failure.unheard);
+  return encode(failure.code, failure.culprits, failure.cause, failure.witness, failure.unheard,
+                static_cast<char>(failure.blames_links));
 }
 
 Failure decode_failure(std::string_view bytes, int world_size) {
   WireReader reader(bytes);
   Failure failure{reader.get<ErrorCode>(), reader.get<std::vector<int>>(), reader.get<std::string>(),
-                  reader.get<int>(), reader.get<std::vector<int>>()};
+                  reader.get<int>(),       reader.get<std::vector<int>>(), reader.get<char>() != 0};
   if (failure.code < ErrorCode::invalid_argument || failure.code > ErrorCode::system ||
       failure.witness >= world_size ||
       std::ranges::any_of(failure.culprits, [=](int rank) { return rank < 0 || rank >= world_size; })) {
@@ -41,7 +42,8 @@ Failure decode_failure(std::string_view bytes, int world_size) {
 Failure broken_links_failure(ErrorCode code, std::span<const std::pair<int, int>> links,
                              std::span<const Member> members) {
   constexpr std::size_t most_lines = 16;
-  Failure failure{.code = code, .cause = "the network has failed between ranks that are running"};
+  Failure failure{
+      .code = code, .cause = "the network has failed between ranks that are running", .blames_links = true};
   for (std::size_t line = 0; const auto& [one, other] : links) {
     failure.culprits.insert(failure.culprits.end(), {one, other});
     if (++line > most_lines) continue;

@@ -19,6 +19,8 @@ struct Failure {
   /// Set if the rank that found it heard from no majority: that rank, and those that it did not hear.
   int witness = -1;
   std::vector<int> unheard{};
+  /// Whether the culprits are the ends of broken links.
+  bool blames_links = false;
 
   /// Whether it is that ranks died or did not come, rather than that they did something.
   bool is_absence() const noexcept { return code == ErrorCode::peer_lost || code == ErrorCode::timeout; }

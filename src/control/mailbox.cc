@@ -49,8 +49,9 @@ bool Mailbox::try_to_answer(const Letter& letter) {
   const auto found = answers_.find(message.envelope.topic);
   const auto answer = found == answers_.end() ? nullptr : found->second.lock();
   if (!answer || std::ranges::count(answer->insiders, from) != 0) return false;
-  // Two ranks that give the same answer would otherwise answer each other for ever.
-  if (message.body != answer->body) send_(from, message.envelope.topic, answer->body);
+  // Two mailboxes would otherwise answer each other for ever.
+  const bool knows = message.envelope.kind == MessageKind::standing_answer || message.body == answer->body;
+  if (!knows) send_(from, message.envelope.topic, answer->body);
   return true;
 }
 

@@ -11,6 +11,7 @@ namespace collectives::detail {
 enum class MessageKind : std::uint16_t {
   status_page,      ///< Carries the host's page.
   mail,             ///< For a team's mailbox.
+  standing_answer,  ///< Mail that a mailbox sent by itself, and that none answers.
   nudge,            ///< Wakes whoever sleeps in a team.
   left,             ///< The sender dropped a team, having completed `topic` calls.
   left_several,     ///< The same for a list of teams.

@@ -76,6 +76,8 @@ class Overlay {
   std::string own_address_towards(int other);
   /// Whether all that the rank sent here has arrived. News of its end can come first, from its neighbours.
   bool has_hung_up(int other);
+  /// Whether this rank has given the other up for its silence alone, with no word of its death.
+  bool is_presumed_dead(int other);
 
   /// Whether some ranks hear of others only through relays.
   bool can_split() const noexcept;
@@ -112,6 +114,8 @@ class Overlay {
     /// Why the link could not be opened, or has ended without the peer's process.
     std::string problem;
     bool is_gone = false;
+    /// Whether some rank has seen its process end.
+    bool has_died = false;
     /// Which of its floods have come, and the neighbour that brought the latest.
     std::vector<bool> seen;
     int way_back = -1;

@@ -185,6 +185,7 @@ void Overlay::note_death(int rank, Events& events) {
     pass_on(make_control_frame({.origin = rank, .kind = MessageKind::death, .route = Route::flood}, {}),
             rank);
   }
+  peer.has_died = true;
   if (std::exchange(peer.is_gone, true)) return;
   const auto suspicion = suspects_.extract(rank);
   events.push_back({.rank = rank, .since = suspicion ? suspicion.mapped() : Clock::now()});
@@ -322,6 +323,11 @@ bool Overlay::has_hung_up(int other) {
   const std::lock_guard lock(mutex_);
   const Peer& peer = peers_[other];
   return peer.is_gone && !(peer.link && peer.link->is_connected());
+}
+
+bool Overlay::is_presumed_dead(int other) {
+  const std::lock_guard lock(mutex_);
+  return peers_[other].is_gone && !peers_[other].has_died;
 }
 
 void Overlay::report_broken_link(RankPair ends) {

@@ -6,14 +6,6 @@
 namespace collectives::detail {
 namespace {
 
-std::vector<int> others_than(const Team& team, std::span<const int> present) {
-  std::vector<int> others;
-  for (int rank = 0; rank < team.size(); ++rank) {
-    if (!std::ranges::binary_search(present, rank)) others.push_back(rank);
-  }
-  return others;
-}
-
 bool wins_at_store(Job& job, std::uint64_t question, const std::vector<int>& half,
                    const std::vector<int>& other) {
   std::vector<int> voters;
@@ -33,7 +25,7 @@ bool wins_at_store(Job& job, std::uint64_t question, const std::vector<int>& hal
 
 Count count_votes(Team& team, std::span<const int> present, std::uint64_t question, bool store_breaks_ties) {
   ControlPlane& plane = *team.plane();
-  std::vector<int> absent = others_than(team, present);
+  std::vector<int> absent = team.others_than(present);
   const auto frees_its_vote = [&](const ControlPlane::Will& will) {
     return std::ranges::any_of(present, [&](int rank) {
       return !std::ranges::binary_search(will.disowned, team.plane_ranks()[rank]);
@@ -49,12 +41,8 @@ Count count_votes(Team& team, std::span<const int> present, std::uint64_t questi
 
   // A will that is read after its rank has left is as good as its last.
   std::vector<int> have_left;
-  std::vector<int> asked_about;
-  for (const int rank : absent) {
-    if (team.has_left(rank)) have_left.push_back(rank);
-    asked_about.push_back(team.plane_ranks()[rank]);
-  }
-  const auto wills = plane.collect_wills(asked_about);
+  std::ranges::copy_if(absent, std::back_inserter(have_left), [&](int rank) { return team.has_left(rank); });
+  const auto wills = plane.collect_wills(team.plane_ranks(absent));
   std::erase_if(absent, [&](int rank) {
     const auto will = wills.find(team.plane_ranks()[rank]);
     return will != wills.end() && (will->second.is_last || std::ranges::binary_search(have_left, rank)) &&
@@ -68,14 +56,18 @@ Count count_votes(Team& team, std::span<const int> present, std::uint64_t questi
   return {wins_tie, std::move(absent)};
 }
 
-void join_quorum(Team& team, std::span<const int> present) {
-  std::vector<int> disowned;
-  for (const int rank : others_than(team, present)) {
+void Voter::join_quorum(std::span<const int> present) {
+  std::vector<int> outsiders;
+  for (const int rank : team_.others_than(present)) {
     // One that has gone already can be in no later quorum, and leaving it out keeps the lifelines quiet.
-    const int plane_rank = team.plane_ranks()[rank];
-    if (!team.has_left(rank) && !team.plane()->last_will_of(plane_rank)) disowned.push_back(plane_rank);
+    if (!team_.has_certainly_gone(rank) && disowned_.insert(rank).second) outsiders.push_back(rank);
   }
-  team.plane()->disown(disowned);
+  team_.plane()->disown(team_.plane_ranks(outsiders));
+}
+
+void Voter::note_decision(std::vector<int> deciders) {
+  std::erase_if(deciders, [this](int rank) { return disowned_.erase(rank) == 0; });
+  team_.plane()->reinstate(team_.plane_ranks(deciders));
 }
 
 }  // namespace collectives::detail

@@ -7,6 +7,7 @@
 // they cannot both have a majority.
 #pragma once
 
+#include <set>
 #include <span>
 #include <vector>
 
@@ -24,7 +25,20 @@ struct Count {
 /// if the `store_breaks_ties`, and otherwise to the half with the first voter. It may wait for a few seconds.
 Count count_votes(Team& team, std::span<const int> present, std::uint64_t question, bool store_breaks_ties);
 
-/// Every member of a quorum must have called this before the quorum counts as one.
-void join_quorum(Team& team, std::span<const int> present);
+/// Keeps this rank's will for one team. What it has disowned stays so when it is destroyed.
+class Voter {
+ public:
+  explicit Voter(Team& team) : team_(team) {}
+
+  /// Every member of a quorum must have called this before the quorum counts as one.
+  void join_quorum(std::span<const int> present);
+  /// The `deciders` have all accepted what was decided. They are disowned no longer, since any set with one
+  /// of them can only decide the same.
+  void note_decision(std::vector<int> deciders);
+
+ private:
+  Team& team_;
+  std::set<int> disowned_;
+};
 
 }  // namespace collectives::detail

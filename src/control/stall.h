@@ -37,8 +37,8 @@ struct Stall {
 /// Whether every rank of a collective has made the call, and is running or has finished it.
 bool all_have_come(const Stall& stall, std::span<const Sighting> sightings);
 
-/// Whether a rank at the end of the chain has made the very collective in which it is waited for, and so has
-/// only just got going.
+/// Whether a rank at the end of the chain is in the collective in which it is waited for, or in the one
+/// before, and is not waiting there. It has then only just got going.
 bool is_dissolving(const Stall& stall, std::span<const Sighting> sightings);
 
 /// The links that explain a stall in which no rank is late or stopped. The lower rank of each comes first.

@@ -83,9 +83,10 @@ RankStatus StatusPage::read(int row) const {
   return status;
 }
 
-void StatusPage::add_to_will(int row, std::span<const int> ranks) {
-  Row& mine = reinterpret_cast<Row*>(mapping_.data())[row];
-  for (const int rank : ranks) std::atomic_ref(mine.will[rank / 64]).fetch_or(std::uint64_t{1} << rank % 64);
+void StatusPage::write_will(int row, int rank, bool is_disowned) {
+  const std::atomic_ref word(reinterpret_cast<Row*>(mapping_.data())[row].will[rank / 64]);
+  const std::uint64_t bit = std::uint64_t{1} << rank % 64;
+  word = is_disowned ? word | bit : word & ~bit;
 }
 
 std::vector<int> StatusPage::read_will(int row, int world_size) const {

@@ -109,7 +109,7 @@ class StatusPage {
   RankStatus read(int row) const;
 
   /// See ControlPlane::disown().
-  void add_to_will(int row, std::span<const int> ranks);
+  void write_will(int row, int rank, bool is_disowned);
   std::vector<int> read_will(int row, int world_size) const;
 
  private:

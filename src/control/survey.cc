@@ -141,6 +141,7 @@ void ControlPlane::take_answer(int from, const Message& answer) {
   }
   Peer& peer = peers_[from];
   peer.answered = answer.envelope.topic;
+  peer.is_back = peer.gone_since.has_value();
   peer.silent_since = peer.answered == queries_ ? std::nullopt : std::optional(Clock::now());
   changed_.notify_all();
 }
@@ -162,7 +163,7 @@ std::vector<Sighting> ControlPlane::survey(TimePoint excused_since) {
   for (int other = 0; other < size(); ++other) {
     const Peer& peer = peers_[other];
     const auto has_answered = [&] { return other == rank() || peer.answered >= query; };
-    while (!has_answered() && !peer.gone_since) {
+    while (!has_answered() && (!peer.gone_since || peer.is_back)) {
       const TimePoint give_up = std::max(peer.silent_since.value_or(soonest) + patience, soonest);
       if (Clock::now() >= give_up) break;
       changed_.wait_until(lock, give_up);

@@ -1,6 +1,7 @@
 #include "control/team.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/errors.h"
 #include "base/text.h"
@@ -18,8 +19,24 @@ Team::Team(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::string la
       world_ranks_(world_ranks_of(plane_->world().members, plane_ranks_)),
       rank_(rank_of(plane_->rank())),
       cores_(cores_when(plane_->world().crowded)),
-      mailbox_([this](int to, std::uint64_t topic, std::string_view body) { send(to, topic, body); }) {
+      mailbox_([this](int to, std::uint64_t topic, std::string_view body) {
+        plane_->overlay().send(plane_ranks_[to], {MessageKind::standing_answer, id_, topic}, body);
+      }) {
   plane_->attach(*this);
+}
+
+std::vector<int> Team::ranks() const { return others_than({}); }
+
+std::vector<int> Team::others_than(std::span<const int> ranks) const {
+  std::vector<int> others;
+  std::ranges::set_difference(std::views::iota(0, size()), ranks, std::back_inserter(others));
+  return others;
+}
+
+std::vector<int> Team::plane_ranks(std::span<const int> ranks) const {
+  std::vector<int> of_plane;
+  for (const int rank : ranks) of_plane.push_back(plane_ranks_[rank]);
+  return of_plane;
 }
 
 Team::~Team() {
@@ -92,6 +109,10 @@ Error Team::make_error(const Failure& failure, const Signature& call) const {
 bool Team::has_left(int rank) {
   const std::lock_guard lock(mutex_);
   return left_.contains(rank);
+}
+
+bool Team::is_presumed_dead(int rank) {
+  return plane_->overlay().is_presumed_dead(plane_ranks_[rank]) && !has_certainly_gone(rank);
 }
 
 std::optional<Team::Departure> Team::departure_of(int rank) {
@@ -169,6 +190,10 @@ std::optional<Failure> Team::find_fatal_departure(const Signature& call, std::sp
   return is_fatal ? std::optional(blame(departed)) : std::nullopt;
 }
 
+std::optional<Failure> Team::find_any_departure() {
+  return find_fatal_departure({.sequence = UINT64_MAX, .kind = OpKind::barrier}, {}, {});
+}
+
 Failure Team::blame(std::span<const std::pair<int, Departure>> departed) {
   // A rank that went because its last call failed, in whichever group, is a bystander.
   for (const auto& [other, departure] : departed) {
@@ -199,9 +224,7 @@ void Team::send(int to, std::uint64_t topic, std::string_view body, int fd) {
 }
 
 void Team::multicast(std::span<const int> to, std::uint64_t topic, std::string_view body) {
-  std::vector<int> recipients;
-  for (const int rank : to) recipients.push_back(plane_ranks_[rank]);
-  plane_->overlay().multicast(recipients, {MessageKind::mail, id_, topic}, body);
+  plane_->overlay().multicast(plane_ranks(to), {MessageKind::mail, id_, topic}, body);
 }
 
 void Team::broadcast(std::uint64_t topic, std::string_view body) {
@@ -239,7 +262,8 @@ void Team::deliver(int plane_rank, Message message) {
   const int from = rank_of(plane_rank);
   if (from < 0) return;
   const MessageKind kind = message.envelope.kind;
-  if (kind == MessageKind::mail) return mailbox_.deliver(from, std::move(message));
+  if (kind == MessageKind::mail || kind == MessageKind::standing_answer)
+    return mailbox_.deliver(from, std::move(message));
   // Between hosts the news came as a flood, which has been passed on already.
   if (kind == MessageKind::failure)
     return fail(plane_->weigh_failure(message.body), plane_->overlay().are_local(plane_ranks_));

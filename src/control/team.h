@@ -41,6 +41,11 @@ class Team {
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return static_cast<int>(plane_ranks_.size()); }
   const std::vector<int>& plane_ranks() const noexcept { return plane_ranks_; }
+  std::vector<int> plane_ranks(std::span<const int> ranks) const;
+  /// From 0 to size() - 1.
+  std::vector<int> ranks() const;
+  /// Both lists are ascending.
+  std::vector<int> others_than(std::span<const int> ranks) const;
   /// What users see.
   const std::vector<int>& world_ranks() const noexcept { return world_ranks_; }
   /// Negative if that plane rank is no member.
@@ -77,6 +82,8 @@ class Team {
   /// finished on a dead member's GPU before that member could say so.
   std::optional<Failure> find_fatal_departure(const Signature& call, std::span<const int> awaited,
                                               TimePoint idle_since, bool on_stream = false);
+  /// The same for a collective that nobody has made yet.
+  std::optional<Failure> find_any_departure();
 
   /// Notes that a connection ended while more was needed from it, so that find_fatal_departure() need not
   /// allow for what that rank may have sent.
@@ -101,6 +108,10 @@ class Team {
   bool has_departed(int rank) { return departure_of(rank).has_value(); }
   /// Whether it has said that it left.
   bool has_left(int rank);
+  /// Whether it counts as departed only because it could not be reached.
+  bool is_presumed_dead(int rank);
+  /// Whether it has left, or is known to be dead and not merely cut off.
+  bool has_certainly_gone(int rank) { return has_left(rank) || plane_->last_will_of(plane_ranks_[rank]); }
 
   /// Has `wake` called when the team fails, or a member goes or nudges this one. It runs with locks held, so
   /// it must only wake someone.

@@ -49,8 +49,10 @@ Milliseconds Watch::poll(std::span<const int> awaited) {
   const auto links = find_broken_links(stall, sightings);
   // A rank that came just as the deadline passed leaves nobody to blame, and the call is about to move.
   // And a link that is merely losing a packet soon recovers.
-  if (reprieve_ == TimePoint{} &&
-      (all_have_come(stall, sightings) || is_dissolving(stall, sightings) || !links.empty())) {
+  const bool may_end = !links.empty() || all_have_come(stall, sightings) || is_dissolving(stall, sightings);
+  // A link that has only just recovered leaves ranks behind it that have yet to catch up.
+  const bool has_link_recovered = std::exchange(saw_broken_links_, !links.empty()) && links.empty();
+  if (may_end && (reprieve_ == TimePoint{} || has_link_recovered)) {
     reprieve_ = deadline_after(ControlPlane::patience);
     return Milliseconds(1);
   }

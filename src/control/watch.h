@@ -62,6 +62,7 @@ class Watch {
   TimePoint idle_since_{};
   TimePoint reprieve_{};
   bool probed_ = false;
+  bool saw_broken_links_ = false;
   bool on_stream_ = false;
 };
 

@@ -5,11 +5,12 @@
 
 namespace collectives::detail {
 
-void ControlPlane::disown(std::span<const int> ranks) {
+void ControlPlane::amend_will(std::span<const int> ranks, int change) {
   if (ranks.empty()) return;
   const std::lock_guard lock(mutex_);
-  page_.add_to_will(peers_[rank()].row, ranks);
-  overlay_->set_will(page_.read_will(peers_[rank()].row, size()));
+  const int row = peers_[rank()].row;
+  for (const int other : ranks) page_.write_will(row, other, (peers_[other].times_disowned += change) != 0);
+  overlay_->set_will(page_.read_will(row, size()));
 }
 
 std::optional<ControlPlane::Will> ControlPlane::find_will(int other) {

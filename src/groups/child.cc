@@ -34,12 +34,6 @@ void validate_lists(const SplitRanks& lists, int size) {
 
 std::string describe_list(std::span<const int> ranks) { return '{' + format_list(ranks) + '}'; }
 
-std::vector<int> plane_ranks_of(const Team& parent, std::span<const int> ranks) {
-  std::vector<int> plane_ranks;
-  for (const int rank : ranks) plane_ranks.push_back(parent.plane_ranks()[rank]);
-  return plane_ranks;
-}
-
 std::optional<Failure> compare_arguments(Group& parent, const std::string& mine, std::string_view advice) {
   const auto size = static_cast<std::size_t>(parent.team().size());
   const std::array<std::uint64_t, 3> digest = {mine.size(), hash_text(mine, 1), hash_text(mine, 2)};
@@ -70,7 +64,7 @@ std::optional<Failure> find_objection(Group& parent, const SplitRanks& lists, co
   for (const std::vector<int>& list : lists) {
     for (const bool for_device_group : {false, true}) {
       std::string reason = why_unavailable(settings.request(for_device_group), team.plane()->world().members,
-                                           plane_ranks_of(team, list));
+                                           team.plane_ranks(list));
       if (!reason.empty()) return Failure{.code = ErrorCode::unavailable, .cause = std::move(reason)};
     }
   }

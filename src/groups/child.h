@@ -11,8 +11,6 @@ namespace collectives::detail {
 /// "{0, 2, 4-7}".
 std::string describe_list(std::span<const int> ranks);
 
-std::vector<int> plane_ranks_of(const Team& parent, std::span<const int> ranks);
-
 /// A contract violation, ending with `advice`, if the ranks' texts differ. It takes one collective of the
 /// parent, and a second to fetch the texts themselves if they do.
 std::optional<Failure> compare_arguments(Group& parent, const std::string& mine, std::string_view advice);

@@ -105,7 +105,7 @@ GroupCoordinator GroupCoordinator::new_group(const std::vector<int>& ranks, std:
     }
     if (objection) return;
     child = GroupPair::make(team.plane(), hash_text(heard.begin()->second.nonce, team.id()),
-                            plane_ranks_of(team, ranks), settings);
+                            team.plane_ranks(ranks), settings);
     // A rank that wrongly counts itself a member learns what the members passed, and need not time out.
     child.cpu->standing_answer =
         team.mailbox().answer_outsiders(topic, ranks, encode(mine.arguments, mine.ranks, mine.nonce));

@@ -47,7 +47,7 @@ std::optional<GroupCoordinator> GroupCoordinator::split_group(
   for (const std::vector<int>& list : lists) {
     if (objection || std::ranges::count(list, rank()) == 0) continue;
     child = GroupPair::make(team.plane(), mix(mix(team.id(), call.sequence), static_cast<unsigned>(list[0])),
-                            plane_ranks_of(team, list), settings);
+                            team.plane_ranks(list), settings);
   }
   const auto violation =
       compare_arguments(*parent.cpu, describe_arguments(lists, options),

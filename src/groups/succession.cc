@@ -1,8 +1,6 @@
 // The public calls that end an epoch, and what each makes of a verdict.
 #include "groups/succession.h"
 
-#include <numeric>
-
 #include "base/errors.h"
 
 namespace collectives {
@@ -18,8 +16,7 @@ class EpochEnd {
     if (intent != OpKind::shrink && !epoch_.is_whole_job) {
       throw_invalid(
           "{} was split from another, so it cannot take in newcomers. Call {} on the group that init() gave, "
-          "or on its "
-          "latest successor, and split the result again.",
+          "or on its latest successor, and split the result again.",
           team_.label(), describe(call_));
     }
     if (epoch_.is_over) {
@@ -44,8 +41,7 @@ class EpochEnd {
     const Admission& world = team_.plane()->world();
     const Group::Turn turn(*old_.cpu, OpKind::grow, {},
                            old_.cpu->placement() != nullptr ? old_.device.get() : nullptr);
-    std::vector<int> everyone(team_.plane_ranks().size());
-    std::iota(everyone.begin(), everyone.end(), 0);
+    const std::vector<int> everyone = team_.ranks();
     const Lobby::Search search{.on_own_host = keeps_the_door(team_, everyone), .at_home = team_.rank() == 0};
     std::array<std::uint8_t, 1> has_found{};
     try {
@@ -116,12 +112,12 @@ class EpochEnd {
   }
 
   [[noreturn]] void throw_no_majority(const std::vector<int>& absent) {
-    Failure failure{.code = ErrorCode::unavailable};
-    for (const int rank : absent) failure.culprits.push_back(team_.plane_ranks()[rank]);
+    Failure failure{ErrorCode::unavailable, team_.plane_ranks(absent)};
     failure.cause = fmt::format(
         "this rank is in a minority, and cannot go on: {} did not come and may be running, stopped or cut "
-        "off\nThey "
-        "may have gone on by themselves. Once they are dead or can be reached, the call can be made again.",
+        "off\nThey may have gone on by themselves. Once they are dead or can be reached, the call can be "
+        "made "
+        "again.",
         describe_ranks(team_.plane()->world().members, failure.culprits));
     if (call_.kind != OpKind::grow) throw team_.make_error(failure, call_);
     failure.code = ErrorCode::timeout;
@@ -149,8 +145,7 @@ class EpochEnd {
       const auto last_error = team_.plane()->last_error_of(plane_rank);
       if (last_error && note_suspects(*last_error) && !cause) cause = last_error;
     }
-    // A call that nobody has made finds all who have gone.
-    if (!cause) cause = team_.find_fatal_departure({.sequence = UINT64_MAX, .kind = OpKind::barrier}, {}, {});
+    if (!cause) cause = team_.find_any_departure();
     if (!cause) cause = team_.own_failure(ErrorCode::aborted, "called " + describe(call_));
     fail_both(*cause);
     team_.plane()->set_last_error(cause);

@@ -36,7 +36,7 @@ struct Succession {
   /// The last candidate that this rank has formed.
   std::uint64_t candidate_id = 0;
   GroupPair candidate;
-  /// If that has newcomers.
+  /// If that has a control plane of its own.
   std::optional<Welcome> welcome;
 };
 

@@ -6,6 +6,15 @@
 #include "net/address.h"
 
 namespace collectives::detail {
+namespace {
+
+/// `answers` are to the order to seek.
+void note_identities(const Consensus::Answers& answers, std::vector<Survivor>& survivors) {
+  for (Survivor& survivor : survivors)
+    survivor.identity = decode_identity(WireReader(answers.at(survivor.rank)).get<std::string>());
+}
+
+}  // namespace
 
 std::string Verdict::pack() const { return encode(kind, id, encode_failure(failure)); }
 
@@ -21,13 +30,16 @@ Verdict SuccessionParty::choose(const Consensus::Answers& roll) {
   std::vector<Survivor> survivors;
   std::map<int, OpKind> intents;
   std::set<Overlay::RankPair> broken_links = blamed_links(team_);
+  std::set<Overlay::RankPair> given_up;
   for (const auto& [rank, answer] : roll) {
     WireReader reader(answer);
     intents[rank] = reader.get<OpKind>();
     // Those on the roll have answered the roster since, so they were running.
-    for (const int other : reader.get<std::vector<int>>()) {
-      if (roll.contains(other))
-        broken_links.insert(std::minmax(team_.plane_ranks()[rank], team_.plane_ranks()[other]));
+    for (std::set<Overlay::RankPair>* links : {&given_up, &broken_links}) {
+      for (const int other : reader.get<std::vector<int>>()) {
+        if (roll.contains(other))
+          links->insert(std::minmax(team_.plane_ranks()[rank], team_.plane_ranks()[other]));
+      }
     }
     survivors.push_back({rank, reader.get<std::uint64_t>(), reader.get<std::uint64_t>()});
     Failure problem = decode_failure(reader.get<std::string>(), team_.plane()->size());
@@ -36,6 +48,9 @@ Verdict SuccessionParty::choose(const Consensus::Answers& roll) {
   }
   if (const auto disagreement = find_disagreement(intents)) return *disagreement;
   if (!problem_.is_absence()) return {.kind = Verdict::Kind::error, .failure = problem_};
+  // A control plane never takes back a rank that it has given up, but repair() can make a new one.
+  const bool renews_plane = intent_ == OpKind::repair && !given_up.empty();
+  if (!renews_plane) broken_links.merge(given_up);
   if (intent_ != OpKind::grow) leave_out_broken_links(team_, broken_links, survivors);
 
   const std::size_t vacancies = intent_ == OpKind::repair ? team_.plane_ranks().size() - survivors.size() : 0;
@@ -47,11 +62,13 @@ Verdict SuccessionParty::choose(const Consensus::Answers& roll) {
   } else if (vacancies != 0) {
     newcomers = find_newcomers(survivors);
     if (newcomers.size() < vacancies) return too_few(survivors, newcomers.size());
+  } else if (renews_plane) {
+    note_identities(consensus_.ask(encode(Order::seek, ranks_of(survivors))), survivors);
   }
 
   WireWriter order;
   order.put(Order::prepare).put(ranks_of(survivors));
-  if (newcomers.empty()) {
+  if (newcomers.empty() && !renews_plane) {
     order.put(Welcome{.report = report_on(team_, survivors)}.pack()).put("");
   } else {
     const Invitation invitation = plan_world(*old_.cpu, survivors, newcomers);
@@ -84,8 +101,7 @@ std::optional<Verdict> SuccessionParty::find_disagreement(const std::map<int, Op
 
   // A member that is in another call has failed the group first.
   std::optional<Failure> failure = team_.failure();
-  if (!failure)
-    failure = team_.find_fatal_departure({.sequence = UINT64_MAX, .kind = OpKind::barrier}, {}, {});
+  if (!failure) failure = team_.find_any_departure();
   if (!failure) {
     failure = {.code = ErrorCode::peer_lost};
     for (int rank = 0; rank < team_.size(); ++rank) {
@@ -129,8 +145,7 @@ std::vector<Newcomer> SuccessionParty::find_newcomers(std::vector<Survivor>& sur
     put_in_order(waiting);
     if (waiting.size() >= vacancies || Clock::now() >= *newcomers_deadline_) break;
   }
-  for (Survivor& survivor : survivors)
-    survivor.identity = decode_identity(WireReader(answers->at(survivor.rank)).get<std::string>());
+  note_identities(*answers, survivors);
 
   std::size_t wanted = vacancies;
   if (intent_ == OpKind::grow) {
@@ -146,8 +161,7 @@ std::vector<Newcomer> SuccessionParty::find_newcomers(std::vector<Survivor>& sur
 
 Verdict SuccessionParty::too_few(const std::vector<Survivor>& survivors, std::size_t found) const {
   const Admission& world = team_.plane()->world();
-  Failure failure{.code = ErrorCode::timeout, .culprits = team_.plane_ranks()};
-  for (const Survivor& survivor : survivors) std::erase(failure.culprits, team_.plane_ranks()[survivor.rank]);
+  Failure failure{ErrorCode::timeout, team_.plane_ranks(team_.others_than(ranks_of(survivors)))};
   failure.cause = fmt::format("{} of {} newcomers came within {}, to replace {}", found,
                               failure.culprits.size(), format_duration(old_.cpu->settings().timeout),
                               describe_ranks(world.members, failure.culprits));

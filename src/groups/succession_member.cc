@@ -26,15 +26,15 @@ std::string SuccessionParty::answer_roll() {
   candidate_ = {};
   listeners_ = {};
   search_.reset();
+  std::vector<int> given_up = team_.ranks();
+  std::erase_if(given_up, [this](int rank) { return !team_.has_departed(rank); });
   std::vector<int> unreachable;
-  for (int rank = 0; rank < team_.size(); ++rank) {
-    // Once may be because the other had already given that candidate up.
-    const auto failures = failed_links_.find(rank);
-    if (team_.has_departed(rank) || (failures != failed_links_.end() && failures->second >= 2))
-      unreachable.push_back(rank);
+  for (const auto& [rank, failures] : failed_links_) {
+    if (failures >= 2)
+      unreachable.push_back(rank);  // once may be because the other had given that candidate up
   }
-  return encode(intent_, unreachable, team_.status().completed(), old_.device->team().status().completed(),
-                encode_failure(problem_));
+  return encode(intent_, given_up, unreachable, team_.status().completed(),
+                old_.device->team().status().completed(), encode_failure(problem_));
 }
 
 void SuccessionParty::start_afresh() {
@@ -105,10 +105,7 @@ void SuccessionParty::note_problem(const Error& error) {
 }
 
 std::string SuccessionParty::seek(const std::vector<int>& survivors) {
-  std::vector<int> vacant;
-  for (int rank = 0; rank < team_.size(); ++rank) {
-    if (!std::ranges::binary_search(survivors, rank)) vacant.push_back(rank);
-  }
+  const std::vector<int> vacant = team_.others_than(survivors);
   search_ = {.on_own_host = keeps_the_door(team_, survivors), .at_home = consensus_.is_leading()};
   if (search_->at_home && !vacant.empty()) {
     search_->lost_ranks.resize(static_cast<std::size_t>(team_.plane()->world().job->facts.first_size));
@@ -166,7 +163,7 @@ void SuccessionParty::prepare(WireReader& order) {
     const auto is_at_store = [this](int rank) { return team_.member(rank).is_at_store; };
     if (old_.cpu->epoch.is_whole_job)
       settings.store_breaks_ties = std::ranges::any_of(survivors, is_at_store);
-    candidate_ = GroupPair::make(team_.plane(), candidate_id_, plane_ranks_of(team_, survivors), settings);
+    candidate_ = GroupPair::make(team_.plane(), candidate_id_, team_.plane_ranks(survivors), settings);
     candidate_.cpu->epoch.is_whole_job = old_.cpu->epoch.is_whole_job;
   }
 }

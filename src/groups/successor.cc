@@ -38,7 +38,7 @@ std::set<Overlay::RankPair> blamed_links(Team& team) {
   if (links.empty()) return links;
   std::set<int> blamed;
   const auto add = [&](const std::optional<Failure>& failure) {
-    if (failure) blamed.insert(failure->culprits.begin(), failure->culprits.end());
+    if (failure && failure->blames_links) blamed.insert(failure->culprits.begin(), failure->culprits.end());
   };
   add(team.failure());
   for (const int plane_rank : team.plane_ranks()) add(team.plane()->last_error_of(plane_rank));
@@ -97,7 +97,8 @@ Invitation plan_world(Group& old, const std::vector<Survivor>& survivors, std::v
   const Team& team = old.team();
   const Admission& world = team.plane()->world();
   const std::size_t size = survivors.size() + newcomers.size();
-  Membership membership{std::vector<Identity>(size), random_hex(16), world.next_world_rank};
+  Membership membership{std::vector<Identity>(size), random_hex(16), world.next_world_rank,
+                        world.generation + 1};
   Welcome welcome{.first_newcomer = world.next_world_rank,
                   .report = {report_on(team, survivors).lost_ranks, std::vector<std::uint64_t>(size),
                              std::vector<std::uint64_t>(size)},

@@ -14,7 +14,7 @@ struct Survivor {
   int rank = 0;
   std::uint64_t completed_calls = 0;
   std::uint64_t completed_device_calls = 0;
-  /// Only if there are to be newcomers.
+  /// Only if there is to be a new control plane.
   Identity identity{};
 };
 
@@ -27,7 +27,7 @@ struct Newcomer {
   Application application{};
 };
 
-/// Only those that the members' present errors name. An earlier one may have been mended long ago.
+/// Only those that the members' present errors blame. An earlier one may have been mended long ago.
 std::set<Overlay::RankPair> blamed_links(Team& team);
 /// A link that is broken for two ranks is broken for their hosts. The host with the most such links goes
 /// first, then the one with fewer survivors, then the later one. Inside a host the higher rank goes.

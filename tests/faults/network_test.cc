@@ -165,17 +165,9 @@ TEST(Relays, ThatAreAllStoppedGetNoRunningRankBlamed) {
 TEST(Firewall, ThatLetsOnlyOneSideCallIsNoObstacle) {
   for (const char* verdict : {"drop", "reject with tcp reset"}) {
     const NetworkNamespaces network(2);
-    if (!network.obstacle().empty()) GTEST_SKIP() << network.obstacle();
-    const auto table = network.run(1, {"nft", "add table inet wall"});
-    if (table.status != 0) GTEST_SKIP() << "nftables cannot be used here: " << table.output;
+    if (const std::string why = network.obstacle_to_filters(); !why.empty()) GTEST_SKIP() << why;
     const auto body = [&] {
-      if (testing::rank() == 1) {
-        const auto outcome = network.run(
-            1, {"nft", fmt::format("add chain inet wall in {{ type filter hook input priority 0; }}; "
-                                   "add rule inet wall in tcp flags & (syn | ack) == syn {}",
-                                   verdict)});
-        EXPECT_EQ(outcome.status, 0) << outcome.output;
-      }
+      if (testing::rank() == 1) network.filter(1, fmt::format("tcp flags & (syn | ack) == syn {}", verdict));
       GroupCoordinator world = init({.timeout = 20s, .device = Device::cpu()});
       // Rank 1 makes no call before rank 0's has returned.
       std::vector data{world.rank() + 7};
@@ -191,22 +183,15 @@ TEST(Firewall, ThatLetsOnlyOneSideCallIsNoObstacle) {
 /// Host 2 stops taking some of host 1's packets, and has two ranks to its one.
 void expect_broken_link(const std::string& rule, bool connects_first) {
   const NetworkNamespaces network(3);
-  if (!network.obstacle().empty()) GTEST_SKIP() << network.obstacle();
-  const auto table = network.run(2, {"nft", "add table inet cut"});
-  if (table.status != 0) GTEST_SKIP() << "nftables cannot be used here: " << table.output;
+  if (const std::string why = network.obstacle_to_filters(); !why.empty()) GTEST_SKIP() << why;
   const auto body = [&] {
     GroupCoordinator world = init({.timeout = 20s, .device = Device::cpu()});
     std::vector<float> in(4 * 100'000);
     std::vector<float> out(in.size());
     if (connects_first) world.all_to_all(in, out);
     stage::meet(0, 4);
-    if (world.rank() == 0) {
-      const auto outcome = network.run(
-          2, {"nft", fmt::format("add chain inet cut in {{ type filter hook input priority 0; }}; "
-                                 "add rule inet cut in ip saddr {} {}",
-                                 NetworkNamespaces::address(1), rule)});
-      EXPECT_EQ(outcome.status, 0) << outcome.output;
-    }
+    if (world.rank() == 0)
+      network.filter(2, fmt::format("ip saddr {} {}", NetworkNamespaces::address(1), rule));
     stage::meet(1, 4);
     const Error error = error_of([&] {
       world.all_to_all(in, out, {.timeout = 1500ms});

@@ -4,6 +4,7 @@
 #include <random>
 #include <thread>
 
+#include "control/overlay.h"
 #include "control/topology.h"
 #include "faults/stage.h"
 #include "groups/group.h"
@@ -55,7 +56,7 @@ TEST_P(Quorum, ADeadRankKeepsItsVoteAgainstThoseItLeftBehind) {
   run(5,
       [](GroupCoordinator& world, int rank) {
         detail::Team& team = detail::Access::cpu_group_of(world).team();
-        if (rank < 3) detail::join_quorum(team, std::array{0, 1, 2});
+        if (rank < 3) detail::Voter(team).join_quorum(std::array{0, 1, 2});
         stage::meet(0, 5);
         if (rank == 1 || rank == 2) stage::die();
         for (const int dead : {1, 2}) {
@@ -71,6 +72,38 @@ TEST_P(Quorum, ADeadRankKeepsItsVoteAgainstThoseItLeftBehind) {
         stage::meet(1, 3);
       },
       {1, 2});
+}
+
+TEST_P(Quorum, ARankThatCameBackOutlivesThoseThatHadSetOutWithoutIt) {
+  const auto body = [] {
+    stage::meet(2, 3);
+    GroupCoordinator world = init({.timeout = 2s, .device = Device::cpu()});
+    if (world.rank() == 2) {
+      stage::stop();
+    } else {
+      stage::await_stopped(2);
+      error_of([&] { world.barrier({.timeout = 300ms}); });
+      expect_error(error_of([&] { world.repair(); }), ErrorCode::timeout, {2});
+      if (world.rank() == 0) stage::resume(2);
+    }
+    stage::meet(0, 3);
+    GroupCoordinator group = world.shrink();
+    ASSERT_EQ(group.size(), 3);
+    stage::meet(1, 3);
+    if (group.rank() != 2) stage::die();
+    EXPECT_EQ(group.shrink().ranks(), std::vector{2});
+  };
+  stage::run_staged(3, body, {.environment = environment, .may_die = {0, 1}});
+}
+
+TEST_P(Quorum, ALinkThatOnceBrokeCostsNobodyInALaterFailure) {
+  run(3, [](GroupCoordinator& world, int /*rank*/) {
+    detail::Team& team = detail::Access::cpu_group_of(world).team();
+    team.plane()->overlay().report_broken_link({1, 2});
+    team.fail({ErrorCode::timeout, {1, 2}, "silent"});
+    stage::meet(0, 3);
+    EXPECT_EQ(world.shrink().size(), 3);
+  });
 }
 
 // It plays a rank whose verdict arrives once a partition has healed.

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "faults/stage.h"
+#include "groups/group.h"
 #include "support/captured_log.h"
 #include "support/network_namespaces.h"
 #include "support/newcomers.h"
@@ -299,25 +300,14 @@ TEST(RestartedRank, IsToldHowToJoinAJobThatHasGoneOn) {
 // The dead rank is all that the survivors' errors name.
 TEST(BrokenLinkInRepair, ThatOnlyTheNewGroupFindsCostsOneOfItsEnds) {
   const NetworkNamespaces network(4);
-  if (!network.obstacle().empty()) GTEST_SKIP() << network.obstacle();
-  const auto table = network.run(2, {"nft", "add table inet cut"});
-  if (table.status != 0) GTEST_SKIP() << "nftables cannot be used here: " << table.output;
+  if (const std::string why = network.obstacle_to_filters(); !why.empty()) GTEST_SKIP() << why;
   const auto body = [&] {
     GroupCoordinator group = join_on_cpu();
     if (!group.is_newcomer()) {
       stage::meet(0, 4);
       if (group.rank() == 3) {
-        const std::string rule =
-            " saddr " + NetworkNamespaces::address(1) + " tcp flags syn reject with tcp reset";
-        EXPECT_EQ(
-            network
-                .run(
-                    2,
-                    {"nft",
-                     "add chain inet cut in { type filter hook input priority 0; }; add rule inet cut in ip" +
-                         rule})
-                .status,
-            0);
+        network.filter(2,
+                       "ip saddr " + NetworkNamespaces::address(1) + " tcp flags syn reject with tcp reset");
         stage::die();
       }
       expect_error(error_of([&] { group.barrier(); }), ErrorCode::peer_lost, {3});
@@ -333,25 +323,51 @@ TEST(BrokenLinkInRepair, ThatOnlyTheNewGroupFindsCostsOneOfItsEnds) {
                             .may_die = {3}}));
 }
 
+/// While the three ranks that could relay are stopped, rank 0 takes rank 1 for dead. Unless all three return,
+/// there is then no majority without both.
+void take_a_rank_for_dead(bool all_return) {
+  const NetworkNamespaces network(5);
+  if (const std::string why = network.obstacle_to_filters(); !why.empty()) GTEST_SKIP() << why;
+  const auto body = [&] {
+    GroupCoordinator group = join_on_cpu();
+    if (!group.is_newcomer()) {
+      stage::meet(0, 5);
+      if (group.rank() >= 2) stage::stop();
+      if (group.rank() == 0) {
+        for (const int relay : {2, 3, 4}) stage::await_stopped(relay);
+        network.filter(
+            1, "ip saddr " + NetworkNamespaces::address(0) + " meta l4proto tcp reject with tcp reset");
+        detail::Team& team = detail::Access::cpu_group_of(group).team();
+        team.fail({ErrorCode::timeout, {3, 4}, "silent"});
+        while (!team.has_departed(1)) std::this_thread::sleep_for(1ms);
+        network.filter(1);
+        for (int relay = 2; relay < (all_return ? 5 : 3); ++relay) stage::resume(relay);
+      }
+      stage::meet(1, all_return ? 5 : 3);
+      group = group.repair();
+    }
+    EXPECT_EQ(group.ranks(), (all_return ? WorldRanks{0, 1, 2, 3, 4} : WorldRanks{0, 1, 2, 5, 6}));
+    expect_working(group);
+  };
+  const auto environment = [&](int rank) { return network.environment(rank < 5 ? rank : 2); };
+  stage::run_staged(all_return ? 5 : 7, body,
+                    with_newcomers_after(5, {.environment = environment,
+                                             .may_die = all_return ? WorldRanks() : WorldRanks{3, 4}}));
+}
+
+TEST(RankTakenForDead, KeepsItsVoteAndItsPlaceOnceItIsHeardAgain) { take_a_rank_for_dead(false); }
+TEST(RankTakenForDead, CostsRepairNoNewcomer) { take_a_rank_for_dead(true); }
+
 TEST(StoresHost, IsCutOffAndTheOthersGoOnAtFullSizeWithoutIt) {
   const NetworkNamespaces network(4);
-  if (!network.obstacle().empty()) GTEST_SKIP() << network.obstacle();
-  const auto table = network.run(0, {"nft", "add table inet cut"});
-  if (table.status != 0) GTEST_SKIP() << "nftables cannot be used here: " << table.output;
+  if (const std::string why = network.obstacle_to_filters(); !why.empty()) GTEST_SKIP() << why;
   const auto body = [&] {
     stage::meet(2, 8);
     GroupCoordinator group = join_on_cpu();
     if (!group.is_newcomer()) {
       std::this_thread::sleep_for(
           1500ms);  // in which the spares, that know only the store, learn of the other hosts
-      if (group.rank() == 0) {
-        EXPECT_EQ(network
-                      .run(0, {"nft",
-                               "add chain inet cut in { type filter hook input priority 0; }; add rule inet "
-                               "cut in iifname eth0 drop"})
-                      .status,
-                  0);
-      }
+      if (group.rank() == 0) network.filter(0, "iifname eth0 drop");
       stage::meet(0, 6);
       error_of([&] {
         while (true) group.barrier({.timeout = 1s});

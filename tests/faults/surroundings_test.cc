@@ -184,17 +184,11 @@ TEST(Stranger, WithAnHttpRequestIsDroppedAndTheJobGoesOn) {
 void run_with_partition(
     const std::function<void(GroupCoordinator& world, const std::function<void()>& cut)>& body) {
   const NetworkNamespaces network(3);
-  if (!network.obstacle().empty()) GTEST_SKIP() << network.obstacle();
-  const auto table = network.run(2, {"nft", "add table inet cut"});
-  if (table.status != 0) GTEST_SKIP() << "nftables cannot be used here: " << table.output;
+  if (const std::string why = network.obstacle_to_filters(); !why.empty()) GTEST_SKIP() << why;
   const auto cut = [&] {
     stage::meet(0, 4);
     if (testing::rank() == 0) {
-      const auto outcome = network.run(
-          2, {"nft",
-              "add chain inet cut in { type filter hook input priority 0; policy drop; }; "
-              "add chain inet cut out { type filter hook postrouting priority 0; policy drop; }"});
-      EXPECT_EQ(outcome.status, 0) << outcome.output;
+      network.filter(2, "drop", "drop");
       stage::mark_fault();
     }
     stage::meet(1, 4);

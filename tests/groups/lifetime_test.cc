@@ -195,6 +195,16 @@ std::size_t shared_bytes() {
   return bytes;
 }
 
+/// A connection gets its buffers when it is first read and written. Barriers leave that to chance for some.
+void use_every_connection(GroupCoordinator& group) {
+  const std::array<int, 1> sent{};
+  std::array<int, 1> received{};
+  for (int step = 1; step < group.size(); ++step) {
+    group.exchange({Transfer::send(sent, (group.rank() + step) % group.size()),
+                    Transfer::recv(received, (group.rank() + group.size() - step) % group.size())});
+  }
+}
+
 TEST_P(Lifetime, AThousandGroupsLeaveNothingBehind) {
   // mallinfo2() counts the freed blocks that a thread keeps as being in use. The ranks inherit this.
   ::setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0", 1);
@@ -210,6 +220,8 @@ TEST_P(Lifetime, AThousandGroupsLeaveNothingBehind) {
     };
     const auto& server = detail::Access::cpu_group_of(world).team().plane()->world().job->store.server;
     const auto requests = [&] { return server ? server->counters().requests : 0; };
+    use_every_connection(outer);
+    use_every_connection(world);
     churn(10);
     const auto descriptors = entries_in("/proc/self/fd");
     const auto threads = entries_in("/proc/self/task");

@@ -324,11 +324,8 @@ TEST_F(DoctorAcrossHosts, ShowsEachHostsInterface) {
 }
 
 TEST_F(DoctorAcrossHosts, FindsALinkThatDropsLargePackets) {
-  const auto filter =
-      network().run(1, {"nft",
-                        "add table ip t; add chain ip t c { type filter hook input priority 0; }; "
-                        "add rule ip t c meta length > 1400 drop"});
-  if (filter.status != 0) GTEST_SKIP() << "nft cannot filter here: " << filter.output;
+  if (const std::string why = network().obstacle_to_filters(); !why.empty()) GTEST_SKIP() << why;
+  network().filter(1, "meta length > 1400 drop");
   const auto [status, output] = examine("2");
   EXPECT_EQ(status, 1) << output;
   EXPECT_THAT(output, HasSubstr("SIMD target"));

@@ -32,7 +32,7 @@ class MembershipTrial {
       : options_(options),
         limit_(limit),
         spec_{.command = std::move(command), .output = detail::OutputMode::capture} {
-    if (!network_.obstacle().empty()) throw std::runtime_error(network_.obstacle());
+    if (const std::string why = network_.obstacle_to_filters(); !why.empty()) throw std::runtime_error(why);
   }
 
   std::vector<Verdict> run(std::string& output) {
@@ -162,12 +162,6 @@ class MembershipTrial {
            });
   }
 
-  void filter(int host, const std::string& rules) {
-    const auto outcome = network_.run(host, {"nft", rules});
-    if (outcome.status != 0) throw std::runtime_error("nft failed: " + outcome.output);
-    board_.disturbed_at = Clock::now();
-  }
-
   /// The rules are for the first of the hosts.
   void trouble(const std::vector<int>& hosts, const std::string& input, const std::string& output) {
     troubled_hosts_ = hosts;
@@ -175,26 +169,25 @@ class MembershipTrial {
     for (const int host : hosts) {
       for (Board::Seat* seat : seats_on(host)) seat->suspect_in = board_.fault.load();
     }
-    filter(hosts[0], fmt::format("table inet cut {{ chain in {{ type filter hook input priority 0; {} }}; "
-                                 "chain out {{ type filter hook postrouting priority 0; {} }}; }}",
-                                 input, output));
+    network_.filter(hosts[0], input, output);
+    board_.disturbed_at = Clock::now();
   }
 
   /// Returns the fault's name.
   std::string strike(Board::Seat& member, int host, int kind) {
     const int other_host = (host + 1 + below(host_count - 1)) % host_count;
-    const std::string drop_input = "iifname eth0 drop;";
-    const std::string drop_output = "oifname eth0 drop;";
+    const std::string drop_input = "iifname eth0 drop";
+    const std::string drop_output = "oifname eth0 drop";
     if (kind < 40) return board_.strike(member, SIGKILL), "kill";
     if (kind < 52) return board_.wanted_size = member.group_size + 1, "grow";
     if (kind < 62) return board_.strike(member, SIGSTOP), "stop";
     if (kind < 68) return trouble({host}, drop_input, drop_output), "partition";
     if (kind < 71)
-      return trouble({host}, "iifname eth0 meta l4proto tcp reject with tcp reset;", ""), "resets";
+      return trouble({host}, "iifname eth0 meta l4proto tcp reject with tcp reset", ""), "resets";
     if (kind < 74) return trouble({host}, drop_input, ""), "one-way loss";
     if (kind < 77) return trouble({host}, "", drop_output), "one-way loss";
     if (kind < 80)
-      return trouble({host, other_host}, "ip saddr " + NetworkNamespaces::address(other_host) + " drop;", ""),
+      return trouble({host, other_host}, "ip saddr " + NetworkNamespaces::address(other_host) + " drop", ""),
              "one-way link";
     // The checkpoint bears four losses.
     if (kind >= 94) board_.ambush.phase = Phase::none;
@@ -258,7 +251,10 @@ class MembershipTrial {
   }
 
   void mend() {
-    if (!troubled_hosts_.empty()) filter(std::exchange(troubled_hosts_, {})[0], "delete table inet cut");
+    if (!troubled_hosts_.empty()) {
+      network_.filter(std::exchange(troubled_hosts_, {})[0]);
+      board_.disturbed_at = Clock::now();
+    }
     for (Board::Seat* stopped :
          seats_where([](const Board::Seat& seat, int) { return seat.signal == SIGSTOP; })) {
       // The signal may still be on its way from an ambush.

@@ -216,6 +216,21 @@ std::map<std::string, std::string> NetworkNamespaces::environment(int host) cons
           {"COLLECTIVES_SOCKET_IFNAME", ""},  {"COLLECTIVES_HOST_ID", ""}};
 }
 
+std::string NetworkNamespaces::obstacle_to_filters() const {
+  if (!obstacle_.empty()) return obstacle_;
+  const Outcome outcome = run(0, {"nft", "add table inet cut"});
+  return outcome.status == 0 ? "" : "nftables cannot be used here: " + outcome.output;
+}
+
+void NetworkNamespaces::filter(int host, const std::string& input, const std::string& output) const {
+  const Outcome outcome =
+      run(host, {"nft", fmt::format("flush ruleset; table inet cut {{ "
+                                    "chain in {{ type filter hook input priority 0; {}; }}; "
+                                    "chain out {{ type filter hook postrouting priority 0; {}; }}; }}",
+                                    input, output)});
+  if (outcome.status != 0) throw std::runtime_error("nft failed: " + outcome.output);
+}
+
 NetworkNamespaces::Outcome NetworkNamespaces::run(int host, const std::vector<std::string>& command) const {
   return run_in(user_, hosts_.at(static_cast<std::size_t>(host)), command);
 }

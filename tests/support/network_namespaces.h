@@ -45,7 +45,13 @@ class NetworkNamespaces {
   /// finds the store on host 0. Rank 0 starts that store, so it must be on host 0.
   std::map<std::string, std::string> environment(int host) const;
 
-  /// Runs a program, such as `nft` or `ip`, on `host` with the right to change its network, and waits for it.
+  /// Why this machine cannot make the hosts or cannot filter their packets; empty if it can do both.
+  std::string obstacle_to_filters() const;
+  /// Replaces the host's nftables rules, such as "ip saddr 198.51.100.1 drop", for the packets that come and
+  /// those that go. With none, its network is whole again.
+  void filter(int host, const std::string& input = {}, const std::string& output = {}) const;
+
+  /// Runs a program, such as `tc` or `ip`, on `host` with the right to change its network, and waits for it.
   Outcome run(int host, const std::vector<std::string>& command) const;
 
  private:
