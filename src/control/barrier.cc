@@ -1,8 +1,7 @@
 // The first member calls the roll, and the others answer by the way that the call came. An answer is lost if
-// a rank on that way stops, so the call is repeated.
+// a rank on that way stops, or is held up by a link that is still recovering. So the call is repeated, and is
+// then answered by every way.
 #include "control/barrier.h"
-
-#include <numeric>
 
 #include "base/hash.h"
 
@@ -15,8 +14,7 @@ constexpr std::string_view release = "go";
 
 void call_members(Watch& watch) {
   Team& team = watch.team();
-  std::vector<int> missing(static_cast<std::size_t>(team.size() - 1));
-  std::iota(missing.begin(), missing.end(), 1);
+  std::vector<int> missing = team.others_than({&first_member, 1});
   TimePoint next_call{};
   // Each call floods the world, and a split has hundreds of groups call at once. Repeating them while they
   // are merely slow would swamp the links.
@@ -49,11 +47,13 @@ void meet_members(Watch& watch) {
   Team& team = watch.team();
   if (team.rank() == first_member) return call_members(watch);
   if (team.plane()->is_local(team.plane_ranks()[first_member])) team.reply(first_member, meeting_topic);
+  bool has_answered = false;
   for (Milliseconds nap = ControlPlane::tick_period;;) {
     if (const auto call =
             team.mailbox().try_receive({&first_member, 1}, meeting_topic, deadline_after(nap))) {
       if (call->second.body == release) return;
-      team.reply(first_member, meeting_topic);
+      std::exchange(has_answered, true) ? team.reply_surely(first_member, meeting_topic, {})
+                                        : team.reply(first_member, meeting_topic);
       continue;
     }
     try {

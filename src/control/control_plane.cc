@@ -17,7 +17,7 @@ constexpr Milliseconds shortest_pause = ControlPlane::patience - 2 * ControlPlan
 }  // namespace
 
 ControlPlane::ControlPlane(Admission admission, const LinkUpLimit& limit)
-    : world_(std::move(admission)), peers_(world_.members.size()) {
+    : world_(std::move(admission)), loop_(logger()), peers_(world_.members.size()) {
   for (int other = 0; other < size(); ++other) {
     if (is_local(other)) peers_[other].row = local_count_++;
   }

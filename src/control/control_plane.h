@@ -52,7 +52,7 @@ class ControlPlane {
   int size() const noexcept { return static_cast<int>(world_.members.size()); }
   const Admission& world() const noexcept { return world_; }
   const Config& config() const noexcept { return world_.job->options.config; }
-  Logger logger() const noexcept { return {config().log_level, world_.members[rank()].world_rank}; }
+  Logger logger() const noexcept { return config().logger(world_.members[rank()].world_rank); }
   bool is_local(int other) const noexcept {
     return world_.members[other].host == world_.members[rank()].host;
   }

@@ -164,14 +164,18 @@ bool all_have_come(const Stall& stall, std::span<const Sighting> sightings) {
 
 bool is_dissolving(const Stall& stall, std::span<const Sighting> sightings) {
   const WaitGraph graph(stall, sightings);
-  // The rank has come to the call that it is awaited in, or is moving through an earlier one.
+  // The rank has come to the call that it is awaited in, or is moving through an earlier one. Call 0 is
+  // the forming of the group.
   const auto is_moving = [&](int rank, std::uint64_t team, std::uint64_t call) {
     const GroupStatus* theirs = find_group(sightings[rank].status, team);
     return graph.edges(rank).ranks.empty() && sightings[rank].state == Sighting::State::answered &&
-           theirs != nullptr && (theirs->entered >= call || theirs->entered > theirs->completed);
+           theirs != nullptr &&
+           (call == 0 ? theirs->last_call.kind == OpKind::form_group
+                      : theirs->entered >= call || theirs->entered > theirs->completed);
   };
   const auto holds_up_this_rank = [&](int rank) { return is_moving(rank, stall.team, stall.call.sequence); };
-  if (stall.wait == Wait::in_collective && std::ranges::any_of(graph.late(), holds_up_this_rank)) return true;
+  const bool is_common_call = stall.wait == Wait::in_collective || stall.call.kind == OpKind::form_group;
+  if (is_common_call && std::ranges::any_of(graph.late(), holds_up_this_rank)) return true;
   return std::ranges::any_of(graph.chain(), [&](int waiter) {
     const WaitGraph::Edges& edges = graph.edges(waiter);
     return edges.group != nullptr && edges.group->awaited.wait == Wait::in_collective &&
