@@ -32,13 +32,13 @@ collectives_find(hwy hwy::hwy)
 collectives_find(nlohmann_json nlohmann_json::nlohmann_json)
 
 # Each folder uses only those before it.
-foreach(layer base call cuda net bootstrap control channels algorithms backends groups launch)
+foreach(layer base call cuda net bootstrap control channels algorithms backends groups experts c_api launch)
   add_subdirectory(src/${layer})
 endforeach()
 
 add_library(collectives INTERFACE)
 add_library(collectives::collectives ALIAS collectives)
-target_link_libraries(collectives INTERFACE collectives_groups collectives_launch)
+target_link_libraries(collectives INTERFACE collectives_groups collectives_experts collectives_c_api collectives_launch)
 
 collectives_add_component(compute FOLDERS src/compute)
 collectives_add_component(pipeline FOLDERS src/pipeline src/planner NEEDS simdjson ZLIB)

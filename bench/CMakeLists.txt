@@ -17,6 +17,7 @@ collectives_add_program(allreduce_bench sweep/main.cc)
 target_link_libraries(allreduce_bench PRIVATE bench_sweep collectives_launch collectives_bootstrap)
 
 add_subdirectory(compute)
+add_subdirectory(training)
 add_subdirectory(checkpoint)
 add_subdirectory(recovery)
 

@@ -2,7 +2,7 @@
 # `objects_<component>`. The linker hides whatever is not listed: the standard library's templates, Gloo's and
 # Boost's inline code, and all of collectives::detail and collectives::test.
 #
-# The version `node` gets what is in namespace collectives and mentions no internal type.
+# The version `node` gets the C functions, and what is in namespace collectives and mentions no internal type.
 cmake_minimum_required(VERSION 3.25)
 
 # Takes the names from the lines of `listing` whose class matches that pattern.
@@ -17,7 +17,7 @@ endfunction()
 foreach(component IN LISTS components)
   execute_process(COMMAND "${nm}" --extern-only --format=sysv ${objects_${component}}
                   OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
-  string(REGEX MATCHALL "\n_Z(T[VIS]|GV)?Z?N[KRO]*11collectives[^\n]*" listing "${listing}")
+  string(REGEX MATCHALL "\n(_Z(T[VIS]|GV)?Z?N[KRO]*11collectives|collectives_[^\n]*FUNC)[^\n]*" listing "${listing}")
   list(TRANSFORM listing STRIP)
 
   select_symbols(public "[TDRB]")

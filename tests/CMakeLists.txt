@@ -20,6 +20,7 @@ add_subdirectory(models)
 add_subdirectory(generate)
 add_subdirectory(checkpoint)
 add_subdirectory(python)
+add_subdirectory(c_api) # after python, whose interpreter has NumPy
 
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 add_test(NAME Layers.IncludeOnlyLowerFolders

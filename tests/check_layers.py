@@ -20,12 +20,14 @@ CORE = [
     "algorithms",
     "backends",
     "groups",
+    "experts",
     "launch",
     "testing",
 ]
 
 # Each of these may include the helpers and the folders listed with it.
 UPPER = {
+    "src/c_api": ["c_api"],
     "src/compute": ["compute"],
     "src/pipeline": ["pipeline"],
     # The planner is part of the pipeline's library.

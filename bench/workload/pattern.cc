@@ -22,6 +22,7 @@ std::uint64_t noise(int rank, std::size_t index) {
 
 /// Every whole number up to this one is exact in the type.
 std::int64_t exact_limit(DataType type) {
+  if (detail::is_float8(type)) return type == DataType::float8_e4m3 ? 16 : 8;
   if (size_of(type) == 1) return 127;
   if (type == DataType::bfloat16) return 256;
   return type == DataType::float16 ? 2048 : 1 << 24;
@@ -35,7 +36,8 @@ std::int64_t small_value(const Case& call, int rank, std::size_t index) {
   const std::int64_t limit = exact_limit(call.type);
   if (!reduces(call.collective)) return draw % limit;
   const std::int64_t sign = bits % 2 == 0 || call.op == ReduceOp::avg ? 1 : -1;
-  if (call.op == ReduceOp::product) return sign * (turn < 3 ? 1 + draw % 6 : 1);
+  if (call.op == ReduceOp::product)
+    return sign * (turn < 3 ? 1 + draw % (detail::is_float8(call.type) ? 2 : 6) : 1);
   if (call.op == ReduceOp::min || call.op == ReduceOp::max) return sign * (draw % limit);
   return turn < limit ? sign * (draw % (std::max<std::int64_t>(limit / call.ranks, 1) + 1)) : 0;
 }
@@ -104,7 +106,7 @@ std::vector<std::byte> tile_of(const Case& call, int first, int last) {
   constexpr std::array makers{make_tile<std::int8_t>,   make_tile<std::uint8_t>, make_tile<std::int32_t>,
                               make_tile<std::uint32_t>, make_tile<std::int64_t>, make_tile<std::uint64_t>,
                               make_tile<Float16>,       make_tile<BFloat16>,     make_tile<float>,
-                              make_tile<double>};
+                              make_tile<double>,        make_tile<Float8E4M3>,   make_tile<Float8E5M2>};
   return makers.at(static_cast<std::size_t>(call.type))(call, first, last);
 }
 

@@ -14,7 +14,8 @@ namespace collectives {
 template <class T>
 concept Element =
     std::same_as<T, float> || std::same_as<T, double> || std::same_as<T, Float16> ||
-    std::same_as<T, BFloat16> || std::same_as<T, std::byte> ||
+    std::same_as<T, BFloat16> || std::same_as<T, Float8E4M3> || std::same_as<T, Float8E5M2> ||
+    std::same_as<T, std::byte> ||
     (std::integral<T> && !std::same_as<T, bool> && (sizeof(T) == 1 || sizeof(T) == 4 || sizeof(T) == 8));
 
 /// Plain char counts as uint8, so that ranks agree whatever its sign on their machines.
@@ -28,6 +29,10 @@ constexpr DataType data_type_of() noexcept {
     return DataType::float16;
   } else if constexpr (std::same_as<T, BFloat16>) {
     return DataType::bfloat16;
+  } else if constexpr (std::same_as<T, Float8E4M3>) {
+    return DataType::float8_e4m3;
+  } else if constexpr (std::same_as<T, Float8E5M2>) {
+    return DataType::float8_e5m2;
   } else if constexpr (sizeof(T) == 1) {
     return std::same_as<T, signed char> ? DataType::int8 : DataType::uint8;
   } else if constexpr (sizeof(T) == 4) {

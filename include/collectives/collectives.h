@@ -5,9 +5,12 @@
 #include <collectives/channel.h>
 #include <collectives/communicator.h>
 #include <collectives/error.h>
+#include <collectives/experts.h>
+#include <collectives/gradient_buckets.h>
 #include <collectives/group.h>
 #include <collectives/init.h>
 #include <collectives/mesh.h>
+#include <collectives/nonblocking.h>
 #include <collectives/recorder.h>
 #include <collectives/shared_memory.h>
 #include <collectives/tensor.h>

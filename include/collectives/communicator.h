@@ -25,6 +25,8 @@ class Group;
 struct Access;
 }  // namespace detail
 
+class Nonblocking;
+
 /// Where a rank runs. It is the same in every group, but hosts and machines are numbered anew when newcomers
 /// join.
 struct RankInfo {
@@ -111,6 +113,13 @@ class Communicator {
   Work isend(R&& data, int peer, int tag = 0, const CallOptions& options = {}) = delete;
   template <TemporaryRange R>
   Work irecv(R&& data, int peer, int tag = 0, const CallOptions& options = {}) = delete;
+  /// Receives from whichever rank of a CPU group sends with `tag`, and returns that rank. Of the receives
+  /// that could take a message, the earliest does. It fails when a rank is lost, or all others have left.
+  int recv_any(Buffer data, int tag = 0, const CallOptions& options = {});
+  /// `sender` belongs to the library, like `data`, until the Work has finished.
+  Work irecv_any(Buffer data, int& sender, int tag = 0, const CallOptions& options = {});
+  template <TemporaryRange R>
+  Work irecv_any(R&& data, int& sender, int tag = 0, const CallOptions& options = {}) = delete;
   /// Sends and receives that progress together, so their order cannot deadlock.
   void exchange(std::span<const Transfer> transfers, const CallOptions& options = {});
   void exchange(std::initializer_list<Transfer> transfers, const CallOptions& options = {});
@@ -123,6 +132,8 @@ class Communicator {
   /// SharedMemory::of_peer(), whatever the backend. Each peer makes this call too, and names this rank.
   SharedMemory share_with(std::span<const int> peers, std::size_t bytes, const CallOptions& options = {});
 
+  /// The collectives again, each returning a Work: `Work work = group.nonblocking().all_reduce(data)`.
+  Nonblocking nonblocking() const noexcept;
   /// Runs `calls` on the group's worker thread, in submission order. A direct call first waits for
   /// what is queued, so the group sees one order. The Work ends when the calls have, on the GPU too.
   Work async(std::function<void()> calls);
@@ -159,6 +170,8 @@ class Communicator {
   /// Adds work that the caller has timed, on a GPU for example. Without a trace it does nothing.
   void trace_event(const TraceEvent& event) const;
   bool is_tracing() const noexcept;
+  /// Writes a line to the world's log, if COLLECTIVES_LOG lets that level through.
+  void log(LogLevel level, std::string_view message) const noexcept;
   /// The totals so far; on a coordinator, its CPU group's. No call may be in progress or queued.
   Traffic traffic() const noexcept;
 

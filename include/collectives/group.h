@@ -41,6 +41,10 @@ struct GroupOptions {
   /// A network of your own. It serves the CPU group, and a device group without NCCL, whose backend is left
   /// unset.
   std::shared_ptr<ChannelProvider> channels{};
+  /// Only for init(). It gets the lines of this world, its subgroups and its successors in place of stderr,
+  /// as far as COLLECTIVES_LOG lets them through. It is called on any thread, one call at a time, and must
+  /// not use a group. What it throws is dropped.
+  std::function<void(LogLevel level, std::string_view message)> log{};
 };
 
 /// What the members learnt in shrink(), repair() or grow(). It is the same on all of them.

@@ -10,19 +10,36 @@
 
 namespace collectives {
 
-/// Types that are moved but never reduced, such as float8, travel as uint8.
-enum class DataType { int8, uint8, int32, uint32, int64, uint64, float16, bfloat16, float32, float64 };
+/// Other types can be moved as uint8.
+enum class DataType {
+  int8,
+  uint8,
+  int32,
+  uint32,
+  int64,
+  uint64,
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  float8_e4m3,
+  float8_e5m2
+};
 
 /// The bitwise reductions take integers only.
 enum class ReduceOp { sum, product, min, max, avg, bit_and, bit_or, bit_xor };
 
 enum class BackendKind { automatic, shm, gloo, nccl, tcp, fabric };
 
+enum class LogLevel { off, error, warn, info, debug };
+
 /// The bytes in one element, or 0 for a value that is not a DataType.
 constexpr std::size_t size_of(DataType type) noexcept {
   switch (type) {
     case DataType::int8:
     case DataType::uint8:
+    case DataType::float8_e4m3:
+    case DataType::float8_e5m2:
       return 1;
     case DataType::float16:
     case DataType::bfloat16:
@@ -63,6 +80,26 @@ struct BFloat16 {
   explicit operator float() const noexcept;
 
   std::uint16_t bits = 0;
+};
+
+/// The OCP's E4M3, PyTorch's float8_e4m3fn, for storage. It has no infinity, so conversion from float gives
+/// NaN for what does not round to 448 or less. It rounds to nearest, ties to even.
+struct Float8E4M3 {
+  Float8E4M3() = default;
+  explicit Float8E4M3(float value) noexcept;
+  explicit operator float() const noexcept;
+
+  std::uint8_t bits = 0;
+};
+
+/// The OCP's E5M2, the upper half of a Float16, for storage. Conversion from float rounds to nearest, ties to
+/// even.
+struct Float8E5M2 {
+  Float8E5M2() = default;
+  explicit Float8E5M2(float value) noexcept;
+  explicit operator float() const noexcept;
+
+  std::uint8_t bits = 0;
 };
 
 /// Where memory lives.
@@ -109,6 +146,9 @@ struct CallOptions {
   Stream stream{};
   /// How long the call may go without progress. The default is the group's.
   std::optional<std::chrono::milliseconds> timeout{};
+  /// Lets an all_reduce cross the network in 8 bits, at a bounded cost in accuracy. It must be a sum or an
+  /// avg of float32, float16 or bfloat16, and all ranks must ask for it. Other calls ignore it.
+  bool quantize = false;
 };
 
 /// What one rank has moved for a group's collectives on CPU buffers.

@@ -26,6 +26,10 @@ std::optional<DataType> same_type(at::ScalarType scalar) {
       return DataType::int64;
     case at::kUInt64:
       return DataType::uint64;
+    case at::kFloat8_e4m3fn:
+      return DataType::float8_e4m3;
+    case at::kFloat8_e5m2:
+      return DataType::float8_e5m2;
     case at::kHalf:
     case at::kComplexHalf:
       return DataType::float16;
@@ -125,7 +129,7 @@ Reduction reduction_of(at::ScalarType scalar, const c10d::ReduceOp& op) {
     if (adds) reduction.op = ReduceOp::max;
   } else if (scalar == at::kShort || scalar == at::kUInt16) {
     reduction.wire = wire_of(at::kInt);
-  } else if (c10::isFloat8Type(scalar)) {
+  } else if (c10::isFloat8Type(scalar) && !same_type(scalar)) {
     reduction.wire = wire_of(at::kFloat);
   } else {
     require(same_type(scalar).has_value(), "tensors of type ", scalar, " can be moved, but not reduced");

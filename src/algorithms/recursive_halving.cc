@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "algorithms/clique_reduction.h"
+#include "algorithms/quantized_reduction.h"
 #include "algorithms/shares.h"
 #include "algorithms/staged_reduction.h"
 
@@ -76,6 +77,7 @@ void collect_down(const Peers& peers, const Shares& shares, const Elements<std::
 
 // The last results of one chunk travel with the first inputs of the next.
 void reduce(const Peers& peers, const Reduction& reduction, Bytes in, MutableBytes out, int root) {
+  if (reduction.quantized && peers.size() > 1) return all_reduce_quantized(peers, reduction, in, out);
   if (peers.all().is_clique()) return reduce_in_clique(peers, reduction, in, out, root);
   const StagedReduction stages(reduction, peers.size());
   const std::size_t element = stages.element_size();

@@ -4,6 +4,8 @@
 #include <array>
 #include <bit>
 
+#include "base/names.h"
+
 namespace collectives::detail {
 namespace {
 
@@ -15,9 +17,7 @@ using Tile = std::array<std::byte, tile_elements * sizeof(float)>;
 
 StagedReduction::StagedReduction(const Reduction& reduction, int ranks)
     : whole_(reduction), partial_{reduction.type, reduction.op} {
-  if (reduction.type == DataType::float16 || reduction.type == DataType::bfloat16) {
-    partial_.type = DataType::float32;
-  }
+  if (is_narrow_float(reduction.type)) partial_.type = DataType::float32;
   if (reduction.op != ReduceOp::avg) return;
   partial_.op = ReduceOp::sum;
   if (reduction.type == DataType::bfloat16) {

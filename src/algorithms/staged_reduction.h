@@ -5,7 +5,7 @@
 namespace collectives::detail {
 
 /// A reduction that goes from the ranks' inputs through partial results to the result. It keeps the promises
-/// of reduce(): partial results of 16-bit floats are float32, and avg divides once, at the end.
+/// of reduce(): partial results of narrow floats are float32, and avg divides once, at the end.
 class StagedReduction {
  public:
   struct Stage {

@@ -31,6 +31,9 @@ constexpr std::size_t network_inline_bytes(int ranks) {
 /// What more than a clique of ranks reduce together in one pass.
 inline constexpr std::size_t reduce_chunk_bytes = 4 * mib;
 
+/// The QuantizedBlocks of one pass.
+inline constexpr std::size_t quantized_chunk_bytes = 1 * mib;
+
 /// What a rank passes on at a time along a ring, or reduces at a time in a clique. Between two hosts on one
 /// EPYC, 128 KiB and 2 MiB both made a large allreduce at least 1.2 times slower.
 inline constexpr std::size_t segment_bytes = 256 * kib;

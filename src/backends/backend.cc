@@ -136,6 +136,11 @@ std::shared_ptr<std::byte> Backend::allocate_shared(std::size_t bytes, Watch& /*
   return {mapping, mapping->data()};
 }
 
+std::shared_ptr<Completion> Backend::post_from_any(const Transfer& /*receive*/, const OnMatch& /*on_match*/,
+                                                   Stream /*stream*/, Watch& /*watch*/) {
+  throw_invalid("{} cannot receive from any rank", name());
+}
+
 std::unique_ptr<Backend> Backend::split(const SplitRanks& /*lists*/, const BackendRequest& request,
                                         Watch* child, Watch& /*parent*/) {
   return child == nullptr ? nullptr : make_backend(request, *child);

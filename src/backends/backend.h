@@ -30,6 +30,7 @@ struct BackendRequest {
 };
 
 using SplitRanks = std::vector<std::vector<int>>;
+using OnMatch = std::function<void(int sender)>;
 
 /// Every wait goes through the call's Watch, which throws when the group fails or is aborted. Whatever
 /// a backend throws, it has first let go of the call's CPU buffers. It throws invalid_argument only
@@ -48,10 +49,16 @@ class Backend {
   virtual void exchange(std::span<const Transfer> transfers, Stream stream, Watch& watch) = 0;
   /// Starts a transfer and does not wait for it. The backend outlives the result.
   virtual std::shared_ptr<Completion> post(const Transfer& transfer, Stream stream, Watch& watch) = 0;
+  /// The same for a receive from any_peer. `on_match` gets the sender before the receive finishes, and may be
+  /// called under a lock. Only CPU groups need it.
+  virtual std::shared_ptr<Completion> post_from_any(const Transfer& receive, const OnMatch& on_match,
+                                                    Stream stream, Watch& watch);
   /// Whether post() can take this transfer while another thread is in a call.
   virtual bool can_post_beside_a_call(const Transfer& /*transfer*/) const noexcept { return false; }
-  /// The end of the last run() or exchange(), if that is still on its stream.
-  virtual std::shared_ptr<Completion> follow_last_call(const Watch& /*watch*/) { return nullptr; }
+  /// The end of the last run() or exchange(), if that is still on `stream`.
+  virtual std::shared_ptr<Completion> follow_last_call(Stream /*stream*/, Milliseconds /*timeout*/) {
+    return nullptr;
+  }
   /// Waits for the calls that were ordered on streams, and for all that is on `stream`.
   virtual void synchronize(std::optional<Stream> /*stream*/, Watch& /*watch*/) {}
 

@@ -28,6 +28,9 @@ struct Config {
   std::string trace_folder;                             ///< COLLECTIVES_TRACE
   std::string join;                                     ///< COLLECTIVES_JOIN
   std::string launcher_socket;                          ///< COLLECTIVES_LAUNCHER_SOCKET
+  std::shared_ptr<LogSink> log_sink;                    ///< GroupOptions::log
+
+  Logger logger(int rank) const noexcept { return {log_level, rank, log_sink}; }
 
   /// Throws invalid_argument for a bad value, naming the variable and what it allows.
   static Config from_environment();

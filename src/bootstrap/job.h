@@ -52,7 +52,7 @@ struct Job {
 
   /// What admits a process to the job's stores. A world of one looks for it only if it grows.
   const std::string& secret();
-  Logger logger() const noexcept { return {options.config.log_level, self.world_rank}; }
+  Logger logger() const noexcept { return options.config.logger(self.world_rank); }
   /// Whether there is a TCP port at which newcomers could ask.
   bool has_port() const noexcept { return home.port != 0; }
   /// Notes this process's connection to a store, by which it learns its best address.

@@ -27,7 +27,11 @@ enum class OpKind : std::uint8_t {
   all_to_all_v,
   barrier,
   allocate_shared,
-  launch,  // the second step of a collective on NCCL, under the same number
+  launch,            // the second step of a collective on NCCL, under the same number
+  gradient_buckets,  // only names a constructor that was refused
+  token_exchange,    // likewise
+  dispatch,
+  combine,
   grow,
   split_group,
   // Other calls that can wait.
@@ -50,6 +54,10 @@ std::string_view to_string(OpKind kind) noexcept;
 constexpr bool is_collective(OpKind kind) { return kind <= OpKind::split_group; }
 constexpr bool is_transfer(OpKind kind) { return kind >= OpKind::send && kind <= OpKind::exchange; }
 constexpr bool is_reduction(OpKind kind) { return kind <= OpKind::reduce_scatter_v; }
+/// These start with an all_gather of what each rank brings, under their own name.
+constexpr bool starts_with_all_gather(OpKind kind) {
+  return kind >= OpKind::dispatch && kind <= OpKind::split_group;
+}
 constexpr bool has_root(OpKind kind) {
   return kind == OpKind::reduce || kind == OpKind::broadcast || kind == OpKind::gather ||
          kind == OpKind::scatter;
@@ -66,10 +74,17 @@ struct Op {
   int root = 0;
   std::span<const std::size_t> in_counts{};
   std::span<const std::size_t> out_counts{};
+  bool quantized = false;
 };
+
+/// The peer of a receive that takes any rank's message.
+inline constexpr int any_peer = -1;
 
 /// Small enough to share a cache line with an arrival flag and a short message.
 struct Signature {
+  /// A bit of `reduction`.
+  static constexpr std::uint8_t quantized = 0x80;
+
   /// A collective's number in its group, from 1; a transfer's tag.
   std::uint64_t sequence = 0;
   /// Elements: of one rank's block where there are blocks, and in all where their sizes vary. For
@@ -84,7 +99,7 @@ struct Signature {
   std::uint8_t disputed = 0;
 
   DataType data_type() const noexcept { return static_cast<DataType>(type); }
-  ReduceOp reduce_op() const noexcept { return static_cast<ReduceOp>(reduction); }
+  ReduceOp reduce_op() const noexcept { return static_cast<ReduceOp>(reduction & ~quantized); }
 
   friend bool operator==(const Signature&, const Signature&) = default;
 };

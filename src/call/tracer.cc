@@ -45,7 +45,7 @@ bool write_at(int file, std::string_view bytes, std::size_t offset) {
 }  // namespace
 
 Tracer::Tracer(const std::string& path, int rank, int world_size, Logger logger)
-    : path_(path), rank_(rank), logger_(logger) {
+    : path_(path), rank_(rank), logger_(std::move(logger)) {
   std::error_code reported_by_open;
   std::filesystem::create_directories(std::filesystem::path(path).parent_path(), reported_by_open);
   file_ = Fd::make_private(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));

@@ -47,10 +47,6 @@ inline void check_buffer(std::string_view what, const ConstBuffer& buffer) {
          address(b) < address(a) + a.size_bytes();
 }
 
-std::string where(const ConstBuffer& buffer) {
-  return buffer.device().is_cpu() ? "CPU memory" : fmt::format("CUDA device {}", buffer.device().index());
-}
-
 void check_pair(const Op& op) {
   check_buffer("the input", op.in);
   check_buffer("the output", op.out);
@@ -59,8 +55,8 @@ void check_pair(const Op& op) {
                   to_string(op.in.type()), to_string(op.out.type()));
   }
   if (op.in.device() != op.out.device()) {
-    throw_invalid("the input is in {} and the output is in {}, but they must be in one place", where(op.in),
-                  where(op.out));
+    throw_invalid("the input is in {} and the output is in {}, but they must be in one place",
+                  describe_place(op.in), describe_place(op.out));
   }
 }
 
@@ -74,8 +70,7 @@ inline void check_count(std::string_view what, const ConstBuffer& buffer, std::s
 [[noreturn]] void refuse_overlap(const ConstBuffer& whole, const ConstBuffer& part, std::size_t offset) {
   throw_invalid(
       "the input and the output overlap, starting {} bytes apart, but in-place use needs them to start {} "
-      "bytes "
-      "apart",
+      "bytes apart",
       static_cast<std::intptr_t>(address(part) - address(whole)), offset * size_of(whole.type()));
 }
 
@@ -152,6 +147,13 @@ void check_reduction(ReduceOp reduction, DataType type) {
   }
 }
 
+void check_quantized(ReduceOp reduction, DataType type) {
+  if (is_training_float(type) && (reduction == ReduceOp::sum || reduction == ReduceOp::avg)) return;
+  throw_invalid(
+      "the reduction is {} of {}, but a quantized one must be sum or avg of float32, float16 or bfloat16",
+      to_string(reduction), to_string(type));
+}
+
 void drop_unused(Op& op, bool at_root) {
   const bool root_gives = op.kind == OpKind::broadcast || op.kind == OpKind::scatter;
   if (!at_root && root_gives) {
@@ -179,6 +181,10 @@ Signature validate(Op& op, int rank, int size) {
   if (is_reduction(op.kind)) {
     check_reduction(op.reduction, op.in.type());
     call.reduction = static_cast<std::uint8_t>(op.reduction);
+    if (op.quantized) {
+      check_quantized(op.reduction, op.in.type());
+      call.reduction |= Signature::quantized;
+    }
   }
   const Named in{"the input", op.in};
   const Named out{"the output", op.out};
@@ -218,10 +224,18 @@ Signature validate(Op& op, int rank, int size) {
       check_apart(op);
       call.count = balance(op, rank, size);
       break;
-    default:  // all_gather and gather; and grow and split_group, which gather what the ranks have found
+    default:  // gather, all_gather, and whatever starts with one
       if (has_both) check_blocks(out, in, rank, size);
   }
   return packed(call);
+}
+
+void validate_buffer(std::string_view what, const ConstBuffer& buffer) { check_buffer(what, buffer); }
+
+bool buffers_overlap(const ConstBuffer& one, const ConstBuffer& other) { return overlap(one, other); }
+
+std::string describe_place(const ConstBuffer& buffer) {
+  return buffer.device().is_cpu() ? "CPU memory" : fmt::format("CUDA device {}", buffer.device().index());
 }
 
 void validate(const Transfer& transfer, int size) {

@@ -17,4 +17,10 @@ void validate_together(std::span<const Transfer> transfers, int size);
 
 void validate_rank(std::string_view what, int rank, int size);
 
+/// `what` is, say, "the input".
+void validate_buffer(std::string_view what, const ConstBuffer& buffer);
+bool buffers_overlap(const ConstBuffer& one, const ConstBuffer& other);
+/// "CPU memory" or "CUDA device 1".
+std::string describe_place(const ConstBuffer& buffer);
+
 }  // namespace collectives::detail

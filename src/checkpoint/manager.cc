@@ -61,7 +61,7 @@ bool is_running(const std::shared_future<void>& task, Milliseconds after) {
 }  // namespace
 
 CheckpointManager::CheckpointManager(const GroupCoordinator& parent, checkpoint::Losses wanted)
-    : logger_(logger_of(parent)), wanted_(wanted), parent_(parent) {
+    : wanted_(wanted), parent_(parent) {
   for (const int count : {wanted.ranks, wanted.hosts}) {
     if (count >= 0 || count == checkpoint::Losses::automatic) continue;
     throw_invalid("the losses to bear are {}, but neither number may be negative", describe_losses(wanted));
@@ -82,8 +82,8 @@ CheckpointManager::~CheckpointManager() {
   try {
     if (last.valid() && !save_was_waited_for_) last.get();
   } catch (const std::exception& error) {
-    logger_.write(LogLevel::error,
-                  fmt::format("the last save failed, and nothing waited for it: {}", error.what()));
+    parent_.log(LogLevel::error,
+                fmt::format("the last save failed, and nothing waited for it: {}", error.what()));
   }
 }
 

@@ -48,7 +48,6 @@ class CheckpointManager {
   void stop_saving(std::string_view why) noexcept;
 
   ForkMark mark_;
-  Logger logger_;
   checkpoint::Losses wanted_;
   GroupCoordinator parent_;
   /// The constructor does not make it, since that could succeed on some survivors and throw on others.

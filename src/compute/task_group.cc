@@ -78,7 +78,7 @@ class TaskGroup::State {
   void log_untaken_error() const noexcept {
     const auto log = [](const char* what) {
       detail::Logger().write(
-          detail::LogLevel::error,
+          LogLevel::error,
           fmt::format("a TaskGroup was destroyed without wait(), and a task had failed: {}", what));
     };
     try {

@@ -57,6 +57,8 @@ std::optional<Failure> find_objection(Group& parent, const SplitRanks& lists, co
   try {
     validate_lists(lists, team.size());
     validate(options);
+    if (options.log)
+      throw_invalid("the options have a log callback, but only init() takes one, for the whole world");
   } catch (const Error& error) {
     return Failure{.code = error.code(), .cause = error.what()};
   }

@@ -22,7 +22,10 @@ namespace {
                                           const ConstBuffer& in, const Buffer& out,
                                           const CallOptions& options, ReduceOp reduction = ReduceOp::sum,
                                           int root = 0) {
-  detail::Op op{.kind = kind, .reduction = reduction, .root = root};
+  detail::Op op{.kind = kind,
+                .reduction = reduction,
+                .root = root,
+                .quantized = kind == OpKind::all_reduce && options.quantize};
   detail::copy_words(op.in, in);
   detail::copy_words<ConstBuffer>(op.out, out);
   run_on(handle, group, std::move(op), options);
@@ -141,6 +144,18 @@ Work Communicator::irecv(Buffer data, int peer, int tag, const CallOptions& opti
   return Work(group.post(Transfer::recv(data, peer, tag), options, Access::other_group(*this, group)));
 }
 
+int Communicator::recv_any(Buffer data, int tag, const CallOptions& options) {
+  Group& group = *group_for(data);
+  int sender = 0;
+  group.post_from_any(data, tag, sender, true, options, Access::other_group(*this, group));
+  return sender;
+}
+
+Work Communicator::irecv_any(Buffer data, int& sender, int tag, const CallOptions& options) {
+  Group& group = *group_for(data);
+  return Work(group.post_from_any(data, tag, sender, false, options, Access::other_group(*this, group)));
+}
+
 void Communicator::exchange(std::span<const Transfer> transfers, const CallOptions& options) {
   const ConstBuffer first = transfers.empty() ? ConstBuffer() : transfers[0].buffer();
   const auto elsewhere = [&](const Transfer& other) {
@@ -191,6 +206,10 @@ void Communicator::trace_event(const TraceEvent& event) const {
   cpu_->settings().tracer->add_span({event.name, event.category,
                                      detail::Tracer::format_arguments(event.arguments), event.start,
                                      event.end, event.track});
+}
+
+void Communicator::log(LogLevel level, std::string_view message) const noexcept {
+  cpu_->team().plane()->logger().write(level, message);
 }
 
 bool Communicator::is_tracing() const noexcept { return cpu_->settings().tracer != nullptr; }

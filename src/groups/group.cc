@@ -57,15 +57,20 @@ void Group::throw_team_error(const Signature& call) {
   throw team_.error(call);
 }
 
+[[gnu::always_inline]] inline Milliseconds Group::check_collective(Op& op, const CallOptions& options,
+                                                                   Signature& call) const {
+  copy_words(call, validate(op, team_.rank(), team_.size()));
+  if (op.in.device().is_cuda()) check_placement(op.in.count() != 0 ? op.in : op.out);
+  return timeout_of(options);
+}
+
 void Group::run(Op&& op, const CallOptions& options, Group* other) {
   const Turn turn(*this, op.kind, options, other);
   const std::uint64_t sequence = take_number();
   Signature call;
   Milliseconds timeout;
   try {
-    copy_words(call, validate(op, team_.rank(), team_.size()));
-    if (op.in.device().is_cuda()) check_placement(op.in.count() != 0 ? op.in : op.out);
-    timeout = timeout_of(options);
+    timeout = check_collective(op, options, call);
   } catch (const Error& error) {
     refuse({.sequence = sequence, .kind = op.kind}, error);
   }
@@ -75,29 +80,49 @@ void Group::run(Op&& op, const CallOptions& options, Group* other) {
     placement_->note_collective(call, is_device_group_, other->sequence());
   perform(call, timeout, [&](Watch& watch) {
     backend->run(op, options.stream, watch);
-    extend_task(watch);
+    extend_task(options.stream, watch);
   });
   team_.status().complete(sequence);
 }
 
-void Group::add_last_call_to_task(const Watch& watch) {
-  if (const auto call = backend->follow_last_call(watch)) Worker::add_to_task(weak_from_this(), call);
+std::shared_ptr<Operation> Group::start_on_stream(Op&& op, const CallOptions& options, Group* other) {
+  const Turn turn(*this, op.kind, options, other);
+  run(std::move(op), options, other);
+  auto operation = std::make_shared<Operation>();
+  operation->group = shared_from_this();
+  operation->completion = backend->follow_last_call(options.stream, timeout_of(options));
+  return operation->completion ? operation : nullptr;
 }
 
-template <class Note, class Body>
-void Group::count_transfers(std::span<const Transfer> transfers, const Note& note, const Body& body) {
-  if (!placement_) return body();
-  for (const Transfer& transfer : transfers) {
-    if (transfer.tag() == 0) note(placement_->count_transfer(signature_of(transfer), is_device_group_));
-  }
+std::shared_ptr<Operation> Group::queue(Op&& op, const CallOptions& options, const GroupPair& handle,
+                                        Group* other) {
   try {
-    body();
+    Op checked = op;
+    Signature call;
+    check_collective(checked, options, call);
   } catch (const Error&) {
-    for (const Transfer& transfer : transfers) {
-      if (transfer.tag() == 0) placement_->forget_transfer(signature_of(transfer), is_device_group_);
-    }
+    run(std::move(op), options, other);  // refuses it in its turn
     throw;
   }
+  const auto copy_of = [](std::span<const std::size_t> counts) {
+    return std::vector(counts.begin(), counts.end());
+  };
+  auto task = [=, this, in_counts = copy_of(op.in_counts), out_counts = copy_of(op.out_counts)]() mutable {
+    op.in_counts = in_counts;
+    op.out_counts = out_counts;
+    run(std::move(op), options, other);
+  };
+  try {
+    return handle.cpu->submit(std::move(task), handle.cpu != handle.device ? handle.device : nullptr);
+  } catch (...) {
+    ++refused_outside_;
+    throw;
+  }
+}
+
+void Group::add_last_call_to_task(Stream stream, const Watch& watch) {
+  if (const auto call = backend->follow_last_call(stream, watch.timeout()))
+    Worker::add_to_task(weak_from_this(), call);
 }
 
 std::shared_ptr<std::byte> Group::allocate_shared(std::size_t bytes, const CallOptions& options) {
@@ -114,61 +139,6 @@ std::shared_ptr<std::byte> Group::allocate_shared(std::size_t bytes, const CallO
   });
   team_.status().complete(call.sequence);
   return memory;
-}
-
-void Group::exchange(std::span<const Transfer> transfers, const CallOptions& options, Group* other) {
-  const Signature call =
-      transfers.size() == 1 ? signature_of(transfers[0]) : Signature{.kind = OpKind::exchange};
-  const Turn turn(*this, call.kind, options, other);
-  const auto note = [&](const Placement::Call& placed) {
-    if (other != nullptr) placement_->note_waiting(placed);
-  };
-  perform(call, admit(call, transfers, options), [&](Watch& watch) {
-    count_transfers(transfers, note, [&] { backend->exchange(transfers, options.stream, watch); });
-    extend_task(watch);
-  });
-}
-
-std::shared_ptr<Operation> Group::post(const Transfer& transfer, const CallOptions& options, Group* other) {
-  if (calling_back != this) {
-    const Turn turn(*this, transfer.is_send() ? OpKind::send : OpKind::recv, options, other);
-    return start_transfer(transfer, options, other, true);
-  }
-  refuse_if_forked();
-  const Turn turn(*this, std::try_to_lock);
-  return start_transfer(transfer, options, other, turn.taken());
-}
-
-std::shared_ptr<Operation> Group::start_transfer(const Transfer& transfer, const CallOptions& options,
-                                                 Group* other, bool has_turn) {
-  const Signature call = signature_of(transfer);
-  auto operation = std::make_shared<Operation>();
-  operation->group = shared_from_this();
-  // NCCL waits for the peer before it first connects.
-  const bool may_wait = other != nullptr && backend->name() == "nccl";
-  const auto note = [&](const Placement::Call& placed) {
-    if (other != nullptr) operation->placed = placed;
-    if (may_wait) placement_->note_waiting(placed);
-  };
-  const auto start = [&](Watch& watch) {
-    count_transfers({&transfer, 1}, note,
-                    [&] { operation->completion = backend->post(transfer, options.stream, watch); });
-  };
-  if (has_turn) {
-    perform(call, admit(call, {&transfer, 1}, options), start);
-    if (may_wait) placement_->stop_waiting(call);
-    return operation;
-  }
-  // Only a Turn may write to the recorder, so this goes unrecorded.
-  if (team_.failed()) throw team_.error(call);
-  if (!backend->can_post_beside_a_call(transfer)) {
-    throw refusal(call,
-                  std::invalid_argument("a callback can start a transfer on a GPU only while no other thread "
-                                        "is in a call; give it to async()"));
-  }
-  Watch watch(team_, call, check_transfers({&transfer, 1}, options));
-  start(watch);
-  return operation;
 }
 
 std::shared_ptr<Operation> Group::submit(std::function<void()> calls, std::shared_ptr<Group> device_group) {
@@ -234,17 +204,6 @@ Milliseconds Group::timeout_of(const CallOptions& options) const {
   if (!options.timeout) return settings_.timeout;
   validate_timeout(*options.timeout);
   return *options.timeout;
-}
-
-Milliseconds Group::check_transfers(std::span<const Transfer> transfers, const CallOptions& options) const {
-  validate_together(transfers, team_.size());
-  for (const Transfer& transfer : transfers) {
-    if (transfer.buffer().device().is_cuda()) check_placement(transfer.buffer());
-    if (is_device_group_ && transfer.tag() != 0) {
-      throw_invalid("the tag is {}, but a device group takes only tag 0", transfer.tag());
-    }
-  }
-  return timeout_of(options);
 }
 
 Milliseconds Group::admit(const Signature& call, std::span<const Transfer> transfers,

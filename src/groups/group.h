@@ -15,6 +15,7 @@ namespace collectives::detail {
 
 inline constexpr Signature forming{.kind = OpKind::form_group};
 
+struct GroupPair;
 struct Operation;
 struct Succession;
 
@@ -56,6 +57,14 @@ class Group : public std::enable_shared_from_this<Group> {
   void run(Op&& op, const CallOptions& options, Group* other = nullptr);
   void exchange(std::span<const Transfer> transfers, const CallOptions& options, Group* other);
   std::shared_ptr<Operation> post(const Transfer& transfer, const CallOptions& options, Group* other);
+  /// As run(), and returns the call's end.
+  std::shared_ptr<Operation> start_on_stream(Op&& op, const CallOptions& options, Group* other);
+  /// Leaves run() to the worker that serves `handle`'s async(), once the arguments have passed.
+  std::shared_ptr<Operation> queue(Op&& op, const CallOptions& options, const GroupPair& handle,
+                                   Group* other);
+  /// With `waits`, the receive has finished when this returns.
+  std::shared_ptr<Operation> post_from_any(const Buffer& data, int tag, int& sender, bool waits,
+                                           const CallOptions& options, Group* other);
   /// Needs a Turn.
   std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, const CallOptions& options);
   /// A coordinator passes its device group, which the function may use too.
@@ -94,6 +103,12 @@ class Group : public std::enable_shared_from_this<Group> {
   Milliseconds admit(const Signature& call, std::span<const Transfer> transfers, const CallOptions& options);
   /// Says which call was refused, and in which group.
   [[noreturn]] void refuse(const Signature& call, const Error& error);
+  /// The same for a collective that has yet to take its number. Needs a Turn.
+  [[noreturn]] void refuse_collective(OpKind kind, const Error& error) {
+    refuse({.sequence = take_number(), .kind = kind}, error);
+  }
+  /// Throws unless a CUDA buffer is on this rank's device.
+  void check_placement(const ConstBuffer& buffer) const;
 
  private:
   Group(std::shared_ptr<ControlPlane> plane, std::uint64_t id, std::vector<int> plane_ranks,
@@ -109,10 +124,12 @@ class Group : public std::enable_shared_from_this<Group> {
     return sequence();
   }
   /// Makes the task of async() that this thread is running, if any, last until the call has left its stream.
-  void extend_task(const Watch& watch) {
-    if (is_device_group_ && Worker::in_task()) add_last_call_to_task(watch);
+  void extend_task(Stream stream, const Watch& watch) {
+    if (is_device_group_ && Worker::in_task()) add_last_call_to_task(stream, watch);
   }
-  void add_last_call_to_task(const Watch& watch);
+  void add_last_call_to_task(Stream stream, const Watch& watch);
+  /// Returns the timeout, and fills in all of `call` but its number.
+  Milliseconds check_collective(Op& op, const CallOptions& options, Signature& call) const;
   /// Runs `body` with the transfers known to the Placement, and passes what that makes of each to `note`.
   template <class Note, class Body>
   void count_transfers(std::span<const Transfer> transfers, const Note& note, const Body& body);
@@ -121,7 +138,6 @@ class Group : public std::enable_shared_from_this<Group> {
   [[noreturn]] void throw_team_error(const Signature& call);
   void wait_for_worker(const CallOptions& options);
   void catch_up_with_coordinator(const CallOptions& options);
-  void check_placement(const ConstBuffer& buffer) const;
   Milliseconds timeout_of(const CallOptions& options) const;
   /// Returns the timeout.
   Milliseconds check_transfers(std::span<const Transfer> transfers, const CallOptions& options) const;

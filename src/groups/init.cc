@@ -137,6 +137,7 @@ GroupCoordinator start_world(const GroupOptions& options, const Join& join) {
                                .timeout = config.timeout}
                           .with(options, "world");
   config.timeout = settings.timeout;
+  if (options.log) config.log_sink = std::make_shared<LogSink>(options.log);
   const int gpus = options.device ? 0 : load_cuda().device_count;
   if (!options.device) settings.why_cpu = load_cuda().problem;
   const Note note{

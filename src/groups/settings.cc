@@ -51,6 +51,7 @@ std::string describe(const GroupOptions& options) {
   if (options.cpu_backend) text += fmt::format(", cpu_backend {}", to_string(*options.cpu_backend));
   if (options.device_backend) text += fmt::format(", device_backend {}", to_string(*options.device_backend));
   if (options.channels) text += ", channels " + quote(options.channels->name());
+  if (options.log) text += ", a log callback";
   if (options.timeout) {
     text += *options.timeout == no_timeout ? ", no timeout"
                                            : fmt::format(", timeout {} ms", options.timeout->count());

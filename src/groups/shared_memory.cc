@@ -1,3 +1,5 @@
+#include "groups/shared_memory.h"
+
 #include <collectives/communicator.h>
 
 #include <algorithm>
@@ -10,6 +12,25 @@
 #include "groups/group.h"
 
 namespace collectives {
+
+detail::Regions detail::share_regions(std::span<const int> peers, std::size_t bytes, Mapping::Use own_use,
+                                      Mapping::Use peers_use, Watch& watch) {
+  constexpr std::uint64_t topic = hash_text("share_with");
+  Team& team = watch.team();
+  // An empty file cannot be mapped.
+  const auto mapped = [](std::size_t length) { return std::max<std::size_t>(length, 1); };
+  const Fd file = make_memory_file(mapped(bytes));
+  Regions regions;
+  regions[team.rank()] = {Mapping(file, mapped(bytes), own_use), bytes};
+  for (const int peer : peers) team.send(peer, topic, encode(bytes), file.get());
+  for (const int peer : peers) {
+    const auto mail = team.receive(peer, topic, watch);
+    if (!mail.fd) throw_errno("receive shared memory", EMFILE);
+    const auto length = WireReader(mail.body).get<std::size_t>();
+    regions[peer] = {Mapping(mail.fd, mapped(length), peers_use), length};
+  }
+  return regions;
+}
 
 std::span<const std::byte> SharedMemory::of_peer(int rank) const noexcept {
   for (const auto& [peer, bytes] : peers_) {
@@ -25,13 +46,11 @@ SharedMemory Communicator::allocate_shared(std::size_t bytes, const CallOptions&
 
 SharedMemory Communicator::share_with(std::span<const int> peers, std::size_t bytes,
                                       const CallOptions& options) {
-  using detail::Mapping;
-  constexpr std::uint64_t topic = detail::hash_text("share_with");
+  using Use = detail::Mapping::Use;
   constexpr std::size_t most_bytes = std::size_t{1} << 46;
   const detail::Signature call{.kind = detail::OpKind::share_with};
   const auto turn = detail::Access::take_turn(*this, call.kind, options);
   detail::Team& team = cpu_->team();
-  const auto regions = std::make_shared<std::vector<Mapping>>();
   SharedMemory memory;
   cpu_->perform(call, cpu_->admit(call, {}, options), [&](detail::Watch& watch) {
     if (bytes > most_bytes) {
@@ -44,18 +63,11 @@ SharedMemory Communicator::share_with(std::span<const int> peers, std::size_t by
       }
       if (team.member(peer).host == team.member(rank()).host) local_peers.insert(peer);
     }
-    // An empty file cannot be mapped.
-    const auto mapped = [](std::size_t length) { return std::max<std::size_t>(length, 1); };
-    const detail::Fd file = detail::make_memory_file(mapped(bytes));
-    memory = {{regions, regions->emplace_back(file, mapped(bytes), Mapping::Use::by_caller).data()}, bytes};
-    for (const int peer : local_peers) team.send(peer, topic, detail::encode(bytes), file.get());
-    for (const int peer : local_peers) {
-      const auto mail = team.receive(peer, topic, watch);
-      if (!mail.fd) detail::throw_errno("receive shared memory", EMFILE);
-      const auto length = detail::WireReader(mail.body).get<std::size_t>();
-      const Mapping& region = regions->emplace_back(mail.fd, mapped(length), Mapping::Use::read_only);
-      memory.peers_.emplace_back(peer, std::span(region.data(), length));
-    }
+    const auto regions = std::make_shared<detail::Regions>(detail::share_regions(
+        std::vector(local_peers.begin(), local_peers.end()), bytes, Use::by_caller, Use::read_only, watch));
+    memory = {{regions, regions->at(rank()).mapping.data()}, bytes};
+    for (const int peer : local_peers)
+      memory.peers_.emplace_back(peer, std::span(regions->at(peer).mapping.data(), regions->at(peer).bytes));
   });
   return memory;
 }

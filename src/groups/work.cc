@@ -95,11 +95,17 @@ void Work::on_completion(std::function<void(std::exception_ptr)> callback) {
   }
   detail::refuse_in_child(*operation_);
   operation_->error_taken = true;
-  operation_->completion->on_finish(
-      [group = operation_->group.get(), callback = std::move(callback)](const std::exception_ptr& error) {
-        const detail::InCallback in_callback(group);
-        callback(error);
-      });
+  operation_->completion->on_finish([group = operation_->group.get(),
+                                     logger = operation_->group->team().plane()->logger(),
+                                     callback = std::move(callback)](const std::exception_ptr& error) {
+    const detail::InCallback in_callback(group);
+    try {
+      callback(error);
+    } catch (...) {
+      logger.write(LogLevel::error,
+                   "a completion callback threw: " + detail::message_of(std::current_exception()));
+    }
+  });
 }
 
 }  // namespace collectives

@@ -20,6 +20,7 @@ struct EventLoop::State {
   asio::steady_timer timer{context};
   Milliseconds period{};
   Callback tick;
+  Logger logger;
   std::thread thread;
 
   void schedule_tick() {
@@ -36,7 +37,7 @@ struct EventLoop::State {
       try {
         context.run();
       } catch (const std::exception& error) {
-        Logger().write(LogLevel::error, fmt::format("in the thread {}: {}", name, error.what()));
+        logger.write(LogLevel::error, fmt::format("in the thread {}: {}", name, error.what()));
       }
     }
   }
@@ -91,9 +92,10 @@ void EventLoop::Timer::once_at(TimePoint time, Callback callback) {
   });
 }
 
-EventLoop::EventLoop() {
+EventLoop::EventLoop(const Logger& logger) {
   try {
     state_ = std::make_unique<State>();
+    state_->logger = logger;
   } catch (const boost::system::system_error& error) {
     throw_errno("make an event loop", error.code().value());
   }

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "base/clock.h"
+#include "base/log.h"
 
 namespace collectives::detail {
 
@@ -41,7 +42,8 @@ class EventLoop {
     std::shared_ptr<State> state_;
   };
 
-  EventLoop();
+  /// `logger` gets what a callback throws.
+  explicit EventLoop(const Logger& logger = {});
   ~EventLoop();
 
   /// Starts the thread, which also calls `tick` every `period`.

@@ -6,7 +6,8 @@ target_compile_options(collectives_test_reference PRIVATE -ffp-contract=off)
 target_link_libraries(collectives_test_reference PUBLIC collectives_base)
 
 collectives_add_layer(collectives_testing
-  conformance/bad_input.cc conformance/model.cc conformance/numerics.cc conformance/operations.cc
+  conformance/any_source.cc conformance/bad_input.cc conformance/buckets.cc conformance/experts.cc
+  conformance/model.cc conformance/numerics.cc conformance/operations.cc conformance/quantized.cc
   conformance/suite.cc conformance/transfers.cc conformance/user_layouts.cc conformance/work.cc)
 add_library(collectives::testing ALIAS collectives_testing)
 # Nothing refers to a test, so a linker takes the suite from the archive whole only if it is one object.

@@ -7,6 +7,12 @@ collectives_add_test(bench_sweep_test
 target_compile_definitions(bench_sweep_test PRIVATE ALLREDUCE_BENCH="$<TARGET_FILE:allreduce_bench>")
 add_dependencies(bench_sweep_test allreduce_bench)
 
+foreach(mode tokens quantized)
+  add_test(NAME TrainingBench.${mode} COMMAND collectives_cli run -n 2 -- $<TARGET_FILE:training_bench> --mode ${mode} --rounds 1)
+  set_tests_properties(TrainingBench.${mode} PROPERTIES TIMEOUT 300 LABELS multiproc)
+endforeach()
+set_tests_properties(TrainingBench.quantized PROPERTIES ENVIRONMENT COLLECTIVES_CPU_BACKEND=tcp)
+
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 # Jobs compares the library with Gloo.
 set(suites Arithmetic)

@@ -28,7 +28,8 @@ collectives_add_program(gpu_tests agreement_test.cc conformance_test.cc faults_t
 set_target_properties(gpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 target_include_directories(gpu_tests PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 target_compile_options(gpu_tests PRIVATE ${collectives_test_optimisation})
-target_compile_definitions(gpu_tests PRIVATE STAND_IN_FOLDER="${stand_in_folder}")
+target_compile_definitions(gpu_tests PRIVATE STAND_IN_FOLDER="${stand_in_folder}"
+                           EMULATION_FOLDER="$<TARGET_PROPERTY:EMULATION_FOLDER>")
 target_link_libraries(gpu_tests PRIVATE collectives_conformance collectives_cuda_headers GTest::gmock GTest::gtest_main)
 add_dependencies(gpu_tests gpu_stand_in)
 gtest_discover_tests(gpu_tests TEST_FILTER "StandIn*" DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES

@@ -68,6 +68,9 @@ class CudaMemory : public Memory {
   detail::OwnedStream stream_;
 };
 
+/// The build has an emulation of the kernels wherever it has them.
+constexpr bool has_kernels = sizeof(EMULATION_FOLDER) > 1;
+
 enum class Buffers { cuda, cuda_on_even_ranks };
 
 Layout layout(Rig rig, const std::string& name, const std::string& backend, const std::vector<int>& hosts,
@@ -75,6 +78,7 @@ Layout layout(Rig rig, const std::string& name, const std::string& backend, cons
   const bool is_nccl = backend == "nccl";
   const auto environment = [=](int rank) {
     auto variables = gpu_environment(rig, rank, static_cast<int>(hosts.size()), is_nccl ? "nccl" : "tcp");
+    if (rig == Rig::stand_in && has_kernels) variables["LD_LIBRARY_PATH"] = EMULATION_FOLDER;
     if (backend == "shm") variables["COLLECTIVES_DEVICE_BACKEND"] = "shm";
     variables["COLLECTIVES_HOST_ID"] = "host-" + std::to_string(hosts[rank]);
     return variables;
@@ -91,7 +95,8 @@ Layout layout(Rig rig, const std::string& name, const std::string& backend, cons
           .memory = memory,
           .traits = {.has_tags = group == Group::cpu_group,
                      .has_bitwise = !is_nccl,
-                     .has_cpu_precision = !is_nccl},
+                     .has_cpu_precision = !is_nccl,
+                     .has_kernels = has_kernels},
           .obstacle = [=] { return obstacle_on(rig, is_nccl); }};
 }
 

@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <thread>
 
 #include "gpu/fixture.h"
@@ -34,6 +36,39 @@ TEST_P(GpuStreams, TheWorkOfAsyncEndsWhenItsCallsHaveFinishedOnTheGpu) {
       self.rank == 0 ? work.wait() : cuda().synchronize(reader.get());
       EXPECT_TRUE(data.all_are(2));
     }
+  });
+}
+
+TEST_P(GpuStreams, ANonblockingCallIsOnItsStreamWhenItReturnsAndNeedsNoWorker) {
+  run({}, [](GpuRank& self) {
+    self.expect_sum(self.world);
+    const Floats data(8, 1);
+    const Floats copy(8, 0);
+    std::optional<Gate> gate(std::in_place, self.on.stream);
+    Work work = self.world.nonblocking().all_reduce(Buffer(data), sum, self.on);
+    cuda().copy(Buffer(copy).data(), Buffer(data).data(), 8 * sizeof(float), self.on.stream);
+    for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+      std::string name;
+      std::ifstream(thread.path() / "comm") >> name;
+      EXPECT_NE(name, "coll-async");
+    }
+    EXPECT_FALSE(work.wait_for(20ms));
+    gate.reset();
+    work.wait();
+    EXPECT_TRUE(data.all_are(2));
+    self.world.synchronize(self.on.stream);
+    EXPECT_TRUE(copy.all_are(2));
+
+    // Inside a task, both its own Work and the task's follow the call.
+    self.world.async([&] { work = self.world.nonblocking().all_reduce(Buffer(data), sum, self.on); }).wait();
+    work.wait();
+    EXPECT_TRUE(data.all_are(4));
+    const Graph graph(self.on.stream, [&] {
+      self.world.nonblocking().all_reduce(Buffer(data), sum, self.on).wait(self.on.stream);
+    });
+    graph.replay();
+    self.world.synchronize(self.on.stream);
+    EXPECT_TRUE(data.all_are(8));
   });
 }
 

@@ -101,13 +101,19 @@ class BothEnds {
     }
   }
   Matcher make_end(MemoryPipe::Direction& out, MemoryPipe::Direction& in) {
-    return {Access::cpu_group_of(world_).team(), 0, std::make_unique<MemoryPipe>(out, in), finished_, pool_};
+    return {Access::cpu_group_of(world_).team(),
+            0,
+            std::make_unique<MemoryPipe>(out, in),
+            from_any_,
+            finished_,
+            pool_};
   }
 
   GroupCoordinator world_ = init({.device = Device::cpu()});
   Messages messages_;
   TransferProgress progress_;
   std::deque<Request> requests_;
+  std::vector<Request*> from_any_;
   std::vector<Request*> finished_;
   std::pmr::unsynchronized_pool_resource pool_;
   MemoryPipe::Direction forth_;

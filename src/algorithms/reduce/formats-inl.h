@@ -13,6 +13,8 @@
 #include <limits>
 #include <type_traits>
 
+#include "base/small_float.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace collectives::detail::HWY_NAMESPACE {
 
@@ -51,6 +53,46 @@ struct Native {
   }
 };
 
+template <class Format>
+struct SmallFloat {
+  using Stored = typename Format::Bits;
+  using Lane = float;
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const Stored* from) {
+    const hn::RebindToSigned<D> di;
+    const auto bits = hn::PromoteTo(di, hn::LoadU(hn::Rebind<Stored, D>(), from));
+    const auto magnitude = hn::And(bits, hn::Set(di, Format::sign - 1));
+    const auto shifted = hn::BitCast(d, hn::ShiftLeft<Format::mantissa_shift>(magnitude));
+    const auto finite =
+        hn::BitCast(di, hn::Mul(shifted, hn::BitCast(d, hn::Set(di, Format::rebias + (127 << 23)))));
+    const auto special =
+        hn::IfThenElseZero(hn::Gt(magnitude, hn::Set(di, Format::overflow - 1)), hn::Set(di, 0x7F800000));
+    const auto sign = hn::ShiftLeft<Format::sign_shift>(hn::Xor(bits, magnitude));
+    return hn::BitCast(d, hn::Or(hn::Or(finite, special), sign));
+  }
+  template <class D>
+  static HWY_INLINE auto encode(D d, hn::Vec<D> v) {
+    constexpr int shift = Format::mantissa_shift;
+    constexpr std::int32_t least_normal = Format::rebias + (1 << 23);
+    const hn::RebindToSigned<D> di;
+    const auto bits = hn::BitCast(di, v);
+    const auto magnitude = hn::And(bits, hn::Set(di, 0x7FFFFFFF));
+    const auto rebased = hn::Sub(magnitude, hn::Set(di, Format::rebias));
+    const auto normal =
+        hn::Min(hn::ShiftRight<shift>(add_rounding<shift>(di, rebased)), hn::Set(di, Format::overflow));
+    // The last place of this number is the smallest subnormal, so adding it does the rounding.
+    const auto anchor = hn::Set(di, least_normal + (shift << 23));
+    const auto subnormal =
+        hn::Sub(hn::BitCast(di, hn::Add(hn::BitCast(d, magnitude), hn::BitCast(d, anchor))), anchor);
+    const auto sign = hn::And(hn::ShiftRight<Format::sign_shift>(bits), hn::Set(di, Format::sign));
+    const auto number = hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, least_normal)), subnormal, normal);
+    const auto nan = hn::Set(di, Format::nan);
+    const auto is_nan = hn::Or(hn::Gt(magnitude, hn::Set(di, 0x7F800000)), hn::Eq(number, nan));
+    return hn::DemoteTo(hn::Rebind<Stored, D>(), hn::IfThenElse(is_nan, nan, hn::Or(sign, number)));
+  }
+};
+
 // A better target has a lower number, so these ranges also hold the targets that a later Highway adds.
 #if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)) || \
     (HWY_ARCH_ARM_A64 && HWY_TARGET < HWY_EMU128)
@@ -72,39 +114,7 @@ struct Half {
 #else
 
 /// Without instructions for it, Highway's own conversions truncate and lose infinity and NaN.
-struct Half {
-  using Stored = std::uint16_t;
-  using Lane = float;
-
-  template <class D>
-  static HWY_INLINE hn::Vec<D> load(D d, const Stored* from) {
-    const hn::RebindToSigned<D> di;
-    const auto bits = hn::PromoteTo(di, hn::LoadU(hn::Rebind<Stored, D>(), from));
-    const auto magnitude = hn::And(bits, hn::Set(di, 0x7FFF));
-    const auto shifted = hn::ShiftLeft<13>(magnitude);
-    const auto finite = hn::BitCast(di, hn::Mul(hn::BitCast(d, shifted), hn::Set(d, 0x1p112F)));
-    const auto special = hn::IfThenElseZero(hn::Gt(magnitude, hn::Set(di, 0x7BFF)), hn::Set(di, 0x7F800000));
-    const auto sign = hn::ShiftLeft<16>(hn::Xor(bits, magnitude));
-    return hn::BitCast(d, hn::Or(hn::Or(finite, special), sign));
-  }
-  template <class D>
-  static HWY_INLINE auto encode(D d, hn::Vec<D> v) {
-    const hn::RebindToSigned<D> di;
-    const auto bits = hn::BitCast(di, v);
-    const auto magnitude = hn::And(bits, hn::Set(di, 0x7FFFFFFF));
-    const auto rebased = hn::Sub(magnitude, hn::Set(di, 112 << 23));
-    const auto normal = hn::Min(hn::ShiftRight<13>(add_rounding<13>(di, rebased)), hn::Set(di, 0x7C00));
-    // The last place of 0.5 is the smallest subnormal half, so this addition does the rounding.
-    const auto half = hn::Set(d, 0.5F);
-    const auto subnormal =
-        hn::Sub(hn::BitCast(di, hn::Add(hn::BitCast(d, magnitude), half)), hn::BitCast(di, half));
-    const auto sign = hn::And(hn::ShiftRight<16>(bits), hn::Set(di, 0x8000));
-    const auto number =
-        hn::Or(sign, hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, 113 << 23)), subnormal, normal));
-    const auto is_nan = hn::Gt(magnitude, hn::Set(di, 0x7F800000));
-    return hn::DemoteTo(hn::Rebind<Stored, D>(), hn::IfThenElse(is_nan, hn::Set(di, 0x7E00), number));
-  }
-};
+using Half = SmallFloat<Float16Format>;
 
 #endif
 

@@ -17,6 +17,8 @@
 
 #include "algorithms/reduce/formats-inl.h"
 #include "algorithms/reduce/operators-inl.h"
+#include "algorithms/reduce/quantized-inl.h"
+#include "algorithms/reduce/weighted_sum-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace collectives::detail::HWY_NAMESPACE {
@@ -187,9 +189,15 @@ void integer_average(double divisor, Inputs inputs, std::size_t count, std::byte
 
 /// Only comparing and dividing look at the sign.
 template <class T, class Bits = Native<std::make_unsigned_t<T>>>
-constexpr KernelsByOp integer_kernels = {
-    kernel<Bits, Sum>,  kernel<Bits, Product>, kernel<Native<T>, Min>, kernel<Native<T>, Max>,
-    integer_average<T>, kernel<Bits, BitAnd>,  kernel<Bits, BitOr>,    kernel<Bits, BitXor>};
+constexpr KernelsByOp integer_kernels = {kernel<Bits, Sum>,
+                                         kernel<Bits, Product>,
+                                         kernel<Native<T>, Min>,
+                                         kernel<Native<T>, Max>,
+                                         integer_average<T>,
+                                         kernel<Bits, BitAnd>,
+                                         kernel<Bits, BitOr>,
+                                         kernel<Bits, BitXor>,
+                                         std::is_same_v<T, std::uint8_t> ? block_sum_kernel : nullptr};
 
 template <class Format, class Avg = Average>
 constexpr KernelsByOp float_kernels = {kernel<Format, Sum>, kernel<Format, Product>, kernel<Format, Min>,
@@ -242,14 +250,24 @@ void copy_kernel(SideCopy first, SideCopy second, SideCopy third, std::size_t by
   }
 }
 
+using Float8E4 = SmallFloat<Float8E4M3Format>;
+using Float8E5 = SmallFloat<Float8E5M2Format>;
+
+template <class Format>
+constexpr FloatKernels conversions = {widen_kernel<Format>, narrow_kernel<Format>};
+template <class Format>
+constexpr FloatKernels training_kernels = {widen_kernel<Format>, narrow_kernel<Format>,
+                                           quantize_kernel<Format>, dequantize_kernel<Format>,
+                                           weighted_sum_kernel<Format>};
+
 constexpr KernelTable kernels = {
     HWY_TARGET,
     {integer_kernels<std::int8_t>, integer_kernels<std::uint8_t>, integer_kernels<std::int32_t>,
      integer_kernels<std::uint32_t>, integer_kernels<std::int64_t>, integer_kernels<std::uint64_t>,
      float_kernels<Half>, float_kernels<Brain, ScaledAverage>, float_kernels<Native<float>>,
-     float_kernels<Native<double>>},
-    {widen_kernel<Half>, narrow_kernel<Half>},
-    {widen_kernel<Brain>, narrow_kernel<Brain>},
+     float_kernels<Native<double>>, float_kernels<Float8E4>, float_kernels<Float8E5>},
+    {training_kernels<Half>, training_kernels<Brain>, training_kernels<Native<float>>, FloatKernels(),
+     conversions<Float8E4>, conversions<Float8E5>},
     copy_kernel};
 
 }  // namespace
@@ -301,12 +319,28 @@ void copy_in_step(SideCopy first, SideCopy second, SideCopy third, std::size_t b
 
 void widen(DataType type, const std::byte* in, std::size_t count, float scale, std::byte* out) noexcept {
   const DefaultFloatMode mode;
-  choose_kernels().conversions(type).widen(in, count, scale, out);
+  choose_kernels().of_float(type).widen(in, count, scale, out);
 }
 
 void narrow(DataType type, const std::byte* in, std::size_t count, std::byte* out) noexcept {
   const DefaultFloatMode mode;
-  choose_kernels().conversions(type).narrow(in, count, out);
+  choose_kernels().of_float(type).narrow(in, count, out);
+}
+
+void weighted_sum(DataType type, std::span<const Term> terms, std::size_t count, std::byte* out) noexcept {
+  const DefaultFloatMode mode;
+  choose_kernels().of_float(type).weighted_sum(terms, count, out);
+}
+
+void quantize(DataType type, const std::byte* in, std::size_t count, float scale,
+              QuantizedBlock* out) noexcept {
+  const DefaultFloatMode mode;
+  choose_kernels().of_float(type).quantize(in, count, scale, out);
+}
+
+void dequantize(DataType type, const QuantizedBlock* in, std::size_t count, std::byte* out) noexcept {
+  const DefaultFloatMode mode;
+  choose_kernels().of_float(type).dequantize(in, count, out);
 }
 
 std::vector<SimdTarget> simd_targets() {

@@ -119,7 +119,7 @@ void Collectives::run_bulk(const Op& op, Watch& watch) {
     case OpKind::all_to_all:
     case OpKind::all_to_all_v:
       return transport_.all_to_all(inputs(), outputs(), watch);
-    default:  // all_gather, all_gather_v, grow and split_group
+    default:  // all_gather_v, all_gather, and whatever starts with one
       return transport_.all_gather(in, outputs(), watch);
   }
 }

@@ -15,7 +15,7 @@ inline std::size_t largest_input(const Signature& call, int ranks) {
 }
 
 inline Reduction reduction_of(const Op& op, int ranks) {
-  return {op.in.type(), op.reduction, static_cast<double>(ranks)};
+  return {op.in.type(), op.reduction, static_cast<double>(ranks), op.quantized};
 }
 
 /// Where the part of the input that `rank` gets a result for starts, in bytes.

@@ -1,7 +1,5 @@
 #include "backends/cpu/cpu_backend.h"
 
-#include <numeric>
-
 #include "backends/cpu/messenger.h"
 #include "backends/network/network_exchange.h"
 #include "backends/network/network_transport.h"
@@ -33,8 +31,7 @@ CpuBackend::CpuBackend(const BackendRequest& request, Watch& watch) {
   const bool names_a_network =
       request.channels || (request.kind != BackendKind::automatic && request.kind != BackendKind::shm);
   const bool shares_memory = !names_a_network && (hosts.count() == 1 || hosts.count() < team.size());
-  std::vector<int> all(static_cast<std::size_t>(team.size()));
-  std::iota(all.begin(), all.end(), 0);
+  const std::vector<int> all = team.ranks();
 
   if (shares_memory) {
     segment_ = std::make_unique<Segment>(Roster(hosts.ranks[hosts.of[team.rank()]], team.rank()), watch);
@@ -104,6 +101,11 @@ std::shared_ptr<std::byte> CpuBackend::allocate_shared(std::size_t bytes, Watch&
 
 std::shared_ptr<Completion> CpuBackend::post(const Transfer& transfer, Stream /*stream*/, Watch& watch) {
   return messenger_->post(transfer, watch.timeout());
+}
+
+std::shared_ptr<Completion> CpuBackend::post_from_any(const Transfer& receive, const OnMatch& on_match,
+                                                      Stream /*stream*/, Watch& watch) {
+  return messenger_->post(receive, watch.timeout(), on_match);
 }
 
 }  // namespace collectives::detail

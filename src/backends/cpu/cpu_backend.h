@@ -21,6 +21,8 @@ class CpuBackend final : public Backend {
   void run(const Op& op, Stream stream, Watch& watch) override;
   void exchange(std::span<const Transfer> transfers, Stream stream, Watch& watch) override;
   std::shared_ptr<Completion> post(const Transfer& transfer, Stream stream, Watch& watch) override;
+  std::shared_ptr<Completion> post_from_any(const Transfer& receive, const OnMatch& on_match, Stream stream,
+                                            Watch& watch) override;
   bool can_post_beside_a_call(const Transfer& /*transfer*/) const noexcept override { return true; }
   std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, Watch& watch) override;
 

@@ -31,6 +31,13 @@ class KeyedQueue {
     return value;
   }
 
+  /// The value that take() would give, or null.
+  const Value* find(Key key) {
+    while (!unseen_.empty()) pass_over_first();
+    const auto found = passed_over_.lower_bound(key);
+    return found != passed_over_.end() && found->first == key ? &found->second : nullptr;
+  }
+
   /// The key and value of some entry. The queue must not be empty.
   std::pair<Key, const Value&> any() const noexcept {
     if (passed_over_.empty()) return {unseen_.front().first, unseen_.front().second};

@@ -27,12 +27,13 @@ Frame announcement(const Request& send, Frame::Kind kind) {
 
 }  // namespace
 
-Matcher::Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::vector<Request*>& finished,
-                 std::pmr::memory_resource& pool)
+Matcher::Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::vector<Request*>& from_any,
+                 std::vector<Request*>& finished, std::pmr::memory_resource& pool)
     : team_(team),
       peer_(peer),
       pipe_(std::move(pipe)),
       stream_(pipe_ ? pipe_->data_stream() : nullptr),
+      from_any_(from_any),
       finished_(finished),
       posted_(pool),
       offered_(pool),
@@ -83,11 +84,37 @@ void Matcher::add(Request& request) {
   early_bytes_ -= cost_of(early->frame);
 }
 
+bool Matcher::try_to_add(Request& receive) {
+  if (pipe_ ? early_.find(receive.tag()) == nullptr : offered_.find(receive.tag()) == nullptr) return false;
+  claim(receive);
+  add(receive);
+  return true;
+}
+
+void Matcher::claim(Request& receive) const {
+  receive.call.detail = receive.progress->peer = peer_;
+  receive.on_match(peer_);
+}
+
+Request* Matcher::take_receive(int tag) {
+  if (const auto any = std::ranges::find(from_any_, tag, &Request::tag); any != from_any_.end()) {
+    Request* const receive = *any;
+    if (Request* const* named = posted_.find(tag); named == nullptr || receive->number < (*named)->number) {
+      from_any_.erase(any);
+      claim(*receive);
+      ++pending_;
+      return receive;
+    }
+  }
+  return posted_.take(tag).value_or(nullptr);
+}
+
 void Matcher::add_to_self(Request& request) {
-  const std::optional<Request*> other = (request.is_send() ? posted_ : offered_).take(request.tag());
-  if (!other) return (request.is_send() ? offered_ : posted_).push(request.tag(), &request);
-  Request& send = request.is_send() ? request : **other;
-  match(request.is_send() ? **other : request, announcement(send, Frame::Kind::eager), send.bytes);
+  Request* const other =
+      request.is_send() ? take_receive(request.tag()) : offered_.take(request.tag()).value_or(nullptr);
+  if (other == nullptr) return (request.is_send() ? offered_ : posted_).push(request.tag(), &request);
+  Request& send = request.is_send() ? request : *other;
+  match(request.is_send() ? *other : request, announcement(send, Frame::Kind::eager), send.bytes);
   if (team_.failed()) return offered_.push(send.tag(), &send);
   finish(send);
 }
@@ -213,7 +240,8 @@ bool Matcher::read_data() {
 // It reads only while a request needs something, so messages that nobody wants yet hold back their
 // sender instead of piling up here. A blocked write counts: the peer may be blocked the same way.
 bool Matcher::read() {
-  if (posted_.empty() && offered_.empty() && (stream_ != nullptr || receiving_.empty()) && to_write_.empty())
+  if (posted_.empty() && from_any_.empty() && offered_.empty() &&
+      (stream_ != nullptr || receiving_.empty()) && to_write_.empty())
     return false;
   const auto arrival = pipe_->peek();
   if (!arrival) return false;
@@ -244,7 +272,7 @@ void Matcher::take(const Frame& frame, Bytes payload) {
       element != 0 && frame.count <= payload.size() && frame.count * element == payload.size();
   if (frame.kind != Frame::Kind::offer && (frame.kind != Frame::Kind::eager || !is_whole))
     throw BrokenChannel("a message is malformed");
-  if (const auto receive = posted_.take(frame.tag)) return match(**receive, frame, payload);
+  if (Request* receive = take_receive(frame.tag)) return match(*receive, frame, payload);
   early_bytes_ += cost_of(frame);
   early_.push(frame.tag, {frame, {payload.begin(), payload.end()}});
 }
@@ -303,7 +331,8 @@ const Request* Matcher::sample() const noexcept {
 }
 
 std::ptrdiff_t Matcher::surplus_of_sends(int tag, std::ptrdiff_t limit) {
-  return offered_.count(tag, limit) - posted_.count(tag, limit);
+  return offered_.count(tag, limit) - posted_.count(tag, limit) -
+         std::ranges::count(from_any_, tag, &Request::tag);
 }
 
 }  // namespace collectives::detail

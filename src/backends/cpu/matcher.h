@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/backend.h"
 #include "backends/cpu/keyed_queue.h"
 #include "call/completion.h"
 #include "call/op.h"
@@ -66,6 +67,10 @@ struct Request {
   TransferProgress* progress = nullptr;
   /// Set while a request that nobody blocks on is in flight.
   std::shared_ptr<Completion> completion;
+  /// Numbers a messenger's requests. Of the receives that could take a message, the first does.
+  std::uint64_t number = 0;
+  /// Of a receive from any_peer.
+  OnMatch on_match;
 };
 
 /// The point-to-point protocol with one peer: pairs sends with receives by tag, and moves their data.
@@ -73,21 +78,23 @@ struct Request {
 class Matcher {
  public:
   /// There is no pipe to oneself. Requests that end are appended to `finished`. The queues take their memory
-  /// from `pool`.
-  Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::vector<Request*>& finished,
-          std::pmr::memory_resource& pool);
+  /// from `pool`. A matcher takes a receive out of `from_any`, which all share, when it has a message for it.
+  Matcher(Team& team, int peer, std::unique_ptr<Pipe> pipe, std::vector<Request*>& from_any,
+          std::vector<Request*>& finished, std::pmr::memory_resource& pool);
 
   /// A short cut for one small blocking transfer while nothing else is in flight. It may spin for a moment,
   /// and changes nothing if it returns false.
   bool try_directly(const Transfer& transfer);
   void add(Request& request);
+  /// Adds a receive from any_peer, if a message for it has come already.
+  bool try_to_add(Request& receive);
   /// Moves what can be moved now. Returns whether anything did.
   bool step();
   /// Ends every request as failed.
   void fail_all();
 
-  bool busy() const noexcept { return pending_ != 0; }
-  /// Any request in flight.
+  bool busy() const noexcept { return pending_ != 0 || !from_any_.empty(); }
+  /// Any of its own requests in flight, or null.
   const Request* sample() const noexcept;
   void prepare_to_sleep();
   /// Why the connection broke, if it has.
@@ -104,6 +111,8 @@ class Matcher {
   };
 
   void add_to_self(Request& request);
+  void claim(Request& receive) const;
+  Request* take_receive(int tag);
   bool write();
   bool write_notice();
   bool write_announcement();
@@ -121,6 +130,7 @@ class Matcher {
   int peer_;
   std::unique_ptr<Pipe> pipe_;
   DataStream* stream_;
+  std::vector<Request*>& from_any_;
   std::vector<Request*>& finished_;
   std::size_t pending_ = 0;
   std::uint32_t next_id_ = 0;

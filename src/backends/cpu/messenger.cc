@@ -23,13 +23,14 @@ std::size_t moved_with(std::span<TransferProgress> peers) {
 
 class Messenger::Posted final : public Completion {
  public:
-  Posted(Messenger& messenger, Milliseconds timeout) : messenger_(messenger), timeout_(timeout) {}
+  Posted(Messenger& messenger, const Signature& call, Milliseconds timeout)
+      : messenger_(messenger), call_(call), timeout_(timeout) {}
 
   bool wait_until(TimePoint until) override {
     if (finished()) return true;
     const InCall in_call;
     try {
-      Watch watch(messenger_.team_, request.call, timeout_);
+      Watch watch(messenger_.team_, call_, timeout_);
       if (!messenger_.wait({&progress, 1}, watch, until)) return false;
     } catch (const Error&) {
       // The request has ended with this error.
@@ -43,6 +44,7 @@ class Messenger::Posted final : public Completion {
 
  private:
   Messenger& messenger_;
+  Signature call_;  // the request's changes when it finds its sender
   Milliseconds timeout_;
 };
 
@@ -67,8 +69,9 @@ Matcher& Messenger::matcher_for(int peer) {
   if (matchers_.empty()) matchers_.resize(static_cast<std::size_t>(team_.size()));
   std::unique_ptr<Matcher>& matcher = matchers_[peer];
   if (!matcher) {
-    matcher = std::make_unique<Matcher>(
-        team_, peer, peer == team_.rank() ? nullptr : make_pipe_(peer, doorbell_), finished_, pool_);
+    matcher =
+        std::make_unique<Matcher>(team_, peer, peer == team_.rank() ? nullptr : make_pipe_(peer, doorbell_),
+                                  from_any_, finished_, pool_);
   }
   return *matcher;
 }
@@ -94,10 +97,44 @@ void Messenger::refuse_unmatched_self(std::span<const Transfer> transfers) {
   }
 }
 
-void Messenger::add(Request& request) {
-  Matcher& matcher = matcher_for(request.peer());
+Matcher& Messenger::busy_matcher_for(int peer) {
+  Matcher& matcher = matcher_for(peer);
   if (std::ranges::find(busy_, &matcher) == busy_.end()) busy_.push_back(&matcher);
-  matcher.add(request);
+  return matcher;
+}
+
+void Messenger::add(Request& request) {
+  request.number = ++requests_;
+  request.peer() == any_peer ? add_from_any(request) : busy_matcher_for(request.peer()).add(request);
+}
+
+// The peers take turns to be asked first, so that a busy one starves no other.
+void Messenger::add_from_any(Request& receive) {
+  const int first = std::exchange(first_sender_, (first_sender_ + 1) % team_.size());
+  for (int step = 0; step < team_.size(); ++step) {
+    const int peer = (first + step) % team_.size();
+    if (!matcher_for(peer).try_to_add(receive)) continue;
+    busy_matcher_for(peer);
+    return;
+  }
+  if (team_.size() == 1)
+    throw_invalid("the group has no other rank, and this one has sent itself nothing with tag {}",
+                  receive.tag());
+  busy_.clear();
+  for (int step = 0; step < team_.size(); ++step)
+    busy_.push_back(&matcher_for((first + step) % team_.size()));
+  from_any_.push_back(&receive);
+}
+
+std::vector<int> Messenger::possible_senders() {
+  const std::vector<int> others = team_.others_than(std::array{team_.rank()});
+  std::vector<int> present;
+  std::vector<int> unread;  // what they sent before they left may still be on its way
+  for (const int peer : others) {
+    if (!team_.has_left(peer)) present.push_back(peer);
+    if (matchers_[peer]->breakage().empty()) unread.push_back(peer);
+  }
+  return !present.empty() ? present : !unread.empty() ? unread : others;
 }
 
 void Messenger::exchange(std::span<const Transfer> transfers, Watch& watch) {
@@ -125,13 +162,15 @@ void Messenger::exchange(std::span<const Transfer> transfers, Watch& watch) {
   wait(std::span(blocking_peers_).first(peers), watch, TimePoint::max());
 }
 
-std::shared_ptr<Completion> Messenger::post(const Transfer& transfer, Milliseconds timeout) {
-  auto posted = std::make_shared<Posted>(*this, timeout);
+std::shared_ptr<Completion> Messenger::post(const Transfer& transfer, Milliseconds timeout,
+                                            const OnMatch& on_match) {
+  auto posted = std::make_shared<Posted>(*this, signature_of(transfer), timeout);
   posted->progress.reset(transfer.peer());
   posted->request.reset(transfer, posted->progress);
-  posted->request.completion = posted;
+  posted->request.on_match = on_match;
   std::unique_lock lock(mutex_);
   add(posted->request);
+  posted->request.completion = posted;
   step(std::move(lock));
   hand_to_background();
   return posted;
@@ -142,6 +181,10 @@ bool Messenger::step(std::unique_lock<std::mutex> lock) {
   for (Matcher* matcher : busy_) moved |= !team_.failed() && matcher->step();
   if (team_.failed()) {
     for (Matcher* matcher : busy_) matcher->fail_all();
+    for (Request* receive : std::exchange(from_any_, {})) {
+      receive->failed = true;
+      finished_.push_back(receive);
+    }
   }
   if (finished_.empty()) return moved;
   std::erase_if(busy_, [](const Matcher* matcher) { return !matcher->busy(); });
@@ -202,8 +245,10 @@ bool Messenger::sleep(std::span<TransferProgress> peers, Watch& watch, TimePoint
     step();
     std::size_t moved = 0;
     awaited.clear();
+    std::vector<int> senders;
     {
       const std::lock_guard lock(mutex_);
+      if (peers[0].peer == any_peer) senders = possible_senders();
       for (const TransferProgress& progress : peers) {
         moved += progress.moved.load(std::memory_order_relaxed);
         if (!progress.done()) awaited.push_back(progress.peer);
@@ -213,12 +258,14 @@ bool Messenger::sleep(std::span<TransferProgress> peers, Watch& watch, TimePoint
     if (Clock::now() >= until) return false;
     if (std::exchange(moved_before, moved) != moved) watch.progressed();
     for (const int peer : awaited) {
+      if (peer == any_peer) continue;  // a rank that has a message to send reports its broken link
       std::unique_lock lock(mutex_);
       const std::string breakage = matchers_[peer]->breakage();
       lock.unlock();
       if (!breakage.empty()) watch.link_broke(peer, breakage);
     }
-    finished_bell_.sleep(ticket, std::min(watch.poll(awaited), time_left(until)));
+    finished_bell_.sleep(
+        ticket, std::min(senders.empty() ? watch.poll(awaited) : watch.poll(senders), time_left(until)));
   }
 }
 
@@ -279,8 +326,13 @@ void Messenger::sleep_in_background(TimePoint idle_since) {
     if (stopping_ || busy_.empty()) return;
     for (const Matcher* matcher : busy_) {
       const Request* request = matcher->sample();
+      if (request == nullptr) continue;
       call = request->call;
       awaited_in_background_.push_back(request->peer());
+    }
+    if (!from_any_.empty()) {
+      call = from_any_.front()->call;
+      std::ranges::copy(possible_senders(), std::back_inserter(awaited_in_background_));
     }
   }
   // A transfer that nobody waits for has no deadline, but it must still end when its peer is lost.

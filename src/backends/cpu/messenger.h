@@ -25,14 +25,20 @@ class Messenger {
   ~Messenger();
 
   void exchange(std::span<const Transfer> transfers, Watch& watch);
-  std::shared_ptr<Completion> post(const Transfer& transfer, Milliseconds timeout);
+  /// A receive from any_peer needs `on_match`.
+  std::shared_ptr<Completion> post(const Transfer& transfer, Milliseconds timeout,
+                                   const OnMatch& on_match = {});
 
  private:
   class Posted;
 
   Matcher& matcher_for(int peer);
   void refuse_unmatched_self(std::span<const Transfer> transfers);
+  Matcher& busy_matcher_for(int peer);
   void add(Request& request);
+  void add_from_any(Request& receive);
+  /// The ranks that a receive from any_peer waits for.
+  std::vector<int> possible_senders();
   /// Steps every busy matcher and reports what finished, releasing the lock.
   bool step(std::unique_lock<std::mutex> lock);
   bool step() { return step(std::unique_lock(mutex_)); }
@@ -59,7 +65,10 @@ class Messenger {
   std::pmr::unsynchronized_pool_resource pool_;     // a deque allocates as it goes round, however short
   std::vector<std::unique_ptr<Matcher>> matchers_;  // by peer, from the first transfer on
   std::vector<Matcher*> busy_;
+  std::vector<Request*> from_any_;  // receives that have no sender yet
   std::vector<Request*> finished_;
+  std::uint64_t requests_ = 0;
+  int first_sender_ = 0;
   std::atomic<int> spinners_{0};
   bool stopping_ = false;
   bool background_runs_ = false;

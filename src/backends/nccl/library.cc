@@ -7,6 +7,7 @@
 
 #include "backends/nccl/nccl_backend.h"
 #include "backends/staging/blocks.h"
+#include "base/names.h"
 
 namespace collectives::detail {
 namespace {
@@ -32,9 +33,15 @@ const NcclApi* load() {
 }
 
 ncclDataType_t type_of(const ConstBuffer& buffer) {
-  constexpr std::array types = {ncclInt8,   ncclUint8,   ncclInt32,    ncclUint32,  ncclInt64,
-                                ncclUint64, ncclFloat16, ncclBfloat16, ncclFloat32, ncclFloat64};
+  constexpr std::array types = {ncclInt8,    ncclUint8,   ncclInt32,      ncclUint32,
+                                ncclInt64,   ncclUint64,  ncclFloat16,    ncclBfloat16,
+                                ncclFloat32, ncclFloat64, ncclFloat8e4m3, ncclFloat8e5m2};
   return types[static_cast<std::size_t>(buffer.type())];
+}
+
+/// Every GPU can move bytes, but only recent ones know float8.
+ncclDataType_t moved_type_of(const ConstBuffer& buffer) {
+  return is_float8(buffer.type()) ? ncclUint8 : type_of(buffer);
 }
 
 ncclRedOp_t reduction_of(const Op& op) {
@@ -101,8 +108,8 @@ ncclResult_t issue_collective(const NcclApi& api, ncclComm_t comm, int rank, int
   auto* const on = static_cast<cudaStream_t>(stream.handle());
   const void* const in = op.in.data();
   void* const out = op.out.data();
-  const ncclDataType_t type = type_of(op.in);
-  switch (op.kind) {
+  const ncclDataType_t type = is_reduction(op.kind) ? type_of(op.in) : moved_type_of(op.in);
+  switch (starts_with_all_gather(op.kind) ? OpKind::all_gather : op.kind) {
     case OpKind::barrier:
       return api.ncclAllReduce(out, out, op.out.count(), type_of(op.out), ncclMax, comm, on);
     case OpKind::all_reduce:
@@ -149,10 +156,10 @@ ncclResult_t issue_transfers(const NcclApi& api, ncclComm_t comm, std::span<cons
   for (const Transfer& transfer : transfers) {
     const ConstBuffer buffer = transfer.buffer();
     if (buffer.count() == 0) continue;
-    group.add(
-        transfer.is_send()
-            ? api.ncclSend(buffer.data(), buffer.count(), type_of(buffer), transfer.peer(), comm, on)
-            : api.ncclRecv(target_of(transfer), buffer.count(), type_of(buffer), transfer.peer(), comm, on));
+    group.add(transfer.is_send() ? api.ncclSend(buffer.data(), buffer.count(), moved_type_of(buffer),
+                                                transfer.peer(), comm, on)
+                                 : api.ncclRecv(target_of(transfer), buffer.count(), moved_type_of(buffer),
+                                                transfer.peer(), comm, on));
   }
   return group.end();
 }

@@ -41,12 +41,16 @@ class Posted final : public Completion {
   bool order_before(Stream stream) override {
     if (on_cpu_ || (finished() && error())) return false;
     const DeviceScope scope(cuda_, device_);
-    captured_end ? cuda_.order_after(captured_end, stream) : watchdog_.order_after(number_, stream);
+    captured_end_ ? cuda_.order_after(captured_end_, stream) : watchdog_.order_after(number_, stream);
     return true;
   }
 
-  /// A captured transfer has finished once it is captured, but other streams of the capture can join it.
-  Event captured_end;
+  /// A captured call has finished once it is captured, but other streams of the capture can join it.
+  void finish_in_capture(Stream stream) {
+    captured_end_ = cuda_.make_event(false);
+    cuda_.record(captured_end_, stream);
+    finish();
+  }
 
  private:
   Watchdog& watchdog_;
@@ -55,6 +59,7 @@ class Posted final : public Completion {
   const Cuda& cuda_;
   int device_;
   bool on_cpu_;
+  Event captured_end_;
 };
 
 class NcclBackend final : public Backend {
@@ -63,6 +68,7 @@ class NcclBackend final : public Backend {
   NcclBackend(const Cuda& cuda, Device device, std::unique_ptr<NcclCommunicator> communicator, Watch& watch)
       : cuda_(cuda),
         device_(device),
+        compute_capability_(cuda.properties(device.index()).compute_capability),
         team_(watch.team()),
         closing_timeout_(std::min(watch.timeout(), longest_closing_wait)),
         communicator_(std::move(communicator)),
@@ -103,6 +109,12 @@ class NcclBackend final : public Backend {
       throw_invalid(
           "NCCL has no {}, only sum, product, min, max and avg; cpu_group() has it, for CUDA buffers too",
           to_string(op.reduction));
+    }
+    if (is_reduction(op.kind) && is_float8(op.in.type()) && std::stoi(compute_capability_) < 9) {
+      throw_invalid(
+          "NCCL reduces {} on compute capability 9.0 or later, and this GPU has {}; cpu_group() can, for "
+          "CUDA buffers too",
+          to_string(op.in.type()), compute_capability_);
     }
     const DeviceScope scope(cuda_, device_.index());
     if (op.kind == OpKind::barrier) {
@@ -145,9 +157,7 @@ class NcclBackend final : public Backend {
       launch(flight, staged.transfers, lane_.get(), watch);
     } else if (cuda_.is_capturing(stream)) {
       launch(flight, {&transfer, 1}, stream, watch);
-      posted->captured_end = cuda_.make_event(false);
-      cuda_.record(posted->captured_end, stream);
-      posted->finish();
+      posted->finish_in_capture(stream);
     } else {
       flight.completion = posted;
       launch(flight, {&transfer, 1}, stream, watch);
@@ -155,10 +165,13 @@ class NcclBackend final : public Backend {
     return posted;
   }
 
-  std::shared_ptr<Completion> follow_last_call(const Watch& watch) override {
-    auto posted = std::make_shared<Posted>(*watchdog_, watchdog_->submitted(), watch.timeout(), cuda_,
-                                           device_.index(), false);
-    return watchdog_->follow_last(posted) ? posted : nullptr;
+  std::shared_ptr<Completion> follow_last_call(Stream stream, Milliseconds timeout) override {
+    auto posted =
+        std::make_shared<Posted>(*watchdog_, watchdog_->submitted(), timeout, cuda_, device_.index(), false);
+    const DeviceScope scope(cuda_, device_.index());
+    if (!cuda_.is_capturing(stream)) return watchdog_->follow_last(posted) ? posted : nullptr;
+    posted->finish_in_capture(stream);
+    return posted;
   }
 
   void synchronize(std::optional<Stream> stream, Watch& watch) override {
@@ -361,6 +374,7 @@ class NcclBackend final : public Backend {
 
   const Cuda& cuda_;
   Device device_;
+  std::string compute_capability_;
   Team& team_;
   Milliseconds closing_timeout_;
   std::unique_ptr<NcclCommunicator> communicator_;

@@ -114,7 +114,11 @@ bool Watchdog::follow_last(const std::shared_ptr<Completion>& completion) {
     const std::lock_guard lock(step_mutex_);
     collect();
     if (flying_.empty() || !flying_.back().on_stream) return false;
-    flying_.back().completion = completion;
+    if (std::shared_ptr<Completion>& first = flying_.back().completion; first) {
+      first->on_finish([completion](const std::exception_ptr& error) { completion->finish(error); });
+    } else {
+      first = completion;
+    }
   }
   if (team_.failed()) step();  // the thread may have ended
   return true;

@@ -5,6 +5,7 @@
 #include "algorithms/algorithms.h"
 #include "backends/cpu/agreement.h"
 #include "backends/cpu/collectives.h"
+#include "base/names.h"
 
 namespace collectives::detail {
 
@@ -30,10 +31,11 @@ TwoLevelTransport::TwoLevelTransport(Roster roster, Hosts hosts, const Segment& 
 
 TwoLevelTransport::Stages TwoLevelTransport::stages_of(const Reduction& reduction) const {
   if (reduction.op != ReduceOp::avg) return {reduction, reduction};
-  if (size_of(reduction.type) != 2) return {{reduction.type, ReduceOp::sum}, reduction};
-  // A host's sum may not fit 16 bits, so it crosses the network divided by a power of two.
+  if (!is_narrow_float(reduction.type)) return {{reduction.type, ReduceOp::sum}, reduction};
+  // A host's sum may not fit the type, so it crosses the network divided by a power of two.
   const auto scale = static_cast<double>(std::bit_ceil(largest_host_));
-  return {{reduction.type, ReduceOp::avg, scale}, {reduction.type, ReduceOp::avg, reduction.divisor / scale}};
+  return {{reduction.type, ReduceOp::avg, scale},
+          {reduction.type, ReduceOp::avg, reduction.divisor / scale, reduction.quantized}};
 }
 
 void TwoLevelTransport::all_to_all_locally(Watch& watch) {

@@ -13,8 +13,7 @@ constexpr bool input_has_blocks(OpKind kind) {
 
 constexpr bool output_has_blocks(OpKind kind) {
   return kind == OpKind::all_gather || kind == OpKind::all_gather_v || kind == OpKind::gather ||
-         kind == OpKind::all_to_all || kind == OpKind::all_to_all_v || kind == OpKind::grow ||
-         kind == OpKind::split_group;
+         kind == OpKind::all_to_all || kind == OpKind::all_to_all_v || starts_with_all_gather(kind);
 }
 
 /// Calls `visit(index, bytes)` for each of a buffer's blocks: by `counts`, or even ones if there are none.

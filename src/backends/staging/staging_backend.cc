@@ -204,17 +204,15 @@ class StagingBackend final : public Backend {
   }
 
   std::shared_ptr<Completion> post(const Transfer& transfer, Stream stream, Watch& watch) override {
-    if (!needs_staging(transfer.buffer())) return cpu_->post(transfer, stream, watch);
-    const DeviceScope scope(*cuda_, device_.index());
-    await_stream(stream, watch);
-    const HostMemory copy = start_download(transfer);
-    cuda_->synchronize(dock_->downloads.get());
-    const auto on_host = cpu_->post(relocated(transfer, copy.get(), Device::cpu()), stream, watch);
-    auto staged = std::make_shared<StagedTransfer>(on_host);
-    on_host->on_finish([this, transfer, copy, staged](const std::exception_ptr& error) {
-      staged->finish(error ? error : deliver(transfer, copy));
+    return post_on_host(transfer, stream, watch,
+                        [&](const Transfer& on_host) { return cpu_->post(on_host, stream, watch); });
+  }
+
+  std::shared_ptr<Completion> post_from_any(const Transfer& receive, const OnMatch& on_match, Stream stream,
+                                            Watch& watch) override {
+    return post_on_host(receive, stream, watch, [&](const Transfer& on_host) {
+      return cpu_->post_from_any(on_host, on_match, stream, watch);
     });
-    return staged;
   }
 
   bool can_post_beside_a_call(const Transfer& transfer) const noexcept override {
@@ -228,6 +226,22 @@ class StagingBackend final : public Backend {
   }
 
  private:
+  template <class Post>
+  std::shared_ptr<Completion> post_on_host(const Transfer& transfer, Stream stream, Watch& watch,
+                                           const Post& post) {
+    if (!needs_staging(transfer.buffer())) return post(transfer);
+    const DeviceScope scope(*cuda_, device_.index());
+    await_stream(stream, watch);
+    const HostMemory copy = start_download(transfer);
+    cuda_->synchronize(dock_->downloads.get());
+    const auto on_host = post(relocated(transfer, copy.get(), Device::cpu()));
+    auto staged = std::make_shared<StagedTransfer>(on_host);
+    on_host->on_finish([this, transfer, copy, staged](const std::exception_ptr& error) {
+      staged->finish(error ? error : deliver(transfer, copy));
+    });
+    return staged;
+  }
+
   /// Whether any rank's buffer may be larger than a piece. Ranks whose calls match find the same.
   bool is_large(const Signature& call) const {
     if (call.kind == OpKind::all_to_all_v) return true;

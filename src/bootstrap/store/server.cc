@@ -279,7 +279,7 @@ class StoreServer::Impl {
   std::uint16_t port_ = 0;
   std::vector<char> buffer_ = std::vector<char>(transfer_bytes);
 
-  EventLoop loop_;
+  EventLoop loop_{logger_};
   EventLoop::Timer alarm_{loop_};
   TimePoint alarm_time_ = TimePoint::max();
   EventLoop::Timer accept_timer_{loop_};

@@ -26,7 +26,7 @@ constexpr auto kind_names = std::to_array<std::string_view>(
 std::string describe(const Call& call) {
   return fmt::format("{}({} x {}, {}, root {}){}{}{}, seed {}", detail::name_in(kind_names, call.kind),
                      to_string(call.type), call.count, to_string(call.op), call.root,
-                     call.in_place ? " in place" : "", call.async ? " through async" : "",
+                     call.in_place ? " in place" : "", call.async ? " with a Work" : "",
                      call.omit_unused ? " without unused buffers" : "", call.seed);
 }
 
@@ -114,8 +114,9 @@ Plan make_plan(const Call& call, int rank, int size) {
   return plan;
 }
 
-void invoke(Rank& self, const Call& call, const Plan& plan, ConstBuffer in, Buffer out) {
-  Communicator& group = self.group;
+/// `group` is a Communicator or a Nonblocking.
+template <class Group>
+auto invoke(Group group, const Rank& self, const Call& call, const Plan& plan, ConstBuffer in, Buffer out) {
   switch (call.kind) {
     case Kind::all_reduce:
       // The two ways to write an in-place call must match each other.
@@ -140,7 +141,7 @@ void invoke(Rank& self, const Call& call, const Plan& plan, ConstBuffer in, Buff
       return group.scatter(in, out, call.root, self.options);
     case Kind::all_to_all:
       return group.all_to_all(in, out, self.options);
-    case Kind::all_to_all_v:
+    default:
       return group.all_to_all_v(in, plan.in_counts, out, plan.out_counts, self.options);
   }
 }
@@ -192,13 +193,15 @@ std::string excess(DataType type, ByteView output, std::size_t first, const Patt
   return "";
 }
 
-/// Sums stay below 256 and products are powers of two, so even bfloat16 holds every partial result.
+/// Sums stay below 256, or 8 in float8, and products are powers of two, so every partial result is exact.
 Bytes exact_floats(DataType type, ReduceOp op, std::uint64_t seed) {
   constexpr std::array factors = {0.5, 1.0, 2.0, -0.5, -1.0, -2.0};
+  const int most = detail::is_float8(type) ? 1 : 16;
   std::vector<double> values;
   for (const std::byte random : random_bytes(pattern_length, seed)) {
     const auto choice = static_cast<int>(random);
-    values.push_back(op == ReduceOp::product ? factors[choice % factors.size()] : choice % 33 - 16);
+    values.push_back(op == ReduceOp::product ? factors[choice % factors.size()]
+                                             : choice % (2 * most + 1) - most);
   }
   return to_elements(type, values);
 }
@@ -213,7 +216,8 @@ std::vector<double> rounding_bounds(const Call& call, const Patterns& patterns) 
     if (call.op == ReduceOp::avg) magnitude /= size;
     if (call.op == ReduceOp::product) magnitude = std::abs(element_at(call.type, patterns.reduced, index));
     // A subnormal partial result has an absolute error, which each further factor can double.
-    const double underflow = call.type == DataType::float16 ? std::exp2(size - 24) : 0;
+    const double least = element_at(call.type, std::array<std::byte, 8>{std::byte{1}}, 0);
+    const double underflow = least * (call.op == ReduceOp::product ? std::exp2(size) : 2 * size);
     bounds[index] = size * epsilon(call.type) * magnitude + underflow;
   }
   return bounds;
@@ -293,9 +297,11 @@ Bytes check_call(Rank& self, const Call& call, const Patterns& patterns) {
 
   const Buffer in = plan.uses_in || !call.omit_unused ? array.part(at.in, plan.in_count) : Buffer();
   const Buffer out = plan.uses_out || !call.omit_unused ? array.part(at.out, plan.out_count()) : Buffer();
-  const auto run = [&] { invoke(self, call, plan, in, out); };
+  const auto run = [&] { invoke(self.group, self, call, plan, in, out); };
+  const auto start = [&] { return invoke(self.group.nonblocking(), self, call, plan, in, out); };
   try {
-    call.async ? self.group.async(run).wait() : run();
+    // The ways to get a Work must match each other.
+    call.async ? ((call.seed / 2 + self.rank) % 2 == 0 ? self.group.async(run) : start()).wait() : run();
   } catch (const Error& error) {
     throw Error(error.code(), fmt::format("{}\nwhile checking {}", error.what(), describe(call)),
                 error.culprits());

@@ -17,11 +17,11 @@ std::array<std::size_t, 2> small_and_large(const Rank& self, DataType type) {
   return {509, bytes / size_of(type) + 37};
 }
 
-std::size_t digest(ByteView bytes) {
+}  // namespace
+
+std::size_t digest_of(ByteView bytes) {
   return std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
 }
-
-}  // namespace
 
 void expect_same_on_every_rank(Rank& self, const std::vector<std::size_t>& digests) {
   if (::testing::Test::HasFailure()) return;
@@ -41,7 +41,7 @@ std::vector<std::size_t> reduce_everything(Rank& self, std::span<const DataType>
       const auto counts = small_and_large(self, type);
       for (const std::size_t count : std::span(counts).first(with_large ? 2 : 1)) {
         call.count = count;
-        digests.push_back(digest(check_call(self, call, patterns)));
+        digests.push_back(digest_of(check_call(self, call, patterns)));
       }
     }
   }

@@ -7,6 +7,8 @@
 
 namespace collectives::test {
 
+std::size_t digest_of(ByteView bytes);
+
 /// Checks an all_reduce for each type and reduction, and returns digests of the results.
 std::vector<std::size_t> reduce_everything(Rank& self, std::span<const DataType> types, Values values,
                                            bool with_large);

@@ -38,6 +38,10 @@ auto with_type(DataType type, Function function) {
       return function(float{});
     case DataType::float64:
       return function(double{});
+    case DataType::float8_e4m3:
+      return function(Float8E4M3{});
+    case DataType::float8_e5m2:
+      return function(Float8E5M2{});
   }
   throw std::invalid_argument("not a DataType");
 }
@@ -117,7 +121,9 @@ T reduce_element(ReduceOp op, std::span<const Bytes> inputs, std::size_t index, 
       const Wide<T> scale = sizeof(T) == 2 && !std::isfinite(result) ? 0x1p-16F : 1;
       result = fold<T>(op, inputs, index, most_in_order, scale) / (static_cast<Wide<T>>(divisor) * scale);
     }
-    return T(std::isnan(result) ? std::numeric_limits<Wide<T>>::quiet_NaN() : result);
+    // Rounding to a type without infinity can give NaN too.
+    return T(std::isnan(static_cast<Wide<T>>(T(result))) ? std::numeric_limits<Wide<T>>::quiet_NaN()
+                                                         : result);
   }
 }
 
@@ -140,6 +146,7 @@ Bytes from_bits(DataType type, std::span<const std::uint64_t> bits) {
 int fraction_bits(DataType type) {
   if (type == DataType::float16) return 10;
   if (type == DataType::bfloat16) return 7;
+  if (detail::is_float8(type)) return type == DataType::float8_e4m3 ? 3 : 2;
   return type == DataType::float32 ? 23 : 52;
 }
 

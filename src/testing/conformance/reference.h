@@ -21,11 +21,12 @@ inline void copy_bytes(ByteView from, std::byte* to) {
   if (!from.empty()) std::memcpy(to, from.data(), from.size());
 }
 
-inline constexpr std::array all_types = {
-    DataType::int8,   DataType::uint8,   DataType::int32,    DataType::uint32,  DataType::int64,
-    DataType::uint64, DataType::float16, DataType::bfloat16, DataType::float32, DataType::float64};
-inline constexpr std::array float_types = {DataType::float16, DataType::bfloat16, DataType::float32,
-                                           DataType::float64};
+inline constexpr std::array all_types = {DataType::int8,    DataType::uint8,       DataType::int32,
+                                         DataType::uint32,  DataType::int64,       DataType::uint64,
+                                         DataType::float16, DataType::bfloat16,    DataType::float32,
+                                         DataType::float64, DataType::float8_e4m3, DataType::float8_e5m2};
+inline constexpr std::array float_types = {DataType::float16, DataType::bfloat16,    DataType::float32,
+                                           DataType::float64, DataType::float8_e4m3, DataType::float8_e5m2};
 
 /// The stored bits of a floating-point type's significand.
 int fraction_bits(DataType type);

@@ -43,6 +43,8 @@ struct Traits {
   /// The CPU backends' rules hold: accumulation in float32, true division, NaN in min and max, and the
   /// same bits in every run.
   bool has_cpu_precision = true;
+  /// The library's own kernels can run on the group's memory.
+  bool has_kernels = true;
 };
 
 /// One way to set up a job.

@@ -29,6 +29,10 @@ foreach(name libcuda.so.1 libcudart.so.${major} libcublas.so.${major} libnccl.so
     COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_FILE_NAME:gpu_emulation> "${emulation_folder}/${name}")
 endforeach()
 
+target_sources(gpu_emulation PRIVATE ../../gpu/emulated_row_kernels.cc)
+set_target_properties(gpu_tests PROPERTIES EMULATION_FOLDER "${emulation_folder}")
+add_dependencies(gpu_tests gpu_emulation)
+
 # Each test exists twice: Emulated/... runs anywhere, and Gpu/... needs hardware.
 collectives_add_program(cuda_compute_tests engine_test.cc)
 set_target_properties(cuda_compute_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")

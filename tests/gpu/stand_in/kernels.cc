@@ -49,11 +49,18 @@ void reduce_as(ncclRedOp_t op, std::span<const std::byte* const> inputs, std::si
 }
 
 /// In the order of ncclDataType_t.
-constexpr std::array reducers = {
-    reduce_as<std::int8_t>,          reduce_as<std::uint8_t>, reduce_as<std::int32_t>,
-    reduce_as<std::uint32_t>,        reduce_as<std::int64_t>, reduce_as<std::uint64_t>,
-    reduce_as<collectives::Float16>, reduce_as<float>,        reduce_as<double>,
-    reduce_as<collectives::BFloat16>};
+constexpr std::array reducers = {reduce_as<std::int8_t>,
+                                 reduce_as<std::uint8_t>,
+                                 reduce_as<std::int32_t>,
+                                 reduce_as<std::uint32_t>,
+                                 reduce_as<std::int64_t>,
+                                 reduce_as<std::uint64_t>,
+                                 reduce_as<collectives::Float16>,
+                                 reduce_as<float>,
+                                 reduce_as<double>,
+                                 reduce_as<collectives::BFloat16>,
+                                 reduce_as<collectives::Float8E4M3>,
+                                 reduce_as<collectives::Float8E5M2>};
 
 sockaddr_un address_of(const std::string& name, int rank) {
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
@@ -64,7 +71,7 @@ sockaddr_un address_of(const std::string& name, int rank) {
 }  // namespace
 
 std::size_t size_of(ncclDataType_t type) {
-  return std::to_array<std::size_t>({1, 1, 4, 4, 8, 8, 2, 4, 8, 2}).at(type);
+  return std::to_array<std::size_t>({1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1}).at(type);
 }
 
 /// Nothing is buffered: the receiver sends its label, and only then does the data move.

@@ -14,11 +14,14 @@ namespace {
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
 
-/// A 16-bit float by the textbook's formula, with none of the bit tricks under test.
-template <class T, int fraction_bits, int bias>
+/// A narrow float by the textbook's formula, with none of the bit tricks under test.
+template <class T, int fraction_bits, int bias, bool has_infinity = true>
 struct Format {
   using Type = T;
-  static constexpr int infinity_bits = (2 * bias + 1) << fraction_bits;
+  static constexpr int sign = 1 << (8 * sizeof(T) - 1);
+  /// What overflows becomes this. In a type without infinity it is the one NaN.
+  static constexpr int infinity_bits = has_infinity ? (2 * bias + 1) << fraction_bits : sign - 1;
+  static constexpr int first_nan = infinity_bits + (has_infinity ? 1 : 0);
 
   /// Infinity's bits give the power of two that rounding treats it as.
   static double magnitude(int bits) {
@@ -30,26 +33,27 @@ struct Format {
 };
 
 template <class F>
-class SixteenBitFloat : public ::testing::Test {};
-using Formats = ::testing::Types<Format<Float16, 10, 15>, Format<BFloat16, 7, 127>>;
-TYPED_TEST_SUITE(SixteenBitFloat, Formats, );
+class NarrowFloat : public ::testing::Test {};
+using Formats = ::testing::Types<Format<Float16, 10, 15>, Format<BFloat16, 7, 127>,
+                                 Format<Float8E4M3, 3, 7, false>, Format<Float8E5M2, 2, 15>>;
+TYPED_TEST_SUITE(NarrowFloat, Formats, );
 
-TYPED_TEST(SixteenBitFloat, EveryPatternWidensExactly) {
-  for (int bits = 0; bits <= 0xFFFF; ++bits) {
+TYPED_TEST(NarrowFloat, EveryPatternWidensExactly) {
+  for (int bits = 0; bits < 2 * TypeParam::sign; ++bits) {
     typename TypeParam::Type value;
-    value.bits = static_cast<std::uint16_t>(bits);
+    value.bits = static_cast<decltype(value.bits)>(bits);
     const auto wide = static_cast<float>(value);
-    const int magnitude = bits & 0x7FFF;
-    ASSERT_EQ(std::signbit(wide), bits >= 0x8000) << bits;
-    ASSERT_EQ(std::isnan(wide), magnitude > TypeParam::infinity_bits) << bits;
-    ASSERT_EQ(std::isinf(wide), magnitude == TypeParam::infinity_bits) << bits;
+    const int magnitude = bits % TypeParam::sign;
+    ASSERT_EQ(std::signbit(wide), bits >= TypeParam::sign) << bits;
+    ASSERT_EQ(std::isnan(wide), magnitude >= TypeParam::first_nan) << bits;
+    ASSERT_EQ(std::isinf(wide), magnitude == TypeParam::infinity_bits && !std::isnan(wide)) << bits;
     if (std::isfinite(wide)) {
       ASSERT_EQ(std::abs(wide), TypeParam::magnitude(magnitude)) << bits;
     }
   }
 }
 
-TYPED_TEST(SixteenBitFloat, EveryGapRoundsToNearestWithTiesToEven) {
+TYPED_TEST(NarrowFloat, EveryGapRoundsToNearestWithTiesToEven) {
   using T = typename TypeParam::Type;
   for (int below = 0; below < TypeParam::infinity_bits; ++below) {
     const auto start = static_cast<float>(TypeParam::magnitude(below));
@@ -62,12 +66,12 @@ TYPED_TEST(SixteenBitFloat, EveryGapRoundsToNearestWithTiesToEven) {
                                                          {std::nextafter(middle, infinity), below + 1}}};
     for (const auto& [value, bits] : cases) {
       ASSERT_EQ(T(value).bits, bits) << value;
-      ASSERT_EQ(T(-value).bits, bits | 0x8000) << -value;
+      ASSERT_EQ(T(-value).bits, bits | TypeParam::sign) << -value;
     }
   }
 }
 
-TYPED_TEST(SixteenBitFloat, EveryExponentRoundsToANeighbour) {
+TYPED_TEST(NarrowFloat, EveryExponentRoundsToANeighbour) {
   for (std::uint32_t wide = 0; wide <= 0x7F800000; wide += 0x4000) {
     const auto value = std::bit_cast<float>(wide);
     const int bits = typename TypeParam::Type(value).bits;
@@ -77,9 +81,10 @@ TYPED_TEST(SixteenBitFloat, EveryExponentRoundsToANeighbour) {
   }
 }
 
-TYPED_TEST(SixteenBitFloat, NanStaysNanWhateverItsPayload) {
+TYPED_TEST(NarrowFloat, NanStaysNanWhateverItsPayload) {
   for (const std::uint32_t wide : {0x7F800001U, 0x7F808000U, 0x7FC00000U, 0x7FFFFFFFU, 0xFFFFFFFFU}) {
-    EXPECT_GT(typename TypeParam::Type(std::bit_cast<float>(wide)).bits & 0x7FFF, TypeParam::infinity_bits);
+    EXPECT_GE(typename TypeParam::Type(std::bit_cast<float>(wide)).bits % TypeParam::sign,
+              TypeParam::first_nan);
   }
 }
 
@@ -91,7 +96,7 @@ TEST(Names, AreTheEnumerators) {
   EXPECT_EQ(to_string(ReduceOp::bit_xor), "bit_xor");
   EXPECT_EQ(to_string(BackendKind::automatic), "auto");
   EXPECT_EQ(to_string(ErrorCode::system), "system");
-  EXPECT_EQ(to_string(static_cast<DataType>(10)), "unknown");
+  EXPECT_EQ(to_string(static_cast<DataType>(12)), "unknown");
   EXPECT_EQ(to_string(static_cast<ReduceOp>(-1)), "unknown");
 }
 

@@ -173,6 +173,70 @@ TEST_P(Reduce, MatchesTheReferenceOnEverySixteenBitPattern) {
   }
 }
 
+TEST_P(Reduce, MatchesTheReferenceOnEveryPairOfFloat8s) {
+  std::vector<Bytes> pairs(2);
+  for (int both = 0; both < 1 << 16; ++both) {
+    pairs[0].push_back(static_cast<std::byte>(both >> 8));
+    pairs[1].push_back(static_cast<std::byte>(both));
+  }
+  for (const DataType type : {DataType::float8_e4m3, DataType::float8_e5m2}) check_every_op(type, pairs);
+  check_example(DataType::float8_e4m3, ReduceOp::sum, {16, 1, 1}, 18);
+  check_example(DataType::float8_e4m3, ReduceOp::sum, {448, 16}, 448);
+  check_example(DataType::float8_e4m3, ReduceOp::sum, {-448, -18}, nan);
+  check_example(DataType::float8_e4m3, ReduceOp::avg, {448, 448}, 448);
+  check_example(DataType::float8_e5m2, ReduceOp::sum, {57344, 4096}, infinity);
+}
+
+TEST_P(Reduce, AWeightedSumRoundsEachProductAndThenOnce) {
+  const std::array<float, 3> some = {0.3F, -1.7F, 1e-3F};
+  const std::array<float, 3> with_nan = {1, std::bit_cast<float>(0x7FFFFFFF), 1};
+  for (const DataType type : {DataType::float16, DataType::bfloat16, DataType::float32}) {
+    for (const std::size_t count : {1, 31, 200}) {
+      for (const auto& weights : {some, with_nan}) {
+        const std::array inputs = {test::random_values(type, count, 1),
+                                   test::random_special_values(type, count, 2),
+                                   test::random_values(type, count, 3)};
+        std::vector<Term> terms;
+        std::vector<double> sums(count);
+        for (std::size_t index = 0; index < inputs.size(); ++index) {
+          terms.push_back({inputs[index].data(), weights[index]});
+          for (std::size_t at = 0; at < count; ++at) {
+            const float sum = static_cast<float>(sums[at]) +
+                              static_cast<float>(test::element_at(type, inputs[index], at) * weights[index]);
+            sums[at] = std::isnan(sum) ? nan : sum;
+          }
+        }
+        Bytes out(count * size_of(type));
+        weighted_sum(type, terms, count, out.data());
+        EXPECT_EQ(test::difference(type, out, test::to_elements(type, sums)), "");
+      }
+    }
+  }
+}
+
+TEST_P(Reduce, QuantizedValuesAreTheNearestOf255Steps) {
+  for (const double scale : {1e-36, 1.0, 1e37}) {
+    const std::size_t count = 2 * QuantizedBlock::size + 7;
+    const Bytes random = test::random_values(DataType::float32, count, 5);
+    std::vector<float> values(count);
+    for (std::size_t at = 0; at < count; ++at)
+      values[at] = static_cast<float>(test::element_at(DataType::float32, random, at) * scale);
+    values[QuantizedBlock::size] = std::numeric_limits<float>::infinity();
+    std::array<QuantizedBlock, 3> blocks;
+    std::vector<float> back(count + 1, 9);
+    quantize(DataType::float32, std::as_bytes(std::span(values)).data(), count, 1, blocks.data());
+    dequantize(DataType::float32, blocks.data(), count, std::as_writable_bytes(std::span(back)).data());
+    for (std::size_t at = 0; at < count; ++at) {
+      if (at / QuantizedBlock::size == 1) {
+        EXPECT_TRUE(std::isnan(back[at]));
+      } else {
+        EXPECT_NEAR(back[at], values[at], 2 * scale / 253) << at;
+      }
+    }
+    EXPECT_EQ(back[count], 9);
+  }
+}
+
 TEST_P(Reduce, AvgIsATrueDivision) {
   for (const double divisor : {1, 3, 7, 49, 255, 256, 1000003}) {
     check({DataType::int8, ReduceOp::avg, divisor}, {every_pattern(DataType::int8)});

@@ -1,0 +1,2 @@
+collectives_add_layer(collectives_c_api boundary.cc calls.cc groups.cc)
+target_link_libraries(collectives_c_api PUBLIC collectives_groups)

@@ -1,0 +1,10 @@
+collectives_add_layer(collectives_experts arguments.cc cpu_row_mover.cc route.cc token_exchange.cc)
+target_link_libraries(collectives_experts PUBLIC collectives_groups)
+
+include("${PROJECT_SOURCE_DIR}/cmake/Kernels.cmake")
+if(TARGET collectives_kernels)
+  target_sources(collectives_experts PRIVATE cuda/gpu_row_mover.cc)
+  collectives_add_kernels(collectives_experts collectives_experts_kernels cuda/kernels.cu)
+else()
+  target_sources(collectives_experts PRIVATE cuda/absent.cc)
+endif()
