@@ -56,11 +56,15 @@ struct Context {
   const Tensors& parameters;
   std::int64_t step = 0;
   int micro_batch = 0;
-  /// Where the layer keeps what backward() needs, below LayerSetup::slots. A forward() without one has no
-  /// backward() and keeps nothing. No other micro-batch gets the slot in between.
+  /// Where the layer keeps what backward() and backward_weights() need, below LayerSetup::slots. A forward()
+  /// without one has no backward() and keeps nothing. No other micro-batch gets the slot in between.
   std::optional<int> slot{};
   /// On a GPU stage, the inputs are ready in this stream's order, and the outputs must be.
   Stream stream{};
+  /// True in one call for each layer and Pipeline::run(): the one that completes the gradients of its
+  /// weights. That is its last backward_weights() if it splits its backward pass, and otherwise its last
+  /// backward().
+  bool is_last_backward = false;
 };
 
 /// A layer may overwrite its inputs and pass them on, but must copy what it needs after the call. Its outputs
@@ -77,6 +81,13 @@ class Layer {
   /// A stream of the layer's own, which the pipeline orders with its neighbours' and passes as
   /// Context::stream. It is asked once. The default is the stage's.
   virtual std::optional<Stream> stream() const { return std::nullopt; }
+
+  /// Whether backward() leaves the gradients of the weights to backward_weights(). It is asked once.
+  virtual bool splits_backward() const { return false; }
+  /// Follows each backward() of a layer that splits, with the same slot and in the same order of
+  /// micro-batches: later under Schedule::zero_bubble, and otherwise at once. It must leave the layer's
+  /// outputs and `input_gradients` as they are. The default throws.
+  virtual void backward_weights(const Context& context);
 };
 
 /// What a layer is built for.

@@ -84,9 +84,11 @@ class Pipeline {
   /// Between submit() and stop(), it fails the group.
   ~Pipeline();
 
-  /// Every rank calls this to take one batch through the plan's schedule. The first rank passes
-  /// Plan::micro_batches of them, and gets the last layer's outputs for each, on the CPU, which last until
-  /// the next run(). The other ranks' arguments are not read, and they get nothing.
+  /// Every rank calls this to take one batch through the plan's schedule. The first rank passes one or more
+  /// micro-batches, and gets the last layer's outputs for each, on the CPU, which last until the next run().
+  ///
+  /// The other ranks get nothing, and only the length of their `batch` is read. When the first rank's length
+  /// is not Plan::micro_batches, theirs must be the same or 0, or the group fails with contract_violation.
   ///
   /// `step` becomes Context::step on every stage. Without it a run is one step after the last, or step 0 in a
   /// new pipeline.

@@ -23,6 +23,7 @@ struct Plan {
   /// runs through chunk 0 of every stage, then chunk 1, and so on.
   std::vector<std::vector<int>> layers{};
   Schedule schedule = Schedule::forward_only;
+  /// The usual length of a batch, which decides LayerSetup::slots. Pipeline::run() takes others too.
   int micro_batches = 1;
   /// One for each body layer, in the model's order. Empty means none.
   std::vector<Recompute> recompute{};

@@ -11,9 +11,10 @@ enum class Schedule {
   gpipe,        ///< All forwards, then all backwards.
   one_f_one_b,  ///< Stage s of P holds at most P - s micro-batches.
   interleaved,  ///< 1F1B with several chunks of layers on each stage, which shortens the bubble.
+  zero_bubble,  ///< ZB-H1: 1F1B that puts off Layer::backward_weights(). Every stage holds at most P.
 };
 
-/// "forward-only", "gpipe", "1f1b" or "interleaved".
+/// "forward-only", "gpipe", "1f1b", "interleaved" or "zero-bubble".
 std::string_view to_string(Schedule schedule) noexcept;
 /// Takes those names in any letter case. Throws invalid_argument listing them.
 Schedule parse_schedule(std::string_view name);
@@ -33,10 +34,11 @@ struct Message {
 };
 
 struct Step {
-  enum class Kind { forward, backward, exchange };
+  /// Only Schedule::zero_bubble has `backward_weights`. Elsewhere that work is part of `backward`.
+  enum class Kind { forward, backward, exchange, backward_weights };
 
   Kind kind = Kind::forward;
-  /// What a forward or a backward works on.
+  /// What a computation works on.
   int micro_batch = 0;
   int chunk = 0;
   /// An exchange's messages, which progress together: a send, a receive, or one of each with one peer.
@@ -45,9 +47,9 @@ struct Step {
   friend bool operator==(const Step&, const Step&) = default;
 };
 
-/// Each stage's steps for one batch, which is what Pipeline::run() executes. Chunk c of stage s is part
-/// c * stages + s of the model. Only Schedule::interleaved takes more than one chunk. Counts below 1 are
-/// invalid_argument.
+/// Each stage's steps for one batch, which is what Pipeline::run() executes for the plan's count. Chunk c of
+/// stage s is part c * stages + s of the model. Only Schedule::interleaved takes more than one chunk. Counts
+/// below 1 are invalid_argument.
 ///
 /// Every exchange is mirrored by one on its peer, and the exchanges of all stages fit one order. So the lists
 /// cannot deadlock, even if nothing is buffered and each step waits for the one before.

@@ -1,5 +1,6 @@
 #include "pipeline/chunk.h"
 
+#include <algorithm>
 #include <ranges>
 
 #include "base/errors.h"
@@ -12,7 +13,8 @@ namespace {
 using pipeline::Context;
 using pipeline::Tensors;
 
-constexpr auto pass_names = std::to_array<std::string_view>({"factory", "forward", "recompute", "backward"});
+constexpr auto pass_names =
+    std::to_array<std::string_view>({"factory", "forward", "recompute", "backward", "backward_weights"});
 
 }  // namespace
 
@@ -28,6 +30,10 @@ void LayerChunk::add(const pipeline::LayerSpec& spec, const PlacedLayer& place) 
                             recomputed ? std::min(position_.slots, 1) : position_.slots});
   if (!member.layer) throw_invalid("it returned null");
   member.stream = member.layer->stream().value_or(streams_.home());
+  if (member.layer->splits_backward()) {
+    // A recomputed layer has one slot, which the next micro-batch overwrites. More would undo the saving.
+    member.weights = position_.defers_weights && !recomputed ? Weights::deferred : Weights::after_backward;
+  }
   if (recomputed) member.checkpoints = std::vector(position_.slots, Packet(streams_, false));
   if (recomputed) member.samples.resize(streams_.cuda() == nullptr ? position_.slots : 1);
   calling_ = nullptr;
@@ -74,11 +80,19 @@ const Tensors& LayerChunk::run_forward(const Context& context, const Tensors& in
   return *flowing;
 }
 
-const Tensors& LayerChunk::backward(int micro_batch, const Tensors& gradients) {
+Context LayerChunk::held_context(int micro_batch) {
   const int slot = micro_batch % position_.slots;
   Packet& held = held_[slot];
   held.unpack();
-  const Context context{held.parameters(), held.label().step, micro_batch};
+  return {.parameters = held.parameters(),
+          .step = held.label().step,
+          .micro_batch = micro_batch,
+          .is_last_backward = micro_batch + 1 == held.label().micro_batches};
+}
+
+const Tensors& LayerChunk::backward(int micro_batch, const Tensors& gradients) {
+  const int slot = micro_batch % position_.slots;
+  const Context context = held_context(micro_batch);
   const Tensors* flowing = &gradients;
   const auto work = [&] {
     for (Member& member : std::views::reverse(members_)) {
@@ -86,6 +100,9 @@ const Tensors& LayerChunk::backward(int micro_batch, const Tensors& gradients) {
       const bool recomputed = !member.checkpoints.empty();
       if (recomputed) recompute(member, context, slot);
       call(member, Pass::backward, context, recomputed ? 0 : slot, *flowing);
+      if (member.weights == Weights::after_backward) {
+        call(member, Pass::backward_weights, context, recomputed ? 0 : slot, nothing_);
+      }
       if (recomputed) member.checkpoints[slot].release(member.stream);
       flowing = &member.gradients;
     }
@@ -95,6 +112,22 @@ const Tensors& LayerChunk::backward(int micro_batch, const Tensors& gradients) {
       StageMeter::Track::computing, &meter_.totals.busy,
       [&] { return StageMeter::Span{"backward", "stage", arguments(context)}; }, work);
   return *flowing;
+}
+
+void LayerChunk::backward_weights(int micro_batch) {
+  if (std::ranges::count(members_, Weights::deferred, &Member::weights) == 0) return;
+  const Context context = held_context(micro_batch);
+  const auto work = [&] {
+    for (Member& member : std::views::reverse(members_)) {
+      if (member.weights != Weights::deferred) continue;
+      streams_.switch_to(member.stream);
+      call(member, Pass::backward_weights, context, micro_batch % position_.slots, nothing_);
+    }
+    streams_.switch_to(streams_.home());
+  };
+  meter_.measure(
+      StageMeter::Track::computing, &meter_.totals.busy,
+      [&] { return StageMeter::Span{"backward_weights", "stage", arguments(context)}; }, work);
 }
 
 void LayerChunk::recompute(Member& member, const Context& context, int slot) {
@@ -112,7 +145,9 @@ void LayerChunk::recompute(Member& member, const Context& context, int slot) {
 
 void LayerChunk::call(Member& member, Pass pass, const Context& context, std::optional<int> slot,
                       const Tensors& in) {
-  const Context own{context.parameters, context.step, context.micro_batch, slot, member.stream};
+  const Pass last_pass = member.weights == Weights::in_backward ? Pass::backward : Pass::backward_weights;
+  const bool is_last = context.is_last_backward && pass == last_pass;
+  const Context own{context.parameters, context.step, context.micro_batch, slot, member.stream, is_last};
   const auto describe = [&] {
     StageMeter::Span span{member.name, name_in(pass_names, pass), arguments(context)};
     span.arguments.insert(span.arguments.end(),
@@ -124,6 +159,7 @@ void LayerChunk::call(Member& member, Pass pass, const Context& context, std::op
   calling_ = &member;
   pass_ = pass;
   meter_.measure(StageMeter::Track::computing, nullptr, describe, [&] {
+    if (pass == Pass::backward_weights) return member.layer->backward_weights(own);
     Tensors& out = pass == Pass::backward ? member.gradients : member.outputs;
     out.clear();
     pass == Pass::backward ? member.layer->backward(own, in, out) : member.layer->forward(own, in, out);

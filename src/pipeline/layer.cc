@@ -71,4 +71,8 @@ void Layer::backward(const Context& /*context*/, const Tensors& /*output_gradien
   throw_invalid("the layer has no backward(), so it runs only forward-only schedules");
 }
 
+void Layer::backward_weights(const Context& /*context*/) {
+  throw_invalid("the layer's splits_backward() is true, but it has no backward_weights()");
+}
+
 }  // namespace collectives::pipeline

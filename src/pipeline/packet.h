@@ -21,8 +21,8 @@ struct PacketLabel {
   std::int64_t step = 0;
   std::int32_t micro_batch = 0;
   PacketKind kind = PacketKind::activations;
-  /// In a stream, how many were in flight once this one was submitted.
-  std::int64_t in_flight = 0;
+  /// In a batch, how many it has. In a stream, how many were in flight once this one was submitted.
+  std::int64_t micro_batches = 0;
 };
 
 /// A copy of some tensors, in two pieces. The manifest is on the CPU, and holds the shapes, the parameters,

@@ -1,9 +1,12 @@
 #include "pipeline/runner.h"
 
+#include <utility>
+
 #include "base/blame.h"
 #include "base/errors.h"
 #include "base/text.h"
 #include "base/timeout.h"
+#include "pipeline/counts.h"
 
 namespace collectives::detail {
 namespace {
@@ -11,17 +14,6 @@ namespace {
 using pipeline::MicroBatch;
 using pipeline::Step;
 using pipeline::Tensors;
-
-int count_slots(const std::vector<Step>& steps, int chunk) {
-  int held = 0;
-  int most = 0;
-  for (const Step& step : steps) {
-    if (step.kind == Step::Kind::exchange || step.chunk != chunk) continue;
-    held += step.kind == Step::Kind::forward ? 1 : -1;
-    most = std::max(most, held);
-  }
-  return most;
-}
 
 void check_parameters(const MicroBatch& work) {
   for (std::size_t index = 0; index < work.parameters.size(); ++index) {
@@ -131,9 +123,8 @@ void StageRunner::build(const std::vector<pipeline::LayerSpec>& layers, const pi
   const auto parts = place_layers(layers, plan, stages);
   const auto chunks = static_cast<int>(plan.layers[0].size());
   guarded([&] {
-    steps_ = std::move(make_schedule(plan.schedule, stages, plan.micro_batches, chunks)[group_.rank()]);
-    micro_batches_ = plan.micro_batches;
-    trains_ = plan.schedule != pipeline::Schedule::forward_only;
+    steps_ = BatchSteps(plan, group_.rank());
+    const std::vector<int> slots = count_slots(plan.schedule, steps_.of(plan.micro_batches), chunks);
     const Device device = options_.device.value_or(group_.device());
     if (device.is_cuda() && device != group_.device()) {
       throw_invalid("PipelineOptions::device is CUDA device {}, but must be the group's device or the CPU",
@@ -143,9 +134,9 @@ void StageRunner::build(const std::vector<pipeline::LayerSpec>& layers, const pi
     links_.connect();
     const auto scope = streams_.enter();
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      chunks_.emplace_back(
-          streams_, meter_,
-          LayerChunk::Position{group_.rank(), chunk, trains_ ? count_slots(steps_, chunk) : 0});
+      chunks_.emplace_back(streams_, meter_,
+                           LayerChunk::Position{group_.rank(), chunk, slots[chunk],
+                                                plan.schedule == pipeline::Schedule::zero_bubble});
       for (const PlacedLayer& place : parts[chunk * stages + group_.rank()]) {
         chunks_.back().add(layers[place.index], place);
       }
@@ -176,28 +167,61 @@ void StageRunner::check_kind(const Packet& packet, PacketKind wanted) const {
               wanted == PacketKind::request ? "serve" : "run");
 }
 
+void StageRunner::check_batch(std::span<const MicroBatch> batch) const {
+  const std::size_t most = largest_plan_count / (group_.size() * chunks_.size());
+  if (batch.empty() || batch.size() > most) {
+    throw_invalid("run() got {} micro-batches, but the first rank must pass from 1 to {}", batch.size(),
+                  most);
+  }
+  std::ranges::for_each(batch, check_parameters);
+}
+
+void StageRunner::receive_first_micro_batch(std::size_t own_length) {
+  Packet& packet = inbox_.take({PacketKind::activations});
+  links_.exchange(false, nullptr, &packet);
+  check_kind(packet, PacketKind::activations);
+  step_ = packet.label().step;
+  micro_batches_ = static_cast<int>(packet.label().micro_batches);
+  // With a batch of the plan's length, run() promises to accept anything from the later ranks.
+  if (micro_batches_ == steps_.plan().micro_batches) return;
+  if (own_length == 0 || std::cmp_equal(own_length, micro_batches_)) return;
+  throw_error(
+      ErrorCode::contract_violation,
+      "run() got {} micro-batches on stage {}, but {} on stage 0; later stages must pass as many as the "
+      "first, or none",
+      own_length, group_.rank(), micro_batches_);
+}
+
+std::span<const Tensors> StageRunner::unpack_results() {
+  if (std::ssize(batch_outputs_) < micro_batches_) batch_outputs_.resize(micro_batches_);
+  for (int index = 0; index < micro_batches_; ++index) {
+    if (group_.is_last_rank()) links_.await(batch_results_[index]);
+    batch_results_[index].unpack();
+    batch_outputs_[index].clear();
+    for (const Tensor& tensor : batch_results_[index].tensors()) batch_outputs_[index].add(tensor);
+  }
+  return std::span(batch_outputs_).first(micro_batches_);
+}
+
 std::span<const Tensors> StageRunner::run(std::span<const MicroBatch> batch,
                                           std::optional<std::int64_t> step_number) {
   check_stopped("run");
-  if (group_.is_first_rank()) {
-    if (std::ssize(batch) != micro_batches_) {
-      throw_invalid("run() got {} micro-batches, but the plan has {}", batch.size(), micro_batches_);
-    }
-    std::ranges::for_each(batch, check_parameters);
+  const bool is_first = group_.is_first_rank();
+  if (is_first) {
+    check_batch(batch);
     step_ = step_number.value_or(step_);
+    micro_batches_ = static_cast<int>(batch.size());
   }
+  std::span<const Tensors> outputs;
   guarded([&] {
-    if (batch_results_.empty() && (group_.is_first_rank() || group_.is_last_rank())) {
-      batch_results_ = std::vector(micro_batches_, Packet(streams_, true));
-      if (group_.is_first_rank()) batch_outputs_.resize(micro_batches_);
+    if (!is_first) receive_first_micro_batch(batch.size());
+    while ((is_first || group_.is_last_rank()) && std::ssize(batch_results_) < micro_batches_) {
+      batch_results_.emplace_back(streams_, true);
     }
-    for (const Step& step : steps_) step.kind == Step::Kind::exchange ? exchange(step) : compute(step, batch);
-    for (std::size_t index = 0; index < batch_outputs_.size(); ++index) {
-      if (group_.is_last_rank()) links_.await(batch_results_[index]);
-      batch_results_[index].unpack();
-      batch_outputs_[index].clear();
-      for (const Tensor& tensor : batch_results_[index].tensors()) batch_outputs_[index].add(tensor);
+    for (const Step& step : std::span(steps_.of(micro_batches_)).subspan(is_first ? 0 : 1)) {
+      step.kind == Step::Kind::exchange ? exchange(step) : compute(step, batch);
     }
+    if (is_first) outputs = unpack_results();
     // Otherwise a stage could finish, and update its weights, from a batch that fails further on.
     const TimePoint start = Clock::now();
     links_.throw_if_failed();
@@ -206,14 +230,17 @@ std::span<const Tensors> StageRunner::run(std::span<const MicroBatch> batch,
     meter_.collect();
     ++step_;
   });
-  return batch_outputs_;
+  return outputs;
 }
 
 void StageRunner::compute(const Step& step, std::span<const MicroBatch> batch) {
+  if (step.kind == Step::Kind::backward_weights)
+    return chunks_[step.chunk].backward_weights(step.micro_batch);
   const bool forward = step.kind == Step::Kind::forward;
   const bool first_part = group_.is_first_rank() && step.chunk == 0;
   const bool last_part = group_.is_last_rank() && step.chunk + 1 == std::ssize(chunks_);
-  const PacketLabel label{step_, step.micro_batch, forward ? PacketKind::activations : PacketKind::gradients};
+  const PacketLabel label{step_, step.micro_batch, forward ? PacketKind::activations : PacketKind::gradients,
+                          micro_batches_};
   const Key key{label.kind, step.micro_batch, step.chunk};
 
   // The chunks of a lone stage hand their packets straight to each other.
@@ -229,7 +256,8 @@ void StageRunner::compute(const Step& step, std::span<const MicroBatch> batch) {
   if (forward) {
     const Tensors& inputs = first_part ? batch[step.micro_batch].inputs : source->tensors();
     const Tensors& parameters = first_part ? batch[step.micro_batch].parameters : source->parameters();
-    const Tensors& outputs = chunks_[step.chunk].forward(label, inputs, parameters, trains_, options_);
+    const bool trains = steps_.plan().schedule != pipeline::Schedule::forward_only;
+    const Tensors& outputs = chunks_[step.chunk].forward(label, inputs, parameters, trains, options_);
     if (last_part) {
       pack(batch_results_[step.micro_batch], {step_, step.micro_batch, PacketKind::result}, outputs,
            nothing_);
@@ -273,9 +301,7 @@ void StageRunner::exchange(const Step& step) {
   }
   links_.exchange(first.is_send == (first.kind == pipeline::Message::Kind::activations), out, in);
   if (out != nullptr) outbox_.give_back(sent);
-  if (in == nullptr) return;
-  check_kind(*in, received.kind);
-  step_ = in->label().step;
+  if (in != nullptr) check_kind(*in, received.kind);
 }
 
 void StageRunner::submit(const MicroBatch& work, std::int64_t step, int micro_batch) {
@@ -293,7 +319,7 @@ void StageRunner::pass_on(const PacketLabel& label, const Tensors& inputs, const
     reap_results(false);
     Packet& result = results_.take({PacketKind::result, started_});
     pack(result, {label.step, label.micro_batch, PacketKind::result}, outputs, nothing_);
-    if (!group_.is_first_rank()) posted_.push_back(links_.post_result(result, label.in_flight));
+    if (!group_.is_first_rank()) posted_.push_back(links_.post_result(result, label.micro_batches));
   } else {
     send_request(label, outputs, parameters);
   }

@@ -7,6 +7,7 @@
 
 #include "base/fork.h"
 #include "base/log.h"
+#include "pipeline/batch_steps.h"
 #include "pipeline/chunk.h"
 #include "pipeline/links.h"
 
@@ -47,6 +48,10 @@ class StageRunner {
   void check_stopped(std::string_view call) const;
   void check_kind(const Packet& packet, PacketKind wanted) const;
 
+  void check_batch(std::span<const pipeline::MicroBatch> batch) const;
+  /// On a later stage: takes the step that begins every list, whose packet says how long the batch is.
+  void receive_first_micro_batch(std::size_t own_length);
+  std::span<const pipeline::Tensors> unpack_results();
   void compute(const pipeline::Step& step, std::span<const pipeline::MicroBatch> batch);
   void exchange(const pipeline::Step& step);
   /// Takes a stream's micro-batch through this stage.
@@ -73,11 +78,12 @@ class StageRunner {
   const pipeline::Tensors nothing_;
 
   // For run().
-  std::vector<pipeline::Step> steps_;
+  BatchSteps steps_;
+  // The first rank sets these two, and its packets tell the others.
+  std::int64_t step_ = 0;
   int micro_batches_ = 0;
-  bool trains_ = false;
-  std::int64_t step_ = 0;  // the first rank counts it, and its packets tell the others
-  std::vector<Packet> batch_results_;
+  // These keep the length of the longest batch.
+  std::deque<Packet> batch_results_;
   std::vector<pipeline::Tensors> batch_outputs_;
 
   // For streams. Results are numbered in order; the last rank counts those that it has sent.

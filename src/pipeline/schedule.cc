@@ -12,6 +12,7 @@
 #include "base/names.h"
 #include "base/text.h"
 #include "pipeline/counts.h"
+#include "pipeline/order.h"
 
 namespace collectives::detail {
 namespace {
@@ -20,24 +21,21 @@ using pipeline::Schedule;
 using pipeline::Step;
 
 constexpr auto schedule_names =
-    std::to_array<std::string_view>({"forward-only", "gpipe", "1f1b", "interleaved"});
+    std::to_array<std::string_view>({"forward-only", "gpipe", "1f1b", "interleaved", "zero-bubble"});
 
 class Scheduler {
  public:
-  Scheduler(Schedule schedule, int stages, int micro_batches, int chunks)
-      : schedule_(schedule),
-        stages_(stages),
+  Scheduler(int stages, int micro_batches, int chunks)
+      : stages_(stages),
         micro_batches_(micro_batches),
         chunks_(chunks),
-        paired_(chunks > 1 && stages > 1),
+        paired_(is_ring(stages, chunks)),
         ticks_(std::size_t{2} * stages * chunks * micro_batches, not_yet),
         entries_(stages) {}
 
-  std::vector<std::vector<Step>> make() {
-    std::vector<std::vector<Step>> lists;
-    lists.reserve(stages_);
-    for (int stage = 0; stage < stages_; ++stage) lists.push_back(computations(stage));
-    run_clock(lists);
+  StepLists make(const StepLists& computations) {
+    run_clock(computations);
+    StepLists lists(stages_);
     for (int stage = 0; stage < stages_; ++stage) lists[stage] = in_order(entries_[stage]);
     for (int micro_batch = 0; stages_ > 1 && micro_batch < micro_batches_; ++micro_batch) {
       lists.back().push_back(
@@ -61,47 +59,19 @@ class Scheduler {
     return {.kind = Step::Kind::exchange, .messages = {message}};
   }
 
-  /// Micro-batches go through the chunks in rounds of about one for each stage. Those left over join the
-  /// first rounds, since a round that is too short would leave stages idle.
-  std::vector<Step> computations(int stage) const {
-    const int rounds = std::max(micro_batches_ / stages_, 1);
-    const auto round_size = [&](int round) {
-      return micro_batches_ / rounds + (round < micro_batches_ % rounds ? 1 : 0);
-    };
-    std::vector<Step> forwards;
-    for (int round = 0, first = 0; round < rounds; first += round_size(round++)) {
-      for (int chunk = 0; chunk < chunks_; ++chunk) {
-        for (int member = 0; member < round_size(round); ++member) {
-          forwards.push_back({Step::Kind::forward, first + member, chunk});
-        }
-      }
-    }
-    if (schedule_ == Schedule::forward_only) return forwards;
-
-    const int later_stages = stages_ - 1 - stage;
-    const std::size_t warm_up = schedule_ == Schedule::gpipe
-                                    ? forwards.size()
-                                    : (paired_ ? 2 : 1) * later_stages + (chunks_ - 1) * round_size(0);
-    std::vector<Step> steps;
-    for (std::size_t started = 0, done = 0; done < forwards.size(); ++done) {
-      while (started < std::min(done + warm_up + 1, forwards.size())) steps.push_back(forwards[started++]);
-      steps.push_back({Step::Kind::backward, forwards[done].micro_batch, chunks_ - 1 - forwards[done].chunk});
-    }
-    return steps;
-  }
-
   int& tick_of(Step::Kind kind, int micro_batch, int part) {
     const std::size_t task = static_cast<std::size_t>(part) * micro_batches_ + micro_batch;
     return ticks_[2 * task + (kind == Step::Kind::forward ? 0 : 1)];
   }
 
-  void run_clock(const std::vector<std::vector<Step>>& lists) {
+  void run_clock(const StepLists& lists) {
     std::vector<std::size_t> next(stages_);
     for (int tick = 0, finished = 0; finished < stages_; ++tick) {
       bool moved = false;
       for (int stage = 0; stage < stages_; ++stage) {
         const std::vector<Step>& list = lists[stage];
-        for (const Step::Kind kind : {Step::Kind::forward, Step::Kind::backward}) {
+        for (const Step::Kind kind :
+             {Step::Kind::forward, Step::Kind::backward, Step::Kind::backward_weights}) {
           std::size_t& at = next[stage];
           if (at == list.size() || list[at].kind != kind || !start(stage, list[at], tick)) continue;
           moved = true;
@@ -115,6 +85,10 @@ class Scheduler {
 
   /// Returns false if its input does not exist before `tick`.
   bool start(int stage, const Step& step, int tick) {
+    if (step.kind == Step::Kind::backward_weights) {
+      entries_[stage].push_back({{tick, true, 1}, step});
+      return true;
+    }
     const bool forward = step.kind == Step::Kind::forward;
     const int part = step.chunk * stages_ + stage;
     const int source = forward ? part - 1 : part + 1;
@@ -151,7 +125,6 @@ class Scheduler {
     return steps;
   }
 
-  Schedule schedule_;
   int stages_;
   int micro_batches_;
   int chunks_;
@@ -163,6 +136,10 @@ class Scheduler {
 };
 
 }  // namespace
+
+StepLists add_exchanges(const StepLists& computations, int micro_batches, int chunks) {
+  return Scheduler(static_cast<int>(computations.size()), micro_batches, chunks).make(computations);
+}
 
 void check_plan_count(std::string_view what, long long count, int least) {
   if (count < least || count > largest_plan_count) {
@@ -198,7 +175,8 @@ Schedule parse_schedule(std::string_view name) {
 
 std::vector<std::vector<Step>> make_schedule(Schedule schedule, int stages, int micro_batches, int chunks) {
   detail::check_schedule(schedule, stages, micro_batches, chunks);
-  return detail::Scheduler(schedule, stages, micro_batches, chunks).make();
+  return detail::add_exchanges(detail::order_computations(schedule, stages, micro_batches, chunks),
+                               micro_batches, chunks);
 }
 
 }  // namespace collectives::pipeline

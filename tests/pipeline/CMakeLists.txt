@@ -1,5 +1,5 @@
 collectives_add_test(pipeline_tests
-  SOURCES allocation_test.cc plan_test.cc runner_test.cc schedule_test.cc
+  SOURCES allocation_test.cc plan_test.cc runner_test.cc schedule_test.cc training_test.cc
   LIBRARIES collectives::pipeline collectives::testing nlohmann_json::nlohmann_json
   LABELS pipeline)
 

@@ -42,6 +42,11 @@ TEST(PlanFiles, GiveBackThePlanThatWasWritten) {
   expect_refused("Is a directory", [&] { load_plan(scratch.path()); });
 }
 
+TEST(PlanFiles, KeepTheirVersionWithTheZeroBubbleSchedule) {
+  EXPECT_TRUE(
+      to_json({{{1}}, Schedule::zero_bubble}).starts_with(R"({"version": 1, "schedule": "zero-bubble",)"));
+}
+
 TEST(PlanFiles, ListAStagesModesChunkByChunk) {
   const Plan plan = parse_plan(R"({"schedule": "interleaved", "stages": [
       {"layers": 2, "chunks": [1, 1], "recompute": ["selective", "both"]},

@@ -1,30 +1,17 @@
 // Pipelines on CPUs, in several processes.
-#include <collectives/testing.h>
-
 #include <cmath>
 #include <csignal>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <thread>
 
-#include "pipeline/stamp.h"
+#include "pipeline/stages.h"
 #include "support/scratch.h"
 
 namespace collectives::pipeline::test {
 namespace {
 
 using namespace std::chrono_literals;
-using Variables = std::map<std::string, std::string>;
-
-void on_stages(int stages, const std::function<void(GroupCoordinator&)>& body,
-               const Variables& variables = {}, std::vector<int> may_die = {}) {
-  const auto as_rank = [&] {
-    GroupCoordinator world = init({.device = Device::cpu()});
-    body(world);
-  };
-  testing::run_ranks(stages, as_rank,
-                     {.environment = [&](int) { return variables; }, .may_die = std::move(may_die)});
-}
 
 void run_everything(GroupCoordinator& group) {
   for (const int micro_batches : {1, 2, 7}) {
@@ -49,6 +36,19 @@ TEST(Pipelines, RunEachLayerOnceUnderEveryScheduleAndInStreams) {
 }
 
 TEST(Pipelines, RunOverTheNetwork) { on_stages(3, run_everything, {{"COLLECTIVES_CPU_BACKEND", "tcp"}}); }
+
+TEST(Pipelines, TakeBatchesOfAnyLengthFromStepToStep) {
+  on_stages(3, [](GroupCoordinator& world) {
+    for (Plan plan : every_schedule(7, 3, 3)) {
+      StampModel model(7);
+      Pipeline pipeline(world, model.layers, plan);
+      for (const int length : {2, 8, 3, 1, 5}) {
+        plan.micro_batches = length;
+        model.run(pipeline, plan, world.is_first_rank());
+      }
+    }
+  });
+}
 
 TEST(Pipelines, RunOnASubgroupInItsOrderWithOnlyAHeadOrATailOnAStage) {
   on_stages(4, [](GroupCoordinator& world) {
@@ -251,7 +251,7 @@ TEST(Pipelines, TraceEachLayerAndTransfer) {
   const detail::Scratch scratch;
   const auto body = [](GroupCoordinator& world) {
     const TraceSpan span = world.trace_span("train", {{"epoch \"one\"", -3}, {"big", 1LL << 60}}, "lo\"op");
-    const Plan plan{{{1}, {1}}, Schedule::one_f_one_b, 3, {Recompute::none, Recompute::full}};
+    const Plan plan{{{1}, {1}}, Schedule::zero_bubble, 3, {Recompute::none, Recompute::full}};
     StampModel model(2);
     Pipeline pipeline(world, model.layers, plan);
     for (int step = 0; step < 2; ++step) model.run(pipeline, plan, world.is_first_rank());
@@ -270,14 +270,19 @@ TEST(Pipelines, TraceEachLayerAndTransfer) {
       {R"(forward end "cap" {"chunk":0,"kind":"head","layer":0,"micro_batch":2,"recompute":"none","stage":0,"step":1})",
        R"(recompute block {"chunk":0,"kind":"body","layer":2,"micro_batch":1,"recompute":"full","stage":1,"step":0})",
        R"(backward end "cap" {"chunk":0,"kind":"tail","layer":3,"micro_batch":0,"recompute":"none","stage":1,"step":1})",
+       R"(backward_weights block {"chunk":0,"kind":"body","layer":2,"micro_batch":1,"recompute":"full","stage":1,"step":0})",
+       R"(stage backward_weights {"chunk":0,"micro_batch":2,"stage":0,"step":1})",
        R"(stage backward {"chunk":0,"micro_batch":2,"stage":0,"step":1})",
        R"(transfer send gradients {"bytes":16,"micro_batch":1,"peer":0,"stage":1,"step":1})",
        R"(transfer recv gradients {"bytes":16,"micro_batch":1,"peer":1,"stage":0,"step":1})"}) {
     EXPECT_EQ(seen.count(event), 1) << event;
   }
   EXPECT_EQ(seen.count(R"(lo"op train {"big":1152921504606846976,"epoch \"one\"":-3})"), 2);
-  for (const auto& [category, count] :
-       {std::pair("forward ", 24), {"backward ", 24}, {"recompute ", 6}, {"transfer ", 36}}) {
+  for (const auto& [category, count] : {std::pair("forward ", 24),
+                                        {"backward ", 24},
+                                        {"backward_weights ", 12},
+                                        {"recompute ", 6},
+                                        {"transfer ", 36}}) {
     const std::string start = category;
     EXPECT_EQ(std::ranges::count_if(seen, [&](const std::string& one) { return one.starts_with(start); }),
               count);
@@ -309,6 +314,8 @@ TEST(PipelineFaults, WrongPlansAndCallsAreRefusedAndHarmNothing) {
     Pipeline pipeline(world, model.layers, plan);
     if (world.is_first_rank()) {
       expect_failure(invalid, "got 0 micro-batches", [&] { pipeline.run(); });
+      expect_failure(invalid, "got 333334 micro-batches, but the first rank must pass from 1 to 333333",
+                     [&] { pipeline.run(std::vector<MicroBatch>(333'334)); });
       expect_failure(invalid, "nothing is in flight", [&] { pipeline.next_result(); });
       expect_failure(invalid, "the others serve", [&] { pipeline.serve(); });
       MicroBatch on_gpu;

@@ -31,7 +31,8 @@ inline Error expect_failure(ErrorCode code, const std::string& text, const std::
 struct StampModel;
 
 /// Forward, it appends its index to tensor 0, spoils that input, and passes the other tensors on. Backward,
-/// it appends the first number that it saw going forward, and its index.
+/// it appends the first number that it saw going forward, and its index. Half of the layers split their
+/// backward pass, and check that the weights' part still finds that number.
 class Stamp final : public Layer {
  public:
   static constexpr std::size_t room = 128;
@@ -40,6 +41,8 @@ class Stamp final : public Layer {
 
   void forward(const Context& context, const Tensors& inputs, Tensors& outputs) override;
   void backward(const Context& context, const Tensors& output_gradients, Tensors& input_gradients) override;
+  bool splits_backward() const override { return setup_.index % 4 == 1 || setup_.index % 4 == 2; }
+  void backward_weights(const Context& context) override;
   std::optional<Stream> stream() const override {
     return own_stream_ ? std::optional<Stream>(own_stream_.get()) : std::nullopt;
   }
@@ -49,7 +52,8 @@ class Stamp final : public Layer {
   static constexpr std::size_t index_at = 0;
   static constexpr std::size_t output_at = 1;
   static constexpr std::size_t gradient_at = output_at + room;
-  static constexpr std::size_t slots_at = gradient_at + room;
+  static constexpr std::size_t found_at = gradient_at + room;
+  static constexpr std::size_t slots_at = found_at + room;
 
   std::int32_t* at(std::size_t place) const { return reinterpret_cast<std::int32_t*>(memory_.get()) + place; }
   void copy(void* to, const void* from, std::size_t count, Stream stream) const {
@@ -195,6 +199,16 @@ inline void Stamp::backward(const Context& context, const Tensors& output_gradie
   if (cuda_ != nullptr) cuda_->synchronize(context.stream);
 }
 
+inline void Stamp::backward_weights(const Context& context) {
+  EXPECT_EQ(context.parameters.values<std::int32_t>(0).back(), context.micro_batch);
+  copy(at(found_at + context.micro_batch), at(slots_at + context.slot.value()), 1, context.stream);
+  if (!context.is_last_backward) return;
+  std::array<std::int32_t, room> found{};
+  copy(found.data(), at(found_at), context.micro_batch + 1, context.stream);
+  if (cuda_ != nullptr) cuda_->synchronize(context.stream);
+  for (int number = 0; number <= context.micro_batch; ++number) EXPECT_EQ(found.at(number), 1000 + number);
+}
+
 /// A plan of each schedule for `body` layers, in which every recompute mode occurs.
 inline std::vector<Plan> every_schedule(int body, int stages, int micro_batches) {
   std::vector<Recompute> modes(body);
@@ -203,6 +217,7 @@ inline std::vector<Plan> every_schedule(int body, int stages, int micro_batches)
   return {{split, Schedule::forward_only, micro_batches},
           {split, Schedule::gpipe, micro_batches, modes},
           {split, Schedule::one_f_one_b, micro_batches, modes},
+          {split, Schedule::zero_bubble, micro_batches, modes},
           {split_evenly(body, stages, 2), Schedule::interleaved, micro_batches, modes}};
 }
 
