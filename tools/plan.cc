@@ -222,7 +222,8 @@ void add_plan_command(CLI::App& app) {
   add("--stages", "P", flags->stages, "How many stages share the layers");
   add("--micro-batches", "M", flags->micro_batches,
       "In a step (default: one for each stage, or 1 for latency)");
-  add("--schedule", "S", flags->schedule, "1f1b (the default), gpipe, interleaved or forward-only");
+  add("--schedule", "S", flags->schedule,
+      "1f1b (the default), zero-bubble, gpipe, interleaved or forward-only");
   add("--chunks", "V", flags->chunks, "On each stage, under interleaved (default: 2)");
   add("--objective", "O", flags->objective, "Plan forward-only for throughput (the default) or latency");
   add("--memory-limit", "MB[,MB...]", flags->memory_limit, "For all stages or for each (default: none)");

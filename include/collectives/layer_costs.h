@@ -40,6 +40,9 @@ struct LayerCost {
   std::optional<double> activation_memory{};
   /// The modes on offer besides Recompute::none. Only body layers use them.
   std::map<Recompute, RecomputeCost> recompute{};
+  /// How much of the backward time without recompute is Layer::backward_weights(), from 0 to 1. It is 0 for a
+  /// layer that does not split. Only Schedule::zero_bubble uses it.
+  double backward_weights_share = 0.5;
 
   friend bool operator==(const LayerCost&, const LayerCost&) = default;
 };

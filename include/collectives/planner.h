@@ -40,7 +40,7 @@ struct PlanRequest {
 };
 
 struct StagePrediction {
-  /// For one micro-batch, through all of the stage's layers.
+  /// For one micro-batch, through all of the stage's layers. The backward time includes the weights' part.
   double forward_time = 0;
   double backward_time = 0;
   /// The share of the step in which it does not compute, from 0 to 1.

@@ -27,6 +27,9 @@ inline constexpr auto mode_fields = std::to_array<ModeFields>({
     {pipeline::Recompute::full, "memory_recompute", "recompute_time", "recompute_coef", 0.5},
 });
 
+inline constexpr const char* weights_share_field = "backward_weights_share";
+inline constexpr std::string_view allowed_shares = "a number from 0 to 1";
+
 /// No sum or product of figures this large overflows.
 inline constexpr double largest_cost = 1e30;
 inline constexpr std::string_view allowed_costs = "a number from 0 to 1e30";

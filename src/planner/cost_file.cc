@@ -26,9 +26,16 @@ constexpr auto cost_file_keys =
 constexpr const char* spaced_recompute_time = "recompute_time ";
 
 std::vector<std::string_view> layer_cost_keys() {
-  std::vector<std::string_view> keys = {"name",           "type",         "nb_layer",
-                                        "time",           "forward_time", "forward_times",
-                                        "backward_times", "output_bytes", "memory_parameter"};
+  std::vector<std::string_view> keys = {"name",
+                                        "type",
+                                        "nb_layer",
+                                        "time",
+                                        "forward_time",
+                                        "forward_times",
+                                        "backward_times",
+                                        "output_bytes",
+                                        "memory_parameter",
+                                        weights_share_field};
   for (const ModeFields& fields : mode_fields)
     keys.insert(keys.end(), {fields.memory, fields.time, fields.coefficient});
   keys.emplace_back(spaced_recompute_time);
@@ -82,6 +89,10 @@ LayerCost read_layer_cost(const JsonValue& item) {
   layer.backward_times = read_cost_list(entry["backward_times"]);
   layer.output_bytes = read_optional_cost(entry["output_bytes"]).value_or(0);
   layer.parameter_memory = read_optional_cost(entry["memory_parameter"]);
+  if (const JsonValue share = entry[weights_share_field]) {
+    if (!share.number()) share.refuse(allowed_shares);
+    layer.backward_weights_share = share.number().value_or(0);
+  }
   for (const ModeFields& fields : mode_fields) {
     const double backward_time = read_backward_time(entry, fields, time);
     const std::optional<double> memory = read_optional_cost(entry[fields.memory]);
@@ -124,6 +135,9 @@ CostJson write_layer_cost(const LayerCost& layer, const std::string& model) {
   if (layer.backward_time) entry[mode_fields[0].time] = *layer.backward_time;
   if (!layer.forward_times.empty()) entry["forward_times"] = layer.forward_times;
   if (!layer.backward_times.empty()) entry["backward_times"] = layer.backward_times;
+  if (layer.backward_weights_share != LayerCost().backward_weights_share) {
+    entry[weights_share_field] = layer.backward_weights_share;
+  }
   if (layer.output_bytes != 0) entry["output_bytes"] = layer.output_bytes;
   if (layer.parameter_memory) entry["memory_parameter"] = *layer.parameter_memory;
   if (layer.activation_memory) entry[mode_fields[0].memory] = *layer.activation_memory;

@@ -49,7 +49,7 @@ bool ExactSearch::list_choices(bool keeps_split) {
            reached[begin] && end <= table.layers() && space_.floor(part, begin, end) <= most; ++end) {
         if (keeps_split && end != best_.ends[part]) continue;
         const std::size_t count = choices_.size();
-        lost_share_ = std::max(lost_share_, space_.add_choices(part, begin, end, choices_));
+        lost_share_ = std::max(lost_share_, space_.add_choices(part, begin, end, most, choices_));
         if (choices_.size() == count) break;
         if (choices_.size() > most_choices) return false;
         next[end] = true;
@@ -70,6 +70,7 @@ void ExactSearch::add_first_bounds() {
     for (int part = stage; part < parts_; part += stages) {
       loads[part].forward *= 2;
       loads[part].backward *= 2;
+      loads[part].backward_weights *= 2;
       loads[part].parameters += best_.value;
     }
     mean.blend(1, bounds_.emplace_front(deciding_bound(std::move(loads))).sum, 1.0 / stages);

@@ -1,49 +1,116 @@
 #include "planner/frontiers.h"
 
 #include <algorithm>
+#include <iterator>
 
 namespace collectives::detail {
 namespace {
 
 using FrontierPoints = std::vector<Frontier::Point>;
 
-/// `sorted` is in the order of memory.
-FrontierPoints unbeaten_points(const FrontierPoints& sorted) {
-  constexpr double rounding = 1e-13;
+constexpr double sum_rounding = 1e-13;
+
+double memory_of_point(const Frontier::Point& point) { return point.total.activations; }
+
+bool is_as_quick(const RecomputeTotal& one, const RecomputeTotal& other) {
+  return one.backward <= other.backward && one.backward_weights <= other.backward_weights;
+}
+
+/// Of modes that are equally quick, the first.
+std::vector<ModeCost> quickest_modes(const std::vector<ModeCost>& modes) {
+  std::vector<ModeCost> kept;
+  for (const ModeCost& cost : modes) {
+    if (std::ranges::any_of(kept, [&](const ModeCost& old) { return is_as_quick(old.total, cost.total); }))
+      continue;
+    std::erase_if(kept, [&](const ModeCost& old) { return is_as_quick(cost.total, old.total); });
+    kept.push_back(cost);
+  }
+  return kept;
+}
+
+/// `sorted` is in the order of memory. `slack` is as in QuickestTimes::beat().
+FrontierPoints unbeaten_points(const FrontierPoints& sorted, double slack) {
   FrontierPoints kept;
+  QuickestTimes times;
   for (const Frontier::Point& point : sorted) {
-    if (!kept.empty()) {
-      const RecomputeTotal& last = kept.back().total;
-      if (point.total.backward >= last.backward * (1 - rounding)) continue;
-      if (point.total.activations <= last.activations) kept.pop_back();
+    if (times.beat(point.total, slack)) continue;
+    while (!kept.empty() && point.total.activations <= kept.back().total.activations &&
+           is_as_quick(point.total, kept.back().total)) {
+      kept.pop_back();
     }
+    times.add(point.total);
     kept.push_back(point);
   }
   return kept;
 }
 
-/// Keeps both ends, and points between them that are evenly spaced in time.
-void thin_frontier(Frontier& frontier, std::size_t most_points) {
-  const FrontierPoints& points = frontier.points;
+/// The leanest point, the quickest, and those between them that are evenly spaced in their whole time.
+FrontierPoints spaced_points(const FrontierPoints& points, std::size_t most_points) {
+  const auto quickest =
+      std::ranges::min_element(points, {}, [](const auto& point) { return point.total.time(); });
   const double gap =
-      (points.front().total.backward - points.back().total.backward) / static_cast<double>(most_points - 1);
+      (points.front().total.time() - quickest->total.time()) / static_cast<double>(most_points - 1);
   FrontierPoints kept = {points.front()};
   for (const Frontier::Point& point : points) {
-    if (kept.back().total.backward - point.total.backward > gap || &point == &points.back()) {
-      kept.push_back(point);
-    }
+    if (kept.back().total.time() - point.total.time() > gap || &point == &*quickest) kept.push_back(point);
   }
-  frontier.points = std::move(kept);
+  return kept;
+}
+
+/// Keeps up to `most_points` that bound the lost time, and as many that make good plans. If nothing is put
+/// off, those are the same.
+void thin_frontier(Frontier& frontier, std::size_t most_points) {
+  const FrontierPoints& points = frontier.points;
+  const auto [least, most] =
+      std::ranges::minmax(points, {}, [](const auto& point) { return point.total.backward; });
+  const double range = most.total.backward - least.total.backward;
+  double gap = range / static_cast<double>(most_points - 1);
+  FrontierPoints covering = unbeaten_points(points, gap);
+  while (covering.size() > most_points && gap < range) {
+    gap *= 4;
+    covering = unbeaten_points(points, gap);
+  }
+  if (covering.size() > most_points) {
+    // These trade memory for the time that is put off, which no gap in backward time makes up for.
+    covering.clear();
+    gap = unbounded;
+  }
+  FrontierPoints both;
+  std::ranges::merge(covering, spaced_points(points, most_points), std::back_inserter(both), {},
+                     memory_of_point, memory_of_point);
+  frontier.points = unbeaten_points(both, 0);
   frontier.lost_time += gap;
+}
+
+void mark_quickest_points(FrontierPoints& points) {
+  int quickest = 0;
+  for (int index = 0; index < std::ssize(points); ++index) {
+    if (points[index].total.time() <= points[quickest].total.time()) quickest = index;
+    points[index].quickest = quickest;
+  }
 }
 
 }  // namespace
 
+bool QuickestTimes::beat(const RecomputeTotal& other, double slack) const {
+  const auto later = std::ranges::upper_bound(unbeaten_, other.backward_weights * (1 + sum_rounding), {},
+                                              &RecomputeTotal::backward_weights);
+  return later != unbeaten_.begin() &&
+         std::prev(later)->backward * (1 - sum_rounding) <= other.backward + slack;
+}
+
+void QuickestTimes::add(const RecomputeTotal& total) {
+  const auto first =
+      std::ranges::lower_bound(unbeaten_, total.backward_weights, {}, &RecomputeTotal::backward_weights);
+  const auto last =
+      std::find_if(first, unbeaten_.end(), [&](const auto& old) { return !is_as_quick(total, old); });
+  unbeaten_.insert(unbeaten_.erase(first, last), total);
+}
+
 Frontiers::Frontiers(const std::vector<BodyLayer>& body, bool memory_counts, std::int64_t room)
     : all_{Frontier{FrontierPoints(1)}}, known_(body.size() + 1, {&all_.front()}) {
   for (const BodyLayer& layer : body) {
-    const std::vector<ModeCost> modes =
-        memory_counts ? layer.modes : std::vector{std::ranges::min(layer.modes, {}, &ModeCost::backward)};
+    const std::vector<ModeCost> modes = memory_counts ? layer.modes : quickest_modes(layer.modes);
     class_of_.push_back(static_cast<int>(std::ranges::find(classes_, modes) - classes_.begin()));
     if (class_of_.back() == std::ssize(classes_)) classes_.push_back(modes);
   }
@@ -65,19 +132,19 @@ const Frontier& Frontiers::of(int begin, int end) {
 
 Frontier Frontiers::extended(const Frontier& shorter, int layer_class) const {
   FrontierPoints points;
+  double least_backward = unbounded;
   points.reserve(shorter.points.size() * classes_[layer_class].size());
   for (const ModeCost& cost : classes_[layer_class]) {
+    least_backward = std::min(least_backward, shorter.least_backward + cost.total.backward);
     const auto sorted = std::ssize(points);
     for (int rest = 0; const Frontier::Point& point : shorter.points) {
-      points.push_back({{point.total.backward + cost.backward, point.total.activations + cost.activations},
-                        cost.mode,
-                        rest++});
+      points.push_back({point.total + cost.total, cost.mode, rest++});
     }
-    std::ranges::inplace_merge(points, points.begin() + sorted, {},
-                               [](const Frontier::Point& point) { return point.total.activations; });
+    std::ranges::inplace_merge(points, points.begin() + sorted, {}, memory_of_point);
   }
-  Frontier frontier{unbeaten_points(points), shorter.lost_time, &shorter};
+  Frontier frontier{unbeaten_points(points, 0), shorter.lost_time, least_backward, &shorter};
   if (frontier.points.size() > most_points_) thin_frontier(frontier, most_points_);
+  mark_quickest_points(frontier.points);
   frontier.points.shrink_to_fit();
   return frontier;
 }

@@ -32,6 +32,10 @@ void check_layer_cost(const pipeline::LayerCost& layer) {
   check(mode_fields[0].time, layer.backward_time.value_or(0));
   check_instances(layer, "forward_times", layer.forward_times);
   check_instances(layer, "backward_times", layer.backward_times);
+  if (!(layer.backward_weights_share >= 0 && layer.backward_weights_share <= 1)) {
+    throw_invalid("{} is {}, but must be {}", field_of_layer(weights_share_field, layer.name),
+                  layer.backward_weights_share, allowed_shares);
+  }
   check("output_bytes", layer.output_bytes);
   check("memory_parameter", layer.parameter_memory.value_or(0));
   check(mode_fields[0].memory, layer.activation_memory.value_or(0));

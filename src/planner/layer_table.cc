@@ -29,7 +29,8 @@ void check_request(const pipeline::PlanRequest& request) {
 }
 
 /// Of an instance that takes `forward`.
-std::vector<ModeCost> training_modes(const pipeline::LayerCost& layer, int instance, double forward) {
+std::vector<ModeCost> training_modes(const pipeline::LayerCost& layer, int instance, double forward,
+                                     pipeline::Schedule schedule) {
   const double scale = layer.forward_time > 0 ? std::min(forward / layer.forward_time, largest_cost) : 1;
   const double usual = layer.backward_time.value_or(2 * layer.forward_time);
   const double backward = !layer.backward_times.empty() ? layer.backward_times[instance]
@@ -37,12 +38,17 @@ std::vector<ModeCost> training_modes(const pipeline::LayerCost& layer, int insta
                                                         : 2 * forward;
   const bool is_body = layer.kind == pipeline::LayerKind::body;
   std::vector<ModeCost> modes;
+  const auto offer = [&](pipeline::Recompute mode, double time, double activations) {
+    // The runner cannot put off any work of a layer that it recomputes fully.
+    const bool defers = schedule == pipeline::Schedule::zero_bubble && mode != pipeline::Recompute::full;
+    const double deferred = defers ? std::min(layer.backward_weights_share * backward, time) : 0;
+    modes.push_back({mode, {time - deferred, deferred, activations}});
+  };
   if (layer.activation_memory || layer.recompute.empty() || !is_body) {
-    modes.push_back({pipeline::Recompute::none, backward, layer.activation_memory.value_or(0)});
+    offer(pipeline::Recompute::none, backward, layer.activation_memory.value_or(0));
   }
   for (const auto& [mode, cost] : layer.recompute) {
-    modes.push_back(
-        {mode, std::max(backward + (cost.backward_time - usual) * scale, 0.0), cost.activation_memory});
+    offer(mode, std::max(backward + (cost.backward_time - usual) * scale, 0.0), cost.activation_memory);
   }
   return modes;
 }
@@ -66,7 +72,7 @@ void LayerTable::add(std::size_t sort) {
     const double forward = layer.forward_times.empty() ? layer.forward_time : layer.forward_times[instance];
     std::vector<ModeCost> modes = request_.schedule == pipeline::Schedule::forward_only
                                       ? std::vector<ModeCost>(1)
-                                      : training_modes(layer, instance, forward);
+                                      : training_modes(layer, instance, forward, request_.schedule);
     if (layer.kind == pipeline::LayerKind::body) {
       body_.push_back({sort, layer.output_bytes, std::move(modes)});
       forward_before_.push_back(forward_before_.back() + forward);
@@ -75,10 +81,9 @@ void LayerTable::add(std::size_t sort) {
     }
     End& end = layer.kind == pipeline::LayerKind::head ? head_ : tail_;
     end.exists = true;
-    end.load.forward += forward;
-    end.load.backward += modes[0].backward;
-    end.load.parameters += parameters;
-    end.load.activations += modes[0].activations;
+    end.forward += forward;
+    end.parameters += parameters;
+    end.total = end.total + modes[0].total;
     end.output_bytes = layer.output_bytes;
   }
 }
@@ -89,14 +94,11 @@ int LayerTable::fewest_layers(int part) const {
 
 PartLoad LayerTable::load(int part, int begin, int end, RecomputeTotal total) const {
   PartLoad sum{.forward = forward_before_[end] - forward_before_[begin],
-               .backward = total.backward,
-               .parameters = parameters_before_[end] - parameters_before_[begin],
-               .activations = total.activations};
+               .parameters = parameters_before_[end] - parameters_before_[begin]};
   const auto include = [&](const End& layers) {
-    sum.forward += layers.load.forward;
-    sum.backward += layers.load.backward;
-    sum.parameters += layers.load.parameters;
-    sum.activations += layers.load.activations;
+    sum.forward += layers.forward;
+    sum.parameters += layers.parameters;
+    total = total + layers.total;
   };
   const bool is_last = part == parts() - 1;
   if (part == 0) include(head_);
@@ -104,7 +106,9 @@ PartLoad LayerTable::load(int part, int begin, int end, RecomputeTotal total) co
 
   const pipeline::StageHardware& stage = request_.stages[part % stages()];
   sum.forward /= stage.speed;
-  sum.backward /= stage.speed;
+  sum.backward = total.backward / stage.speed;
+  sum.backward_weights = total.backward_weights / stage.speed;
+  sum.activations = total.activations;
   if (stages() == 1) return sum;
   const double bytes = is_last && tail_.exists ? tail_.output_bytes
                        : end > 0               ? body_[end - 1].output_bytes
@@ -138,8 +142,7 @@ PartLoads LayerTable::loads(const pipeline::Plan& plan) const {
                       field_of_layer(mode_fields[static_cast<std::size_t>(mode)].memory,
                                      costs_.layers[layer.sort].name));
       }
-      total.backward += cost->backward;
-      total.activations += cost->activations;
+      total = total + cost->total;
     }
     list.push_back(load(part, begin, ends[part], total));
   }

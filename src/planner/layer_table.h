@@ -7,10 +7,24 @@
 
 namespace collectives::detail {
 
+/// What some layers cost together, as far as that depends on their recompute modes. The times are as in
+/// PartLoad, at speed 1.
+struct RecomputeTotal {
+  double backward = 0;
+  double backward_weights = 0;
+  double activations = 0;
+
+  double time() const { return backward + backward_weights; }
+
+  friend RecomputeTotal operator+(const RecomputeTotal& a, const RecomputeTotal& b) {
+    return {a.backward + b.backward, a.backward_weights + b.backward_weights, a.activations + b.activations};
+  }
+  friend bool operator==(const RecomputeTotal&, const RecomputeTotal&) = default;
+};
+
 struct ModeCost {
   pipeline::Recompute mode = pipeline::Recompute::none;
-  double backward = 0;
-  double activations = 0;
+  RecomputeTotal total{};
 
   friend bool operator==(const ModeCost&, const ModeCost&) = default;
 };
@@ -21,12 +35,6 @@ struct BodyLayer {
   double output_bytes = 0;
   /// In the order of Recompute. Without a backward pass there is only `none`, which costs nothing.
   std::vector<ModeCost> modes{};
-};
-
-/// The backward time and activations of some body layers together, at speed 1.
-struct RecomputeTotal {
-  double backward = 0;
-  double activations = 0;
 };
 
 class LayerTable {
@@ -49,7 +57,9 @@ class LayerTable {
  private:
   struct End {
     bool exists = false;
-    PartLoad load;
+    double forward = 0;
+    double parameters = 0;
+    RecomputeTotal total;
     double output_bytes = 0;
   };
 

@@ -23,6 +23,8 @@ inline double tolerant_limit(const pipeline::StageHardware& stage) {
 struct PartLoad {
   double forward = 0;
   double backward = 0;
+  /// What Schedule::zero_bubble puts off, and `backward` therefore leaves out.
+  double backward_weights = 0;
   /// The time that its outputs, or their gradients, take on the link, without its latency.
   double transfer = 0;
   double parameters = 0;
@@ -31,8 +33,17 @@ struct PartLoad {
   bool blocks = false;
 };
 
-inline constexpr std::array load_fields = {&PartLoad::forward, &PartLoad::backward, &PartLoad::transfer,
-                                           &PartLoad::parameters, &PartLoad::activations};
+inline constexpr std::array load_fields = {&PartLoad::forward,          &PartLoad::backward,
+                                           &PartLoad::backward_weights, &PartLoad::transfer,
+                                           &PartLoad::parameters,       &PartLoad::activations};
+
+/// The field that says how long a computation takes.
+constexpr double PartLoad::* time_of(pipeline::Step::Kind kind) {
+  using Kind = pipeline::Step::Kind;
+  return kind == Kind::forward    ? &PartLoad::forward
+         : kind == Kind::backward ? &PartLoad::backward
+                                  : &PartLoad::backward_weights;
+}
 
 using PartLoads = std::vector<PartLoad>;
 
@@ -44,7 +55,8 @@ struct LoadSum {
 
   double term(int part, const PartLoad& load) const {
     const PartLoad& weight = weights[part];
-    return weight.forward * load.forward + weight.backward * load.backward + weight.transfer * load.transfer +
+    return weight.forward * load.forward + weight.backward * load.backward +
+           weight.backward_weights * load.backward_weights + weight.transfer * load.transfer +
            weight.parameters * load.parameters + weight.activations * load.activations;
   }
 

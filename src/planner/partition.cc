@@ -58,6 +58,12 @@ bool has_memory_limit(const pipeline::PlanRequest& request) {
                              [](const auto& stage) { return stage.memory_limit.has_value(); });
 }
 
+/// Zero-bubble's frontiers keep twice the points when they are thinned, and take several passes to thin. With
+/// all the room, 1000 layers of five modes took 13 s.
+std::int64_t frontier_room(const pipeline::PlanRequest& request, const SearchLimits& limits) {
+  return limits.frontier_points / (request.schedule == pipeline::Schedule::zero_bubble ? 3 : 1);
+}
+
 /// A limit that is checked against figures that nobody gave would only seem to hold.
 void check_memory_figures(const pipeline::LayerCosts& costs, const pipeline::PlanRequest& request) {
   for (const pipeline::LayerCost& layer : costs.layers) {
@@ -111,7 +117,7 @@ class Partitioner {
       : request_(request),
         effort_(limits.effort),
         table_(plannable_table(costs, request)),
-        frontiers_(table_.body(), has_memory_limit(request), limits.frontier_points),
+        frontiers_(table_.body(), has_memory_limit(request), frontier_room(request, limits)),
         simulator_(request),
         time_(SearchGoal::time, request, table_, simulator_, frontiers_),
         memory_(SearchGoal::memory, request, table_, simulator_, frontiers_) {
@@ -156,7 +162,7 @@ class Partitioner {
 
   Candidate with_best_recompute(std::vector<int> ends) {
     Candidate candidate = time_.complete(std::move(ends));
-    if (request_.chunks > 1 && candidate.value != unbounded) {
+    if (time_.completes_by_guess() && candidate.value != unbounded) {
       ExactSearch(time_, candidate, true).rule_out_below(unbounded, effort_ / 4);
     }
     return candidate;

@@ -15,7 +15,7 @@ pipeline::Prediction predict_plan(const pipeline::Plan& plan, const pipeline::Pl
     pipeline::StagePrediction& stage = prediction.stages.emplace_back();
     for (int part = index; part < table.parts(); part += table.stages()) {
       stage.forward_time += loads[part].forward;
-      stage.backward_time += loads[part].backward;
+      stage.backward_time += loads[part].backward + loads[part].backward_weights;
     }
     const double busy = plan.micro_batches * (stage.forward_time + stage.backward_time);
     if (prediction.step_time > 0) stage.bubble = std::max(1 - busy / prediction.step_time, 0.0);

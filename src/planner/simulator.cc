@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "pipeline/order.h"
+
 namespace collectives::detail {
 
 using pipeline::Step;
@@ -23,7 +25,7 @@ Simulator::Simulator(const pipeline::PlanRequest& request)
   if (streams_) return;
   const auto lists = make_schedule(request.schedule, stages_, micro_batches_, chunks_);
   merge(lists);
-  while (std::ssize(peaks_) < stages_) find_peaks(lists[peaks_.size()]);
+  while (std::ssize(peaks_) < stages_) find_peaks(request.schedule, lists[peaks_.size()]);
 }
 
 void Simulator::merge(const std::vector<std::vector<Step>>& lists) {
@@ -62,7 +64,7 @@ int Simulator::part_sending(int stage, const Step& exchange) const {
   return sent->chunk * stages_ + stage - (sent->kind == pipeline::Message::Kind::gradients ? 1 : 0);
 }
 
-void Simulator::find_peaks(const std::vector<Step>& steps) {
+void Simulator::find_peaks(pipeline::Schedule schedule, const std::vector<Step>& steps) {
   const auto stage = static_cast<int>(peaks_.size());
   std::set<Held> peaks;
   Held held(chunks_);
@@ -70,7 +72,7 @@ void Simulator::find_peaks(const std::vector<Step>& steps) {
   // only the two ends of that stretch can be the peak.
   std::vector<std::pair<bool, int>> work;
   for (const Step& step : steps) {
-    if (step.kind != Step::Kind::exchange) work.emplace_back(step.kind == Step::Kind::forward, step.chunk);
+    if (const int taken = slots_taken(schedule, step); taken != 0) work.emplace_back(taken > 0, step.chunk);
   }
   for (std::size_t at = 0; at < work.size(); ++at) {
     const auto [is_forward, chunk] = work[at];
@@ -109,8 +111,7 @@ std::vector<double> Simulator::run(const PartLoads& loads, const Visit& visit) c
       clocks[event.stage] = finish(loads, first, second, event.part, event.peer_part).time;
       clocks[event.peer] = finish(loads, second, first, event.peer_part, event.part).time;
     } else {
-      const PartLoad& load = loads[event.part];
-      clocks[event.stage] = first + (event.kind == Step::Kind::forward ? load.forward : load.backward);
+      clocks[event.stage] = first + loads[event.part].*time_of(event.kind);
     }
   }
   return clocks;
@@ -139,8 +140,7 @@ LoadSum Simulator::critical_path(const PartLoads& loads) const {
     const Event& event = events_[at];
     if (event.stage != stage && event.peer != stage) continue;
     if (event.kind != Step::Kind::exchange) {
-      PartLoad& weight = path.weights[event.part];
-      (event.kind == Step::Kind::forward ? weight.forward : weight.backward) += 1;
+      path.weights[event.part].*time_of(event.kind) += 1;
       continue;
     }
     const auto [first, second] = before[at];
@@ -158,10 +158,8 @@ std::vector<TimedSpan> Simulator::spans(const PartLoads& loads) const {
   std::vector<TimedSpan> list;
   run(loads, [&](const Event& event, double start, double) {
     if (event.kind == Step::Kind::exchange) return;
-    const bool is_backward = event.kind == Step::Kind::backward;
-    const PartLoad& load = loads[event.part];
-    list.push_back({is_backward, event.part, event.micro_batch, start,
-                    start + (is_backward ? load.backward : load.forward)});
+    list.push_back(
+        {event.kind, event.part, event.micro_batch, start, start + loads[event.part].*time_of(event.kind)});
   });
   return list;
 }
@@ -211,8 +209,10 @@ std::vector<TimedSpan> Simulator::stream_spans(const PartLoads& loads) const {
     for (int stage = 0; stage < stages_; ++stage) {
       const double start = std::fmod(time, lap);
       const double end = start + loads[stage].forward;
-      list.push_back({false, stage, micro_batch, start, std::min(end, lap)});
-      if (end > lap * (1 + planning_tolerance)) list.push_back({false, stage, micro_batch, 0, end - lap});
+      list.push_back({Step::Kind::forward, stage, micro_batch, start, std::min(end, lap)});
+      if (end > lap * (1 + planning_tolerance)) {
+        list.push_back({Step::Kind::forward, stage, micro_batch, 0, end - lap});
+      }
       time += loads[stage].forward + loads[stage].transfer + latencies_[stage];
     }
   }

@@ -14,7 +14,7 @@
 namespace collectives::detail {
 
 struct TimedSpan {
-  bool is_backward = false;
+  pipeline::Step::Kind kind = pipeline::Step::Kind::forward;
   int part = 0;
   int micro_batch = 0;
   double start = 0;
@@ -71,7 +71,7 @@ class Simulator {
 
   void merge(const std::vector<std::vector<pipeline::Step>>& lists);
   int part_sending(int stage, const pipeline::Step& exchange) const;
-  void find_peaks(const std::vector<pipeline::Step>& steps);
+  void find_peaks(pipeline::Schedule schedule, const std::vector<pipeline::Step>& steps);
 
   Finish finish(const PartLoads& loads, double own, double peer, int sent, int received) const;
   /// Calls `visit(event, stage's clock, peer's clock)` before each event, and returns the last clocks.

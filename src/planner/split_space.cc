@@ -33,8 +33,9 @@ SplitSpace::SplitSpace(SearchGoal goal, const pipeline::PlanRequest& request, co
     handicaps_.push_back(stage.memory_limit ? least_limit_ - limit : -unbounded);
   }
   for (const BodyLayer& layer : table.body()) {
-    quickest_before_.push_back(quickest_before_.back() +
-                               std::ranges::min(layer.modes, {}, &ModeCost::backward).backward);
+    double quickest = unbounded;
+    for (const ModeCost& cost : layer.modes) quickest = std::min(quickest, cost.total.time());
+    quickest_before_.push_back(quickest_before_.back() + quickest);
   }
 }
 
@@ -49,19 +50,24 @@ PartLoad SplitSpace::load_at(int part, int begin, int end, int point) {
 }
 
 int SplitSpace::quickest_point(int begin, int end) {
-  return static_cast<int>(frontiers_.of(begin, end).points.size()) - 1;
+  return frontiers_.of(begin, end).points.back().quickest;
 }
 
 double SplitSpace::own_memory(int part, const PartLoad& load) const {
   return load.parameters + simulator_.most_held(part) * load.activations;
 }
 
-int SplitSpace::quickest_fitting_point(int part, int begin, int end) {
+int SplitSpace::last_fitting_point(int part, int begin, int end) {
   const std::vector<Frontier::Point>& points = frontiers_.of(begin, end).points;
   const double room = limits_[part % table_.stages()] - own_memory(part, table_.load(part, begin, end, {}));
   return last_holding(0, static_cast<int>(points.size()) - 1, [&](int point) {
     return simulator_.most_held(part) * points[point].total.activations <= room;
   });
+}
+
+int SplitSpace::quickest_fitting_point(int part, int begin, int end) {
+  const int last = last_fitting_point(part, begin, end);
+  return last < 0 ? last : frontiers_.of(begin, end).points[last].quickest;
 }
 
 double SplitSpace::memory_value(int stage, const PartLoads& loads) const {
@@ -112,7 +118,7 @@ bool SplitSpace::make_room(Candidate& candidate, int stage) {
       const int to = std::max(from - 1 - static_cast<int>(points.size() / 16), 0);
       const double rate = peak.weights[part].activations *
                           (points[from].total.activations - points[to].total.activations) /
-                          (points[to].total.backward - points[from].total.backward);
+                          (points[to].total.time() - points[from].total.time());
       if (rate <= best_rate) continue;
       std::tie(best_part, best_point, best_rate) = std::tuple(part, to, rate);
     }
@@ -182,18 +188,33 @@ double SplitSpace::floor(int part, int begin, int end) {
   return work(table_.load(part, begin, end, {.backward = quickest_before_[end] - quickest_before_[begin]}));
 }
 
-double SplitSpace::add_choices(int part, int begin, int end, std::vector<PartChoice>& choices) {
-  const int last = goal_ == SearchGoal::memory ? 0 : quickest_fitting_point(part, begin, end);
-  if (last < 0) return 0;
-  // Only other chunks of the stage can use what a part leaves.
-  const bool shares = request_.chunks > 1 && limits_[part % table_.stages()] != unbounded;
-  for (int point = shares ? 0 : last; point <= last; ++point) {
+double SplitSpace::add_choices(int part, int begin, int end, double most, std::vector<PartChoice>& choices) {
+  const auto add = [&](int point) {
     choices.push_back({part, begin, end, point, load_at(part, begin, end, point)});
+  };
+  if (goal_ == SearchGoal::memory) {
+    add(0);
+    return 0;
   }
+  const int last = last_fitting_point(part, begin, end);
+  if (last < 0) return 0;
   const Frontier& frontier = frontiers_.of(begin, end);
-  const bool is_exact = frontier.lost_time == 0 || goal_ == SearchGoal::memory ||
-                        (!shares && last == quickest_point(begin, end));
-  return is_exact ? 0 : frontier.lost_time / frontier.points.back().total.backward;
+  if (defers_weights()) {
+    QuickestTimes times;
+    for (int point = last; point >= 0; --point) {
+      const RecomputeTotal& total = frontier.points[point].total;
+      if (times.beat(total) || work(load_at(part, begin, end, point)) > most) continue;
+      times.add(total);
+      add(point);
+    }
+  } else if (request_.chunks > 1 && limits_[part % table_.stages()] != unbounded) {
+    // Other chunks of the stage can use the memory that a part leaves.
+    for (int point = 0; point <= last; ++point) add(point);
+  } else {
+    add(last);
+    if (last == quickest_point(begin, end)) return 0;
+  }
+  return frontier.lost_time == 0 ? 0 : frontier.lost_time / frontier.least_backward;
 }
 
 double SplitSpace::simple_bound() {
@@ -203,7 +224,8 @@ double SplitSpace::simple_bound() {
   if (last > 0) total += floor(last, table_.layers(), table_.layers()) * request_.stages.back().speed;
   double speeds = 0;
   for (const pipeline::StageHardware& stage : request_.stages) speeds += stage.speed;
-  // All the work must be done, and one micro-batch's is done in a row.
+  // All the work must be done, and one micro-batch's is done in a row unless some of it is put off.
+  if (defers_weights()) return total / speeds;
   const double fastest = std::ranges::max(request_.stages, {}, &pipeline::StageHardware::speed).speed;
   return total / std::min(speeds, fastest * request_.micro_batches);
 }

@@ -47,8 +47,10 @@ class SplitSpace {
   /// About what evaluating a candidate costs, in simple operations.
   std::int64_t effort() const;
 
-  /// That split with the least recompute that fits. With several chunks on a stage, it is a good guess.
+  /// That split with the least recompute that fits.
   Candidate complete(std::vector<int> ends);
+  /// Whether that is only a good guess at the split's best recompute.
+  bool completes_by_guess() const { return request_.chunks > 1 || defers_weights(); }
   double value(const PartLoads& loads) const;
   /// Among candidates of one value, the one for which this is less has its stages more alike.
   double unevenness(const PartLoads& loads) const;
@@ -62,9 +64,9 @@ class SplitSpace {
 
   /// What the part does to the value by itself, at the very least. It grows with the layers.
   double floor(int part, int begin, int end);
-  /// Adds the choices for those layers that can be in a best plan. Returns by what share, at most, a choice
-  /// that was left out beats one that was not.
-  double add_choices(int part, int begin, int end, std::vector<PartChoice>& choices);
+  /// Adds the choices for those layers that can be in a best plan, whose value is at most `most`. Returns by
+  /// what share, at most, a choice that was left out beats one that was not.
+  double add_choices(int part, int begin, int end, double most, std::vector<PartChoice>& choices);
   /// No candidate has a lower value.
   double simple_bound();
 
@@ -76,12 +78,16 @@ class SplitSpace {
   pipeline::Plan to_plan(const Candidate& candidate);
 
  private:
+  bool defers_weights() const { return request_.schedule == pipeline::Schedule::zero_bubble; }
   PartLoad load_at(int part, int begin, int end, int point);
   int quickest_point(int begin, int end);
-  /// The quickest point at which the part would fit if it had its stage to itself, or -1.
+  /// The last and the quickest point at which the part would fit if it had its stage to itself, or -1.
+  int last_fitting_point(int part, int begin, int end);
   int quickest_fitting_point(int part, int begin, int end);
   double own_memory(int part, const PartLoad& load) const;
-  double work(const PartLoad& load) const { return request_.micro_batches * (load.forward + load.backward); }
+  double work(const PartLoad& load) const {
+    return request_.micro_batches * (load.forward + load.backward + load.backward_weights);
+  }
   double memory_value(int stage, const PartLoads& loads) const;
   bool fits(int stage, const PartLoads& loads) const;
   void set_point(Candidate& candidate, int part, int point);

@@ -45,10 +45,12 @@ class Timeline {
     rectangle(0, 0, width, row_top(stages) + 48, "#ffffff");
   }
 
-  void heading(std::string_view name, std::string_view summary, bool trains) {
+  void heading(std::string_view name, std::string_view summary, pipeline::Schedule schedule) {
+    const bool trains = schedule != pipeline::Schedule::forward_only;
+    const bool splits = schedule == pipeline::Schedule::zero_bubble;
     text(margin, 26, 16, "start", ink, name.empty() ? "Pipeline" : name, 70);
     text(margin, 48, 12, "start", faint_ink, summary);
-    double x = left + plot_width - (trains ? 240 : 140);
+    double x = left + plot_width - (splits ? 335 : trains ? 240 : 140);
     const auto key = [&](std::string_view color, std::string_view label) {
       rectangle(x, 38, 12, 12, color);
       text(x + 17, 48, 12, "start", faint_ink, label);
@@ -56,6 +58,7 @@ class Timeline {
     };
     key(forward_colors[0], "forward");
     if (trains) key(backward_colors[0], "backward");
+    if (splits) key(weights_color, "weights");
     key(idle_color, "idle");
     text(width - margin, 48, 12, "end", faint_ink, "bubble");
   }
@@ -80,10 +83,8 @@ class Timeline {
       // One bar stands for all that would fall on it, which bounds the size of the file.
       if (length <= 0 || (length < thinnest && std::abs(end - drawn_to[stage]) < thinnest)) continue;
       drawn_to[stage] = end;
-      const auto& colors = span.is_backward ? backward_colors : forward_colors;
       const double gap = length > 4 ? 1 : 0;
-      rectangle(end - length, row_top(stage), std::max(length - gap, thinnest), bar_height,
-                colors[span.part / stages_ % colors.size()]);
+      rectangle(end - length, row_top(stage), std::max(length - gap, thinnest), bar_height, color_of(span));
       const std::string label = std::to_string(span.micro_batch);
       const double size = length > 30 ? 11 : 8;
       if (length < 0.65 * size * static_cast<double>(label.size()) + 1) continue;
@@ -118,8 +119,14 @@ class Timeline {
   /// By chunk. Blue and orange stay apart for colour-blind readers.
   static constexpr std::array<std::string_view, 3> forward_colors = {"#7fb3e6", "#b9d8f5", "#5594d4"};
   static constexpr std::array<std::string_view, 3> backward_colors = {"#f2a65a", "#fad0a3", "#dd8530"};
+  static constexpr std::string_view weights_color = "#4fb99f";
 
   static double row_top(int stage) { return 64 + stage * (bar_height + 6); }
+  std::string_view color_of(const TimedSpan& span) const {
+    if (span.kind == pipeline::Step::Kind::backward_weights) return weights_color;
+    const auto& colors = span.kind == pipeline::Step::Kind::backward ? backward_colors : forward_colors;
+    return colors[span.part / stages_ % colors.size()];
+  }
   double x_of(double time) const { return left + time / span_ * plot_width; }
 
   void rectangle(double x, double y, double length, double height, std::string_view color) {
@@ -158,7 +165,7 @@ std::string draw_timeline(const LayerCosts& costs, const Plan& plan, const std::
   timeline.heading(costs.name,
                    fmt::format("{}: a step takes {} ms", detail::describe_schedule(plan, objective),
                                detail::format_figure(prediction.step_time)),
-                   plan.schedule != Schedule::forward_only);
+                   plan.schedule);
   for (int stage = 0; stage < table.stages(); ++stage) {
     timeline.row(stage, contents[stage], recompute[stage], prediction.stages[stage].bubble);
   }

@@ -61,6 +61,14 @@ TEST_F(PlanCommand, PrintsJsonThatIsAPlanFile) {
   }
 }
 
+TEST_F(PlanCommand, PlansZeroBubble) {
+  folder_.write("unit.json",
+                R"({"layers_description": [{"name": "Block", "type": "BODY", "nb_layer": 4, "time": 1}]})");
+  const std::string json = run("unit.json --stages 4 --micro-batches 8 --schedule zero-bubble --json");
+  EXPECT_TRUE(parse_plan(json) == (Plan{split_evenly(4, 4), Schedule::zero_bubble, 8}));
+  EXPECT_PRED2(contains, json, R"("step_time": 27.0)");
+}
+
 TEST_F(PlanCommand, GivesASlowStageFewerLayersAndNamesIt) {
   const std::string note = "Stage 1 is 3x slower than the fastest, and has 2 of the 14 body layers.";
   EXPECT_PRED2(contains, run("measured.json --stages 3 --micro-batches 24"), note);

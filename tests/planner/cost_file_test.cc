@@ -46,6 +46,20 @@ TEST(LayerCostFiles, AreReadAsTheyWereWritten) {
   }
 }
 
+TEST(LayerCostFiles, GiveHalfOfABackwardPassToTheWeightsUnlessTheySayOtherwise) {
+  const LayerCosts silent = parse_layer_costs(file_with(R"("time": 1)"));
+  EXPECT_EQ(silent.layers[0].backward_weights_share, 0.5);
+  EXPECT_FALSE(contains(to_json(silent), "share"));
+  const std::string text = to_json(parse_layer_costs(file_with(R"("time": 1, "backward_weights_share": 0)")));
+  EXPECT_EQ(parse_layer_costs(text).layers[0].backward_weights_share, 0);
+  EXPECT_PRED2(contains, text, R"("version": 1)");
+  for (const std::string value : {"-0.5", "1.5", "null", "\"half\""}) {
+    EXPECT_PRED2(
+        contains, why_unreadable(file_with(R"("time": 1, "backward_weights_share": )" + value)),
+        R"(backward_weights_share of layer "Block" is )" + value + ", but must be a number from 0 to 1");
+  }
+}
+
 TEST(LayerCostFiles, NameTheLayerAndTheFieldOfABadCost) {
   for (const std::string field :
        {"time", "forward_time", "backward_time", "backward_coef", "memory_parameter", "memory_activation",
@@ -70,6 +84,7 @@ TEST(LayerCostFiles, RefuseAMisspeltKey) {
                                    {"memory_parameter_mb", "memory_parameter"},
                                    {"memory_activation ", "memory_activation"},
                                    {"memory_recomptue", "memory_recompute"},
+                                   {"backward_weight_share", "backward_weights_share"},
                                    {"output-bytes", "output_bytes"}}) {
     EXPECT_PRED2(contains, why_unreadable(file_with(fmt::format(R"("time": 1, "{}": 1)", key))),
                  fmt::format(R"(layer "Block" has the unknown key "{}"; did you mean "{}"?)", key, meant));

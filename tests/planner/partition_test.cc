@@ -39,12 +39,12 @@ void expect_least_memory_is_named(Problem problem, double excess) {
   EXPECT_PRED2(contains, why_none_fits(problem), "is short by 0.01 MB");
 }
 
-TEST(Partitioner, EqualsBruteForce) {
+void expect_equal_to_brute_force(Problem (*make_problem)(unsigned)) {
   int without_plan = 0;
   int with_recompute = 0;
-  for (unsigned seed = 0; seed < 400 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 400 && !::testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const Problem problem = random_problem(seed);
+    const Problem problem = make_problem(seed);
     const Optimum best = brute_force(problem);
     if (std::isinf(best.step_time)) {
       ++without_plan;
@@ -64,12 +64,18 @@ TEST(Partitioner, EqualsBruteForce) {
   EXPECT_TRUE(without_plan > 20 && with_recompute > 40) << without_plan << ' ' << with_recompute;
 }
 
-TEST(Partitioner, GivesATrueLowerBoundWhenItRunsOutOfEffortOrRoom) {
+TEST(Partitioner, EqualsBruteForce) { expect_equal_to_brute_force(random_problem); }
+
+TEST(Partitioner, EqualsBruteForceUnderZeroBubble) {
+  expect_equal_to_brute_force(random_zero_bubble_problem);
+}
+
+void expect_true_lower_bounds(Problem (*make_problem)(unsigned)) {
   int unproven = 0;
   int beaten = 0;
-  for (unsigned seed = 1000; seed < 1300 && !HasFailure(); ++seed) {
+  for (unsigned seed = 1000; seed < 1300 && !::testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const Problem problem = random_problem(seed);
+    const Problem problem = make_problem(seed);
     const double best = brute_force(problem).step_time;
     if (std::isinf(best)) continue;
     for (const detail::SearchLimits limits :
@@ -89,6 +95,25 @@ TEST(Partitioner, GivesATrueLowerBoundWhenItRunsOutOfEffortOrRoom) {
     }
   }
   EXPECT_TRUE(unproven > 100 && beaten > 20) << unproven << ' ' << beaten;
+}
+
+TEST(Partitioner, GivesATrueLowerBoundWhenItRunsOutOfEffortOrRoom) {
+  expect_true_lower_bounds(random_problem);
+}
+
+TEST(Partitioner, GivesATrueLowerBoundUnderZeroBubble) {
+  expect_true_lower_bounds(random_zero_bubble_problem);
+}
+
+TEST(Partitioner, TakesTheLongerRecomputeIfZeroBubbleCanPutOffMoreOfIt) {
+  LayerCost tight{.forward_time = 2, .parameter_memory = 0};
+  tight.recompute = {{Recompute::selective, {6.1, 1}}, {Recompute::full, {6, 1}}};
+  const LayerCosts costs{.layers = {{.forward_time = 2, .backward_time = 6}, tight}};
+  const auto mode_under = [&](Schedule schedule) {
+    return choose_plan(costs, {{{}, {}}, schedule, 4}).plan.recompute.at(1);
+  };
+  EXPECT_TRUE(mode_under(Schedule::one_f_one_b) == Recompute::full);
+  EXPECT_TRUE(mode_under(Schedule::zero_bubble) == Recompute::selective);
 }
 
 TEST(Partitioner, GivesOneAnswerToAProblemThatItCannotFinish) {

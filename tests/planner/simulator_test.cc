@@ -48,6 +48,33 @@ TEST(Simulator, GivesTheTextbookTimeBubbleAndMemoryOfEachSchedule) {
   EXPECT_NEAR(chain.stages[2].bubble, 3.0 / 11, 1e-12);
 }
 
+TEST(Simulator, GivesTheKnownTimesAndMemoryOfZeroBubble) {
+  const Plan plan{split_evenly(4, 4), Schedule::zero_bubble, 8};
+  for (const double bytes : {0.0, 1e6}) {
+    LayerCosts costs = blocks(4, 1, bytes);
+    EXPECT_EQ(simulate(costs, {plan.layers, Schedule::one_f_one_b, 8}).step_time, 33);
+    const Prediction prediction = simulate(costs, plan);
+    EXPECT_EQ(prediction.step_time, 27);
+    EXPECT_EQ(peaks(prediction), std::vector<double>(4, 140));
+    EXPECT_EQ(prediction.stages[1].backward_time, 2);
+    EXPECT_NEAR(prediction.stages[1].bubble, 3.0 / 27, 1e-12);
+    costs.layers[0].backward_weights_share = 0.25;
+    EXPECT_EQ(simulate(costs, plan).step_time, 30);
+    costs.layers[0].backward_weights_share = 0;
+    EXPECT_EQ(simulate(costs, plan).step_time, 33);
+  }
+}
+
+TEST(Simulator, PutsOffNothingOfALayerThatIsRecomputedFully) {
+  LayerCosts costs = blocks(4, 1);
+  costs.layers[0].recompute = {{Recompute::selective, {3, 1}}, {Recompute::full, {3, 1}}};
+  const auto time = [&](Recompute mode) {
+    return simulate(costs, {split_evenly(4, 4), Schedule::zero_bubble, 8, std::vector(4, mode)}).step_time;
+  };
+  EXPECT_EQ(time(Recompute::full), 11 * 4);
+  EXPECT_EQ(time(Recompute::selective), 11 * 4 - 2 * 3);
+}
+
 TEST(Simulator, LimitsAStreamByItsSlowestStageOrItsRoundTrip) {
   const std::vector<StageHardware> stages(2, {.link_latency = 1, .link_bandwidth = 1});
   const auto lap = [&](int in_flight, double bytes) {
@@ -82,6 +109,18 @@ TEST(Timeline, HasABarForEachComputationAndEscapesNames) {
   int labels = 0;
   for (std::size_t at = 0; (at = svg.find("#1a1a1a\">2<", at)) != std::string::npos; ++at) ++labels;
   EXPECT_EQ(labels, 4);
+}
+
+TEST(Timeline, ShowsTheWeightsPassesOfZeroBubbleInAColourOfTheirOwn) {
+  const auto count_green = [](Schedule schedule) {
+    const std::string svg = draw_timeline(blocks(2, 1), {{{1}, {1}}, schedule, 3});
+    int count = 0;
+    for (std::size_t at = 0; (at = svg.find("#4fb99f", at)) != std::string::npos; ++at) ++count;
+    return count;
+  };
+  // One is in the key.
+  EXPECT_EQ(count_green(Schedule::zero_bubble), 2 * 3 + 1);
+  EXPECT_EQ(count_green(Schedule::one_f_one_b), 0);
 }
 
 TEST(Timeline, StaysSmallAndFiniteWhateverTheSchedule) {

@@ -13,6 +13,8 @@ namespace {
 struct Piece {
   double forward = 0;
   double backward = 0;
+  /// The part of `backward` that zero-bubble puts off.
+  double weights = 0;
   double parameters = 0;
   double activations = 0;
   double bytes = 0;
@@ -24,7 +26,9 @@ void add_layer(Piece& piece, const LayerCost& layer, int instance, Recompute mod
   const double usual = layer.backward_time.value_or(2 * layer.forward_time);
   const double scale = forward / layer.forward_time;
   piece.forward += forward;
-  piece.backward += layer.backward_times.empty() ? usual * scale : layer.backward_times[instance];
+  const double backward = layer.backward_times.empty() ? usual * scale : layer.backward_times[instance];
+  piece.backward += backward;
+  if (mode != Recompute::full) piece.weights += layer.backward_weights_share * backward;
   if (mode != Recompute::none) piece.backward += (layer.recompute.at(mode).backward_time - usual) * scale;
   piece.parameters += layer.parameter_memory.value_or(0);
   piece.activations += mode == Recompute::none ? layer.activation_memory.value_or(0)
@@ -117,6 +121,7 @@ class Player {
     double peak = memory;
     for (const Step& step : steps) {
       if (step.kind == Step::Kind::exchange || request_.schedule == Schedule::forward_only) continue;
+      if (step.kind == Step::Kind::backward && request_.schedule == Schedule::zero_bubble) continue;
       memory +=
           pieces_[step.chunk * stages_ + stage].activations * (step.kind == Step::Kind::forward ? 1 : -1);
       peak = std::max(peak, memory);
@@ -127,8 +132,11 @@ class Player {
  private:
   void compute(int stage, const Step& step) {
     const Piece& piece = pieces_[step.chunk * stages_ + stage];
-    clocks_[stage] +=
-        (step.kind == Step::Kind::forward ? piece.forward : piece.backward) / request_.stages[stage].speed;
+    double time = step.kind == Step::Kind::forward ? piece.forward : piece.backward;
+    if (step.kind == Step::Kind::backward && request_.schedule == Schedule::zero_bubble)
+      time -= piece.weights;
+    if (step.kind == Step::Kind::backward_weights) time = piece.weights;
+    clocks_[stage] += time / request_.stages[stage].speed;
   }
 
   double wire_time(int part) const {
@@ -232,6 +240,16 @@ Problem random_problem(unsigned seed) {
     if (limits > 1) stage.memory_limit = limit;
     if (limits == 1 && !sometimes()) stage.memory_limit = limit + amount(0, 60) - 20;
   }
+  return problem;
+}
+
+Problem random_zero_bubble_problem(unsigned seed) {
+  // Those seeds give 1F1B.
+  Problem problem = random_problem(4 * seed + 2);
+  problem.request.schedule = Schedule::zero_bubble;
+  std::mt19937 random(seed);
+  for (LayerCost& layer : problem.costs.layers)
+    layer.backward_weights_share = static_cast<double>(random() % 5) / 4;
   return problem;
 }
 

@@ -40,6 +40,7 @@ struct Problem {
 
 /// Small enough for brute force, with a bit of everything.
 Problem random_problem(unsigned seed);
+Problem random_zero_bubble_problem(unsigned seed);
 
 struct Outcome {
   double step_time = 0;
