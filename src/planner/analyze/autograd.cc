@@ -95,10 +95,9 @@ const Moment* BackwardTimes::find_operator(const GradientNode& node, const Gradi
   return fallback;
 }
 
-std::vector<double> BackwardTimes::of_calls(const LayerCalls& calls, const DeviceTimes* device) const {
-  if (trace_.gradient_nodes.empty()) return {};
-  const CallIndex index(calls);
-  std::vector<double> times(calls.size(), -1);
+void BackwardTimes::visit_nodes(const CallIndex& index, std::uint16_t process,
+                                const NodeVisitor& visit) const {
+  const Moment* maker = nullptr;
   const GradientNode* outer = nullptr;
   const GradientNode* counted = nullptr;
   std::int64_t owner = -1;
@@ -106,25 +105,34 @@ std::vector<double> BackwardTimes::of_calls(const LayerCalls& calls, const Devic
     const auto lies_in = [&](const GradientNode* other) {
       return other != nullptr && other->thread == node.thread && node.start < other->end;
     };
-    if (trace_.process_of(node.thread) != trace_.process_of(calls.front().thread) || lies_in(counted))
-      continue;
+    if (trace_.process_of(node.thread) != process || lies_in(counted)) continue;
     const bool is_nested = lies_in(outer);
     // The engine's span holds the node's own.
     if (is_nested && node.sequence == outer->sequence) continue;
     // Accumulating a weight's gradient has no number, and directly follows the node that computed it.
     if (node.sequence >= 0) {
-      const Moment* maker = find_operator(node, is_nested ? outer : nullptr);
+      maker = find_operator(node, is_nested ? outer : nullptr);
       owner = maker != nullptr ? index.at(maker->thread, maker->time) : -1;
     }
     if (!is_nested) outer = &node;
     if (owner < 0) continue;
     counted = &node;
-    double time = time_on_clock(device, node.thread, node.start, node.end);
-    for (const std::uint32_t inner : index.within(node.thread, node.start, node.end)) {
-      time -= time_on_clock(device, node.thread, calls[inner].start, calls[inner].end());
-    }
-    times[owner] = std::max(times[owner], 0.0) + std::max(time, 0.0);
+    visit(node, owner, maker->time);
   }
+}
+
+std::vector<double> BackwardTimes::of_calls(const LayerCalls& calls, const DeviceTimes* device) const {
+  if (trace_.gradient_nodes.empty()) return {};
+  const CallIndex index(calls);
+  std::vector<double> times(calls.size(), -1);
+  visit_nodes(index, trace_.process_of(calls.front().thread),
+              [&](const GradientNode& node, std::size_t owner, Nanos) {
+                double time = time_on_clock(device, node.thread, node.start, node.end);
+                for (const std::uint32_t inner : index.within(node.thread, node.start, node.end)) {
+                  time -= time_on_clock(device, node.thread, calls[inner].start, calls[inner].end());
+                }
+                times[owner] = std::max(times[owner], 0.0) + std::max(time, 0.0);
+              });
   return times;
 }
 

@@ -1,6 +1,7 @@
 // Times that PyTorch's profiler shows only through ids.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "planner/analyze/calls.h"
@@ -34,6 +35,11 @@ class BackwardTimes {
   /// In ns for each call, without recomputed layers, and negative where there is none. It is empty if the
   /// trace has no backward pass. `device` is null for the host's clock.
   std::vector<double> of_calls(const LayerCalls& calls, const DeviceTimes* device) const;
+
+  /// Takes a node, the call that it belongs to, and the time of its operator in that call.
+  using NodeVisitor = std::function<void(const GradientNode&, std::size_t, Nanos)>;
+  /// Visits the nodes of the calls in `index`, by thread and time. No visited node lies inside another.
+  void visit_nodes(const CallIndex& index, std::uint16_t process, const NodeVisitor& visit) const;
 
  private:
   const Moment* find_operator(const GradientNode& node, const GradientNode* outer) const;

@@ -1,6 +1,7 @@
 #include "planner/analyze/other_work.h"
 
 #include <algorithm>
+#include <numeric>
 #include <tuple>
 
 namespace collectives::detail {
@@ -32,16 +33,18 @@ class WorkPlacer {
     }
   }
 
-  /// If `span` runs between two layers of a pass, gives its time to the first and returns true.
-  bool place_between(const NamedSpan& span, const CallTime& time) {
-    const auto [previous, next] = neighbours_of(span);
+  /// If the span runs between two layers of a pass, gives its time to the first and returns true.
+  bool place_between(std::size_t index, const CallTime& time) {
+    const auto [previous, next] = neighbours_of(work_.spans[index]);
     if (previous == nullptr || next == nullptr || previous->pass != next->pass) return false;
     work_.calls[previous->call].add(time);
+    work_.places[index] = previous->call;
     return true;
   }
 
-  /// Gives the time to the start or the end of a pass, if `span` is part of the model.
-  void place_at_end(const NamedSpan& span, const CallTime& time) {
+  /// Gives the time to the start or the end of a pass, if the span is part of the model.
+  void place_at_end(std::size_t index, const CallTime& time) {
+    const NamedSpan& span = work_.spans[index];
     const auto [previous, next] = neighbours_of(span);
     const std::int64_t model = passes_.model_call_of(span);
     const auto is_in_model_of = [&](const Layer* layer) {
@@ -52,8 +55,10 @@ class WorkPlacer {
                                            (is_in_model_of(next) && !is_in_model_of(previous)));
     if (leads) {
       work_.remainders[next->pass].before.add(time);
+      work_.places[index] = work_.place_of_remainder(next->pass, true);
     } else if (previous != nullptr) {
       work_.remainders[previous->pass].after.add(time);
+      work_.places[index] = work_.place_of_remainder(previous->pass, false);
     }
   }
 
@@ -140,9 +145,13 @@ double StepWorkMeter::total_of(const std::deque<NamedSpan>& busy,
 StepWork StepWorkMeter::measure(const std::vector<BodyCall>& body, const ForwardPasses& passes,
                                 const BackwardTimes& backward) const {
   std::deque<NamedSpan> busy = list_busy();
-  std::deque<NamedSpan> spans = list_outside(busy);
-  StepWork work{{}, std::vector<bool>(calls_.size()), {}, total_of(busy, spans)};
+  StepWork work{{}, std::vector<bool>(calls_.size()), {}, 0, list_outside(busy)};
+  std::deque<NamedSpan>& spans = work.spans;
+  work.total = total_of(busy, spans);
+  busy = {};
   spans.insert(spans.begin(), calls_.begin(), calls_.end());
+  work.places.resize(spans.size(), StepWork::nowhere);
+  std::iota(work.places.begin(), work.places.begin() + std::ssize(calls_), 0);
   const std::vector<double> gradients =
       dialect_ == TraceDialect::spans ? backward.of_calls(spans, device_) : std::vector<double>();
   const auto time_at = [&](std::size_t index) {
@@ -156,13 +165,13 @@ StepWork StepWorkMeter::measure(const std::vector<BodyCall>& body, const Forward
   for (std::size_t index = 0; index < spans.size(); ++index) {
     const NamedSpan& span = spans[index];
     if (index >= calls_.size()) {
-      if (span.label == no_label && !placer.place_between(span, time_at(index)))
-        placer.place_at_end(span, time_at(index));
+      if (span.label == no_label && !placer.place_between(index, time_at(index)))
+        placer.place_at_end(index, time_at(index));
       continue;
     }
     const Label& label = trace_.names.labels[span.label];
     if (span.pass == LayerPass::forward && label.kind != pipeline::LayerKind::body && label.wanted < 0) {
-      work.is_between[index] = placer.place_between(span, time_at(index));
+      work.is_between[index] = placer.place_between(index, time_at(index));
     }
   }
   return work;

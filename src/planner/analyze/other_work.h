@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "planner/analyze/autograd.h"
@@ -27,6 +28,15 @@ struct StepWork {
     CallTime after{};
   };
 
+  /// A place is where work counts: a call, by its index, or behind those one end of a remainder.
+  static constexpr std::uint32_t nowhere = std::numeric_limits<std::uint32_t>::max();
+  std::size_t place_of_remainder(std::size_t pass, bool before) const {
+    return calls.size() + 2 * pass + (before ? 0 : 1);
+  }
+  std::size_t count_places() const { return place_of_remainder(remainders.size(), true); }
+  /// For a remainder's place.
+  bool is_before_body(std::size_t place) const { return (place - calls.size()) % 2 == 0; }
+
   /// For each call. A body layer's includes what runs between it and the next.
   std::vector<CallTime> calls;
   /// For each call: it seemed a head or tail, but ran between two body layers, and so counts in the first.
@@ -34,6 +44,9 @@ struct StepWork {
   std::vector<Remainder> remainders;
   /// All the computing in the measured steps, in ns.
   double total = 0;
+  /// The calls, then the operators outside them, and the place of each.
+  std::deque<NamedSpan> spans{};
+  std::vector<std::uint32_t> places{};
 };
 
 /// A forward call of a body layer in a measured step.
