@@ -59,6 +59,12 @@ std::string describe_counts(const pipeline::Analysis& analysis) {
       analysis.samples + analysis.outliers);
 }
 
+/// A trace's names may hold a terminal's control characters.
+std::string printable_name(const pipeline::LayerCost& layer) {
+  const std::string name = detail::quote(layer.name);
+  return name.substr(1, name.size() - 2);
+}
+
 std::string describe_costs(const pipeline::LayerCosts& costs) {
   constexpr auto kinds = std::to_array<std::string_view>({"head", "body", "tail"});
   const auto row = [](std::string_view kind, std::string_view count, std::string_view forward,
@@ -68,12 +74,10 @@ std::string describe_costs(const pipeline::LayerCosts& costs) {
   const auto time = [](std::optional<double> value) { return value ? fmt::format("{:.4f}", *value) : "-"; };
   std::string text = row("kind", "layers", "forward ms", "backward ms", "output bytes", "name");
   for (int number = 0; const pipeline::LayerCost& layer : costs.layers) {
-    // A trace's names may hold a terminal's control characters.
-    const std::string name = detail::quote(layer.name);
-    text += row(kinds.at(static_cast<std::size_t>(layer.kind)), std::to_string(layer.count),
-                time(layer.forward_time), time(layer.backward_time),
-                layer.output_bytes > 0 ? fmt::format("{:.0f}", layer.output_bytes) : "-",
-                name.substr(1, name.size() - 2));
+    text +=
+        row(kinds.at(static_cast<std::size_t>(layer.kind)), std::to_string(layer.count),
+            time(layer.forward_time), time(layer.backward_time),
+            layer.output_bytes > 0 ? fmt::format("{:.0f}", layer.output_bytes) : "-", printable_name(layer));
     if (layer.kind != pipeline::LayerKind::body) continue;
     for (int index = 0; layer.count > 1 && index < layer.count; ++index) {
       text += row("", "", time(layer.forward_times[index]),
@@ -81,6 +85,22 @@ std::string describe_costs(const pipeline::LayerCosts& costs) {
                   fmt::format("  layer {}", number + index));
     }
     number += layer.count;
+  }
+  return text;
+}
+
+/// Empty if the traces show no memory.
+std::string describe_memory(const pipeline::Analysis& analysis) {
+  if (!analysis.working_memory) return "";
+  constexpr std::string_view row = "{:>6} {:>13} {:>14} {:>13}  {}\n";
+  const auto size = [](std::optional<double> value) { return value ? fmt::format("{:.3f}", *value) : "-"; };
+  std::string text =
+      "\n" + fmt::format(row, "layers", "parameters MB", "activations MB", "recomputed MB", "name");
+  for (const pipeline::LayerCost& layer : analysis.costs.layers) {
+    const auto full = layer.recompute.find(pipeline::Recompute::full);
+    text += fmt::format(row, layer.count, size(layer.parameter_memory), size(layer.activation_memory),
+                        full == layer.recompute.end() ? "-" : size(full->second.activation_memory),
+                        printable_name(layer));
   }
   return text;
 }
@@ -110,7 +130,7 @@ void analyze(AnalyzeFlags& flags) {
     for (const std::string& note : analysis.notes) say(note);
     text = pipeline::to_json(analysis.costs);
   } else {
-    text = describe_counts(analysis) + "\n" + describe_costs(analysis.costs);
+    text = describe_counts(analysis) + "\n" + describe_costs(analysis.costs) + describe_memory(analysis);
     if (!analysis.notes.empty()) text += "\n";
     for (const std::string& note : analysis.notes) text += note + "\n";
   }

@@ -19,9 +19,18 @@ struct TraceEvent {
   // From `args`.
   std::string_view label, fullname, correlation, sequence;
   std::string_view stage, step, micro_batch, chunk, layer, kind, bytes;
+  std::string_view allocated, total_allocated, address, device_type, device_id;
+  // Lists in `args`, as JSON text that may run on behind the closing bracket.
+  std::string_view input_dims, input_types;
   // Of `distributedInfo`, which is parsed like an event.
   std::string_view rank;
 };
+
+/// Ids and sizes become 7.0 on their way through a data frame.
+inline std::string_view without_zero_fraction(std::string_view number) {
+  if (number.size() >= 2 && number.back() == '0' && number[number.size() - 2] == '.') number.remove_suffix(2);
+  return number;
+}
 
 /// Thrown by a sink. The reader adds the file and the position.
 class BadEvent : public std::runtime_error {
@@ -35,6 +44,8 @@ class EventSink {
   /// The views end with the call.
   virtual void add(const TraceEvent& event) = 0;
 };
+
+using ThreadId = std::uint16_t;
 
 /// A double would keep only quarters of a microsecond of a time since 1970.
 using Nanos = std::int64_t;

@@ -32,9 +32,31 @@ std::string_view* event_field(TraceEvent& event, const char* key) {
   return nullptr;
 }
 
+/// PyTorch capitalises its keys, and writes many that we do not need.
+std::string_view* profiler_field(TraceEvent& event, const char* key) {
+  switch (key[0]) {
+    case 'A':
+      return is_key(key, "Addr\"") ? &event.address : nullptr;
+    case 'B':
+      return is_key(key, "Bytes\"") ? &event.allocated : nullptr;
+    case 'D':
+      if (is_key(key, "Device Type\"")) return &event.device_type;
+      return is_key(key, "Device Id\"") ? &event.device_id : nullptr;
+    case 'I':
+      if (is_key(key, "Input Dims\"")) return &event.input_dims;
+      return is_key(key, "Input type\"") ? &event.input_types : nullptr;
+    case 'S':
+      return is_key(key, "Sequence number\"") ? &event.sequence : nullptr;
+    case 'T':
+      return is_key(key, "Total Allocated\"") ? &event.total_allocated : nullptr;
+    default:
+      return nullptr;
+  }
+}
+
 std::string_view* argument_field(TraceEvent& event, const char* key) {
+  if (key[0] < 'a') return profiler_field(event, key);
   if (is_key(key, "correlation\"")) return &event.correlation;
-  if (is_key(key, "Sequence number\"")) return &event.sequence;
   if (is_key(key, "name\"")) return &event.label;
   if (is_key(key, "fullname\"")) return &event.fullname;
   if (is_key(key, "stage\"")) return &event.stage;
@@ -71,13 +93,17 @@ bool walk_container(ondemand::value& value, int depth, Members members, TraceEve
     if (std::string_view plain; value.get_string().get(plain) == simdjson::SUCCESS) *out = plain;
     return true;
   }
-  if (first == '{' || first == '[')
-    return depth <= max_trace_nesting && walk_container(value, depth, members, event);
-  if (out != nullptr && !token.starts_with("null")) {
-    *out = without_spaces(token);
-    // Ids become 7.0 on their way through a data frame.
-    if (out->ends_with(".0")) out->remove_suffix(2);
+  if (first == '{' || first == '[') {
+    if (depth > max_trace_nesting || !walk_container(value, depth, members, event)) return false;
+    const bool keeps_text = out == &event.input_dims || out == &event.input_types;
+    if (const char* end = nullptr; keeps_text && value.current_location().get(end) == simdjson::SUCCESS) {
+      const char* const start = token.data();
+      *out = {start, end};
+    }
+    return true;
   }
+  if (out != nullptr && !(first == 'n' && token.starts_with("null")))
+    *out = without_zero_fraction(without_spaces(token));
   // Python writes NaN and Infinity, and C writes nan and inf.
   return (first >= '0' && first <= '9') || std::string_view("-tfnNIi").find(first) != std::string_view::npos;
 }

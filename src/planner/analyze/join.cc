@@ -135,6 +135,7 @@ void fold_inner_remainders(std::vector<RankCosts>& ranks, const std::vector<std:
         continue;
       nearest.forward += rest->forward;
       if (nearest.backward) *nearest.backward += rest->backward.value_or(0);
+      if (rest->memory) nearest.memory->add(*rest->memory);
       layers.erase(rest);
     }
   }
@@ -147,6 +148,7 @@ struct JoinedLayer {
   std::vector<double> forward{};
   std::vector<double> backward{};
   std::vector<double> bytes{};
+  std::optional<LayerMemory> memory{};
 };
 
 /// The kind, the stage, the position, and a name where that is what tells layers apart.
@@ -175,6 +177,7 @@ std::map<JoinKey, JoinedLayer> gather_layers(const std::vector<RankCosts>& ranks
       joined.forward.push_back(layer.forward * speed);
       if (layer.backward) joined.backward.push_back(*layer.backward * speed);
       if (layer.output_bytes) joined.bytes.push_back(*layer.output_bytes);
+      if (layer.memory) widen(joined.memory, *layer.memory);
     }
   }
   return layers;
@@ -195,18 +198,26 @@ void note_gaps(const std::map<JoinKey, JoinedLayer>& layers, bool are_ours, std:
   }
 }
 
-/// Joins neighbours that have one name into a run.
+/// Joins neighbours that have one name into a run. A run has one figure for each kind of memory, the largest,
+/// so a layer that needs much more or less starts another.
 std::vector<pipeline::LayerCost> list_costs(const std::map<JoinKey, JoinedLayer>& layers) {
   std::multimap<JoinKey, const JoinedLayer*> order;
   for (const auto& [key, layer] : layers) {
     order.emplace(JoinKey{std::get<0>(key), std::get<1>(key), layer.position, ""}, &layer);
   }
   std::vector<pipeline::LayerCost> costs;
+  std::vector<std::optional<LayerMemory>> memories;
+  const auto resembles_run = [&](const std::optional<LayerMemory>& memory) {
+    return memory && memories.back() ? memory->resembles(*memories.back()) : !memory && !memories.back();
+  };
   for (const auto& [key, entry] : order) {
     const JoinedLayer& layer = *entry;
-    if (costs.empty() || costs.back().name != layer.name || costs.back().kind != std::get<0>(key)) {
+    if (costs.empty() || costs.back().name != layer.name || costs.back().kind != std::get<0>(key) ||
+        !resembles_run(layer.memory)) {
       costs.push_back({.name = layer.name, .kind = std::get<0>(key)});
+      memories.emplace_back();
     }
+    if (layer.memory) widen(memories.back(), *layer.memory);
     pipeline::LayerCost& cost = costs.back();
     cost.forward_times.push_back(mean_of(layer.forward));
     if (!layer.backward.empty()) cost.backward_times.push_back(mean_of(layer.backward));
@@ -218,6 +229,9 @@ std::vector<pipeline::LayerCost> list_costs(const std::map<JoinKey, JoinedLayer>
     if (!cost.backward_times.empty()) cost.backward_time = mean_of(cost.backward_times);
     if (cost.backward_times.size() != cost.forward_times.size()) cost.backward_times.clear();
     if (cost.kind != LayerKind::body && cost.count == 1) cost.forward_times = cost.backward_times = {};
+  }
+  for (std::size_t run = 0; run < costs.size(); ++run) {
+    if (memories[run]) memories[run]->write_to(costs[run], run > 0 ? costs[run - 1].output_bytes : 0);
   }
   return costs;
 }
@@ -237,6 +251,11 @@ void extend_body(std::vector<pipeline::LayerCost>& costs, const WantedName& want
                               wanted.count, quote(wanted.name), seen,
                               wanted.count > seen ? "The others get the mean." : "All of those are kept."));
   if (wanted.count < seen) return;
+  for (const pipeline::LayerCost& cost : costs) {
+    if (cost.kind != LayerKind::body || cost.name != wanted.name || !last->parameter_memory) continue;
+    last->parameter_memory = std::max(last->parameter_memory, cost.parameter_memory);
+    last->activation_memory = std::max(last->activation_memory, cost.activation_memory);
+  }
   last->count += wanted.count - seen;
   last->forward_times.resize(last->count, last->forward_time);
   if (!last->backward_times.empty()) last->backward_times.resize(last->count, *last->backward_time);

@@ -9,7 +9,7 @@
 
 #include "base/errors.h"
 #include "base/text.h"
-#include "planner/analyze/other_work.h"
+#include "planner/analyze/memory_meter.h"
 
 namespace collectives::detail {
 namespace {
@@ -46,6 +46,9 @@ struct LayerInstance {
   /// From spans of the backward pass, and from autograd's nodes. Both show the same work.
   TimeSeries backward{};
   TimeSeries gradients{};
+  /// The most that any call needs, and the bytes that each keeps for the backward pass.
+  std::optional<LayerMemory> memory{};
+  TimeSeries activations{};
 };
 
 class ProcessMeter {
@@ -60,11 +63,14 @@ class ProcessMeter {
         steps_(find_steps(trace, dialect, calls)),
         passes_(trace, models, calls, steps_) {}
 
-  RankCosts measure(const DeviceTimes* device, const BackwardTimes& backward) {
+  /// `launches` says that the layers launch work on a device, whichever clock is used.
+  RankCosts measure(const DeviceTimes* device, const BackwardTimes& backward, const Allocations& blocks,
+                    bool launches) {
     identify_calls();
-    const StepWork work =
+    StepWork work =
         StepWorkMeter(trace_, dialect_, calls_, steps_, device).measure(list_body_calls(), passes_, backward);
     rank_.total_time = work.total;
+    if (!blocks.empty()) find_memory(blocks, work, backward, launches);
     collect(work);
     count_steps();
     number_body();
@@ -86,8 +92,10 @@ class ProcessMeter {
       MeasuredLayer& whole = rank_.layers[place->second];
       whole.forward += part.forward;
       if (part.backward) whole.backward = whole.backward.value_or(0) + *part.backward;
+      if (part.memory) whole.memory->add(*part.memory);
     }
     add_remainder(work, LayerKind::tail, std::numeric_limits<std::int32_t>::max());
+    if (memory_) memory_->complete(rank_);
     return std::move(rank_);
   }
 
@@ -202,6 +210,24 @@ class ProcessMeter {
     return body;
   }
 
+  void find_memory(const Allocations& blocks, StepWork& work, const BackwardTimes& backward, bool launches) {
+    const Nanos from = steps_.measured.empty() ? calls_.front().start : steps_.measured.front().start;
+    if (auto memory = measure_memory(trace_, blocks, work, backward, launches, from)) {
+      memory_.emplace(std::move(*memory));
+    } else {
+      rank_.notes.emplace_back(
+          "The trace's memory events show no allocation by the layers on the device that they run on, so it "
+          "gives no memory figures.");
+    }
+  }
+
+  void add_memory(LayerInstance& instance, std::int64_t step, std::size_t place) const {
+    if (!memory_) return;
+    const LayerMemory& memory = memory_->places[place];
+    widen(instance.memory, memory);
+    instance.activations.add(step, memory.activations.value_or(0), false);
+  }
+
   void collect(const StepWork& work) {
     const bool merges = dialect_ == TraceDialect::scope_paths;
     std::set<std::string> between;
@@ -215,7 +241,10 @@ class ProcessMeter {
       const NamedSpan& call = calls_[number];
       const std::int64_t step = steps_.step_of(call);
       const auto [time, gradients] = work.calls[number];
-      if (call.pass == LayerPass::forward) instance->forward.add(step, time, merges);
+      if (call.pass == LayerPass::forward) {
+        instance->forward.add(step, time, merges);
+        add_memory(*instance, step, number);
+      }
       if (call.pass == LayerPass::backward) {
         instance->backward.add(step, time, merges);
       } else if (gradients >= 0) {
@@ -231,7 +260,8 @@ class ProcessMeter {
 
   void add_remainder(const StepWork& work, LayerKind kind, std::int64_t position) {
     LayerInstance instance;
-    for (const StepWork::Remainder& pass : work.remainders) {
+    for (std::size_t number = 0; const StepWork::Remainder& pass : work.remainders) {
+      add_memory(instance, pass.step, work.place_of_remainder(number++, kind == LayerKind::head));
       const CallTime& time = kind == LayerKind::head ? pass.before : pass.after;
       instance.forward.add(pass.step, time.forward, false);
       if (trains_) instance.gradients.add(pass.step, std::max(time.backward, 0.0), false);
@@ -241,7 +271,7 @@ class ProcessMeter {
         kind == LayerKind::head ? "other operators before the layers" : "other operators after the layers",
         kind, position};
     layer.is_remainder = true;
-    rank_.layers.push_back(with_times(std::move(layer), instance));
+    rank_.layers.push_back(with_costs(std::move(layer), instance));
   }
 
   void count_steps() {
@@ -278,8 +308,8 @@ class ProcessMeter {
     }
   }
 
-  /// One time for each micro-batch, where the calls can be dealt out evenly, or else each step's share.
-  std::vector<double> times_per_micro_batch(const TimeSeries& series) const {
+  /// One figure for each micro-batch, where the calls can be dealt out evenly, or else each step's share.
+  std::vector<double> per_micro_batch(const TimeSeries& series) const {
     std::vector<double> times;
     auto next = series.times.begin();
     const auto take = [&](std::int64_t count) {
@@ -305,22 +335,25 @@ class ProcessMeter {
     return times;
   }
 
-  MeasuredLayer with_times(MeasuredLayer layer, const LayerInstance& instance) {
+  MeasuredLayer with_costs(MeasuredLayer layer, const LayerInstance& instance) {
     const TimeSeries& backward = instance.backward.times.empty() ? instance.gradients : instance.backward;
     rank_.layer_time += instance.forward.sum() + backward.sum();
-    layer.forward = rank_.average(times_per_micro_batch(instance.forward));
+    layer.forward = rank_.average(per_micro_batch(instance.forward));
     if (!backward.times.empty()) {
-      layer.backward = rank_.average(times_per_micro_batch(backward));
+      layer.backward = rank_.average(per_micro_batch(backward));
     } else if (trains_) {
       // The layer is frozen, or has no weights. Without a figure, the planner would take twice the forward
       // time.
       layer.backward = 0;
     }
+    layer.memory = instance.memory;
+    if (layer.memory && layer.memory->activations)
+      layer.memory->activations = std::ranges::max(per_micro_batch(instance.activations));
     return layer;
   }
 
   MeasuredLayer summarise(const LayerInstance& instance, std::int64_t position) {
-    return with_times({names_.name_of(*instance.label), *instance.label->kind, position}, instance);
+    return with_costs({names_.name_of(*instance.label), *instance.label->kind, position}, instance);
   }
 
   /// What runs once in a step is not paid for by every micro-batch. Without steps, a call may just be cut
@@ -384,6 +417,7 @@ class ProcessMeter {
   /// How many micro-batches went through the layers, and how many of them are still to be dropped as warm-up.
   std::int64_t trips_ = 1;
   std::int64_t early_trips_ = 0;
+  std::optional<StepMemory> memory_;
   RankCosts rank_;
 };
 
@@ -404,6 +438,7 @@ std::vector<RankCosts> measure_layers(Trace& trace, TraceDialect dialect,
   const DeviceTimes device(trace);
   const BackwardTimes backward(trace);
   const CallIndex models(trace.outer_modules);
+  const AllocationTable allocations(trace);
 
   std::vector<RankCosts> ranks;
   for (auto next = trace.spans.begin(); next != trace.spans.end();) {
@@ -421,8 +456,9 @@ std::vector<RankCosts> measure_layers(Trace& trace, TraceDialect dialect,
       throw_invalid("its scopes are timed on the device only; use --clock device, or leave the flag out");
     }
     const DeviceTimes* const launches = clock == TraceClock::device && !is_ascend ? &device : nullptr;
-    RankCosts rank =
-        ProcessMeter(trace, dialect, options.micro_batches, models, calls).measure(launches, backward);
+    const Allocations blocks = is_ascend ? Allocations() : allocations.of_process(process_of(calls.front()));
+    RankCosts rank = ProcessMeter(trace, dialect, options.micro_batches, models, calls)
+                         .measure(launches, backward, blocks, has_device);
     rank.dialect = name_dialect(trace, dialect, calls[calls.size() / 2]);
     rank.clock = clock;
     if (dialect == TraceDialect::scope_paths && !options.micro_batches) {

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "planner/analyze/layer_memory.h"
+
 namespace collectives::detail {
 
 inline constexpr std::string_view modules_dialect = "PyTorch modules";
@@ -25,6 +27,7 @@ struct MeasuredLayer {
   /// Whether the entry stands for the operators before or after this rank's body layers that are in no head
   /// or tail.
   bool is_remainder = false;
+  std::optional<LayerMemory> memory{};
 };
 
 struct RankCosts {
@@ -54,6 +57,8 @@ struct RankCosts {
   double total_time = 0;
   double layer_time = 0;
   std::int64_t recomputed = 0;
+  /// The peak of what is in no layer's memory, in bytes. It is set if the layers' memory is.
+  std::optional<double> working_memory{};
   std::vector<std::string> notes{};
 
   /// The mean in ms of `times`, which are in ns and not empty, without the outliers. Counts both.

@@ -19,10 +19,12 @@ struct EventRole {
 
   Kind kind = nothing;
   LayerPass pass = LayerPass::forward;
+  /// Whether the event is one of PyTorch's operators, whatever else it is, and one that takes weights.
+  bool computes = false;
+  bool has_weights = false;
   /// A label, a correlation id or a sequence number.
   std::int64_t id = -1;
-  /// Whether the event is one of PyTorch's operators, whatever else it is.
-  bool computes = false;
+  std::int64_t weight_bytes = 0;
 
   bool is_ignored() const { return kind == nothing && !computes; }
 };
@@ -75,6 +77,10 @@ class TraceCollector final : public EventSink {
     }
     if (phase == 'E') return add_edge(event, SpanEdge::closes);
     if (phase == 'i' || phase == 'I') {
+      if (name == "[memory]") {
+        const ThreadId thread = thread_of(event);
+        return trace_.memory.add(event, thread, trace_.process_of(thread));
+      }
       add_mark(event, name);
       if (is_step_name(name))
         add_unclosed({EventRole::step}, thread_of(event), read_event_time("ts", event.ts));
@@ -168,9 +174,19 @@ class TraceCollector final : public EventSink {
                                                                      : span_if_wanted(name);
       const bool communicates = name.find("c10d") != name.npos;
       role.computes = (sequence >= 0 || !is_annotation) && !communicates && !event.ts.empty();
+      if (role.computes) notice_memory_use(event, role);
       return role;
     }
     return classify_by_name(event, name);
+  }
+
+  void notice_memory_use(const TraceEvent& event, EventRole& role) {
+    if (const auto bytes = read_weight_bytes(event)) {
+      role.has_weights = true;
+      role.weight_bytes = *bytes;
+    } else if (const OptimizerOption option = option_shown_by(event.name); option != OptimizerOption::none) {
+      trace_.memory.option_signs.push_back({read_event_time("ts", event.ts), thread_of(event), option});
+    }
   }
 
   EventRole classify_by_name(const TraceEvent& event, std::string_view name) {
@@ -197,16 +213,21 @@ class TraceCollector final : public EventSink {
                            : before.ends_with("recompute_")         ? LayerPass::recompute
                                                                     : LayerPass::forward;
     if (pass == LayerPass::forward && !before.empty() && !before.ends_with("::")) return {};
-    return {EventRole::scoped, pass, trace_.names.add_scope(path.substr(root, path.rfind('/') - root))};
+    return {.kind = EventRole::scoped,
+            .pass = pass,
+            .id = trace_.names.add_scope(path.substr(root, path.rfind('/') - root))};
   }
 
   void add_closed(const EventRole& role, ThreadId thread, Nanos start, Nanos duration) {
     const NamedSpan span{start, duration, static_cast<LabelId>(role.id), thread, role.pass};
     if (role.computes) trace_.other_work.push_back({start, duration, no_label, thread});
+    if (role.has_weights) trace_.memory.weight_uses.push_back({start, span.end(), role.weight_bytes, thread});
     switch (role.kind) {
       case EventRole::nothing:
         break;
       case EventRole::span:
+        if (trace_.names.labels[span.label].text.starts_with(optimizer_step_prefix))
+          trace_.memory.optimizer_steps.push_back({start, span.end(), span.label, thread});
         trace_.spans.push_back(span);
         if (trace_.spans.size() >= span_budget_) shed_spans();
         break;

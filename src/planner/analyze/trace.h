@@ -9,12 +9,11 @@
 #include <vector>
 
 #include "planner/analyze/labels.h"
+#include "planner/analyze/memory_events.h"
 #include "planner/analyze/recorded.h"
 #include "planner/analyze/trace_reader.h"
 
 namespace collectives::detail {
-
-using ThreadId = std::uint16_t;
 
 struct TraceThread {
   std::uint16_t process = 0;
@@ -102,6 +101,7 @@ struct Trace {
   /// Forward operators, by sequence number.
   std::deque<Moment> operators;
   std::deque<GradientNode> gradient_nodes;
+  MemoryRecords memory;
   RecordedSpans recorded;
   std::int64_t unclosed_spans = 0;
 };

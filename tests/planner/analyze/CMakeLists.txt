@@ -1,8 +1,8 @@
 find_package(ZLIB REQUIRED)
 
 collectives_add_test(analyze_tests
-  SOURCES ascend_test.cc command_test.cc passes_test.cc public_test.cc pytorch_test.cc reader_test.cc
-          recorded_test.cc ../../fuzz/trace_script.cc ../../launch/process.cc
+  SOURCES ascend_test.cc command_test.cc memory_test.cc passes_test.cc public_test.cc pytorch_test.cc
+          reader_test.cc recorded_test.cc ../../fuzz/trace_script.cc ../../launch/process.cc
   LIBRARIES collectives::pipeline ZLIB::ZLIB
   LABELS planner)
 # Optimising them would take longer than they run.

@@ -169,7 +169,7 @@ TEST(TraceReader, SurvivesSeededDamage) {
                                                    ",",  ":",  "-",   "e9", "0", "\xFF", "3999999999999999"};
   std::mt19937 random(7);
   int accepted = 0;
-  for (const char* name : {"pytorch", "scope_layer", "scope_paths", "pipeline"}) {
+  for (const char* name : {"pytorch", "scope_layer", "scope_paths", "pipeline", "memory"}) {
     const std::string seed = read_file(fmt::format("{}/{}.json", TRACE_SEEDS, name));
     ASSERT_TRUE(run_trace_script(seed, path)) << name;
     for (int round = 0; round < 100; ++round) {
