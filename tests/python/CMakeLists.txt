@@ -35,3 +35,7 @@ foreach(name operations callbacks differential training faults startup)
   set_tests_properties(pytorch.${name} PROPERTIES TIMEOUT 600 LABELS pytorch
                        ENVIRONMENT_MODIFICATION "PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python")
 endforeach()
+
+add_test(NAME pytorch.analyze COMMAND "${torch_python}" "${CMAKE_CURRENT_SOURCE_DIR}/torch_analyze_test.py" -v)
+set_tests_properties(pytorch.analyze PROPERTIES TIMEOUT 600 LABELS pytorch
+                     ENVIRONMENT "COLLECTIVES_PROGRAM=$<TARGET_FILE:collectives_cli>")
