@@ -20,6 +20,7 @@ add_subdirectory(compute)
 add_subdirectory(training)
 add_subdirectory(checkpoint)
 add_subdirectory(recovery)
+add_subdirectory(pipeline)
 
 # The programs that bench/compare runs. The default build has them only beside the tests.
 collectives_add_layer(bench_loop contenders/distance.cc contenders/loop.cc)

@@ -1,0 +1,2 @@
+collectives_add_program(pipeline_bench main.cc)
+target_link_libraries(pipeline_bench PRIVATE collectives::pipeline collectives_launch)
