@@ -12,6 +12,7 @@
 #include <csignal>
 #include <iostream>
 #include <map>
+#include <numeric>
 #include <random>
 
 namespace {
@@ -33,39 +34,47 @@ std::vector<float> random_values(std::size_t count, std::uint64_t seed) {
   return made;
 }
 
-/// y = x + tanh(W x), for each row.
+/// y = x + tanh(W x), for each row. Its gradients go to the other replica as soon as a step has completed
+/// them.
 class Dense final : public Layer {
  public:
-  explicit Dense(const LayerSetup& setup)
-      : weights(random_values(width * width, setup.index)), kept_(setup.slots) {}
+  Dense(const LayerSetup& setup, GradientBuckets& buckets)
+      : weights(random_values(width * width, setup.index)), buckets_(buckets), kept_(setup.slots) {}
 
   void forward(const Context& context, const Tensors& inputs, Tensors& outputs) override {
     const std::span x = inputs.values<float>(0);
-    Kept& state = context.slot ? kept_[*context.slot] : scratch_;
-    state.x.assign(x.begin(), x.end());
-    state.tanh.resize(x.size());
+    Kept& kept = kept_[*context.slot];
+    kept.x.assign(x.begin(), x.end());
+    kept.slope.resize(x.size());
     for (std::size_t at = 0; at < x.size(); ++at) {
-      float sum = 0;
-      for (int i = 0; i < width; ++i)
-        sum += weights[at % width * width + i] * state.x[at / width * width + i];
-      state.tanh[at] = std::tanh(sum);
-      x[at] += state.tanh[at];
+      const float* row = &weights[at % width * width];
+      const float tanh = std::tanh(std::inner_product(row, row + width, &kept.x[at / width * width], 0.0F));
+      kept.slope[at] = 1 - tanh * tanh;
+      x[at] += tanh;
     }
     outputs.add(inputs[0]);
   }
 
   void backward(const Context& context, const Tensors& output_gradients, Tensors& input_gradients) override {
     const std::span dy = output_gradients.values<float>(0);
-    const Kept& state = kept_[*context.slot];
+    std::vector<float>& slope = kept_[*context.slot].slope;
     dx_.assign(dy.begin(), dy.end());
     for (std::size_t at = 0; at < dy.size(); ++at) {
-      const float slope = dy[at] * (1 - state.tanh[at] * state.tanh[at]);
-      for (int i = 0; i < width; ++i) {
-        gradients[at % width * width + i] += slope * state.x[at / width * width + i];
-        dx_[at / width * width + i] += slope * weights[at % width * width + i];
-      }
+      slope[at] *= dy[at];
+      for (int i = 0; i < width; ++i)
+        dx_[at / width * width + i] += slope[at] * weights[at % width * width + i];
     }
     input_gradients.add(dx_, output_gradients[0].shape);
+  }
+
+  bool splits_backward() const override { return true; }
+  void backward_weights(const Context& context) override {
+    const auto& [x, slope] = kept_[*context.slot];
+    for (std::size_t at = 0; at < x.size(); ++at) {
+      for (int i = 0; i < width; ++i)
+        gradients[at % width * width + i] += slope[at] * x[at / width * width + i];
+    }
+    if (context.is_last_backward) buckets_.mark_ready(gradients);
   }
 
   void update() {
@@ -78,11 +87,11 @@ class Dense final : public Layer {
  private:
   struct Kept {
     std::vector<float> x;
-    std::vector<float> tanh;
+    std::vector<float> slope;
   };
 
+  GradientBuckets& buckets_;
   std::vector<Kept> kept_;
-  Kept scratch_;
   std::vector<float> dx_;
 };
 
@@ -99,7 +108,7 @@ class Loss final : public Layer {
       y[at] -= targets[at];
       loss_[0] += y[at] * y[at] / 2;
     }
-    if (context.slot) errors_[*context.slot].assign(y.begin(), y.end());
+    errors_[*context.slot].assign(y.begin(), y.end());
     outputs.add(loss_);
   }
 
@@ -132,49 +141,18 @@ struct Data {
   std::array<MicroBatch, micro_batches> batch;
 };
 
-/// One process's forward and backward passes, without a pipeline.
-void run_alone(std::vector<Dense>& network, const Data& data) {
-  Loss loss({.slots = 1});
-  for (const MicroBatch& work : data.batch) {
-    const Context context{.parameters = work.parameters, .slot = 0};
-    Tensors flowing = work.inputs;
-    const auto through = [&](Layer& layer, auto pass) {
-      (layer.*pass)(context, std::exchange(flowing, {}), flowing);
-    };
-    for (Dense& layer : network) through(layer, &Layer::forward);
-    through(loss, &Layer::forward);
-    through(loss, &Layer::backward);
-    for (int index = depth - 1; index >= 0; --index) through(network[index], &Layer::backward);
-  }
-}
-
-/// The weights of one process that nothing disturbs.
-std::vector<Dense> train_alone() {
-  std::vector<Dense> network;
-  network.reserve(depth);
-  for (int index = 0; index < depth; ++index) network.emplace_back(LayerSetup{.index = index, .slots = 1});
-  for (std::uint64_t step = 0; step < steps; ++step) {
-    std::vector<Dense> second = network;
-    run_alone(network, Data(step, 0));
-    run_alone(second, Data(step, 1));
-    for (int index = 0; index < depth; ++index) {
-      for (int i = 0; i < width * width; ++i) network[index].gradients[i] += second[index].gradients[i];
-      network[index].update();
-    }
-  }
-  return network;
-}
-
-/// This rank's layers. The constructor is a collective of `stages`.
+/// This rank's layers. The constructor is a collective of both groups.
 struct Stage {
-  explicit Stage(const GroupCoordinator& stages)
-      : pipeline(stages, specs(),
-                 {split_evenly(depth, stages.size()), Schedule::one_f_one_b, micro_batches}) {}
+  Stage(const GroupCoordinator& stages, const GroupCoordinator& copies)
+      : pipeline(stages, specs(), {split_evenly(depth, stages.size()), Schedule::zero_bubble, micro_batches}),
+        buckets(copies, gradients) {}
 
   std::vector<LayerSpec> specs() {
     const auto make_dense = [this](const LayerSetup& setup) {
-      auto layer = std::make_unique<Dense>(setup);
+      auto layer = std::make_unique<Dense>(setup, buckets);
       layers[setup.index] = layer.get();
+      gradients.emplace_back(layer->gradients);
+      state.push_back({std::to_string(setup.index), layer->weights});
       return layer;
     };
     std::vector<LayerSpec> all(depth, {"dense", make_dense});
@@ -183,15 +161,17 @@ struct Stage {
     return all;
   }
 
-  std::vector<checkpoint::NamedBuffer> state() const {
-    std::vector<checkpoint::NamedBuffer> buffers;
-    buffers.reserve(layers.size());
-    for (const auto& [index, layer] : layers) buffers.push_back({std::to_string(index), layer->weights});
-    return buffers;
+  /// Adds a replica's gradients to the layers', and then those of the other replicas.
+  void run(std::uint64_t step, int replica) {
+    pipeline.run(Data(step, replica).batch, step);
+    buckets.wait();
   }
 
   std::map<int, Dense*> layers;
+  std::vector<Buffer> gradients;
+  std::vector<checkpoint::NamedBuffer> state;
   Pipeline pipeline;
+  GradientBuckets buckets;
 };
 
 /// Each group that the job has loses a random rank after a random number of steps, until there have been
@@ -209,11 +189,23 @@ struct Chaos {
   int seed = 0;
 };
 
+/// Each rank trains both replicas again, alone and undisturbed.
 bool check(GroupCoordinator& world, const Stage& stage) {
-  const std::vector<Dense> alone = train_alone();
+  const GroupCoordinator self = world.new_group({world.rank()}, std::to_string(world.rank()));
+  std::array<Stage, replicas> alone{Stage(self, self), Stage(self, self)};
+  for (std::uint64_t step = 0; step < steps; ++step) {
+    for (int replica = 0; replica < replicas; ++replica) alone[replica].run(step, replica);
+    for (const auto& [index, first] : alone[0].layers) {
+      Dense& second = *alone[1].layers[index];
+      for (int i = 0; i < width * width; ++i)
+        second.gradients[i] = first->gradients[i] += second.gradients[i];
+      first->update();
+      second.update();
+    }
+  }
   std::array<int, 1> differences{};
   for (const auto& [index, layer] : stage.layers)
-    differences[0] += layer->weights != alone[index].weights ? 1 : 0;
+    differences[0] += layer->weights != alone[0].layers[index]->weights ? 1 : 0;
   world.all_reduce(differences);
   if (world.is_first_rank()) {
     std::cout << "after " << std::ranges::max(world.ranks()) + 1 - world.size() << " replacements, "
@@ -225,7 +217,7 @@ bool check(GroupCoordinator& world, const Stage& stage) {
 /// Survivors and newcomers alike make their groups, and go on from the last checkpoint.
 bool train(GroupCoordinator& world, checkpoint::Checkpointer& checkpoints, const Chaos& chaos) {
   const ProcessMesh mesh(world, {{"dp", replicas}, {"pp", world.size() / replicas}});
-  Stage stage(mesh.group("pp"));
+  Stage stage(mesh.group("pp"), mesh.group("dp"));
   std::uint64_t step = 0;
   if (const auto restored = checkpoints.restore(world)) {
     step = restored->own.version();
@@ -235,13 +227,10 @@ bool train(GroupCoordinator& world, checkpoint::Checkpointer& checkpoints, const
 
   const std::optional<std::uint64_t> fatal_step = chaos.fatal_step(world, step);
   while (step < steps) {
-    stage.pipeline.run(Data(step, mesh.coordinate("dp")).batch, step);
+    stage.run(step, mesh.coordinate("dp"));
     if (step == fatal_step) (void)std::raise(SIGKILL);
-    for (const auto& [index, layer] : stage.layers) {
-      mesh.group("dp").all_reduce(layer->gradients);
-      layer->update();
-    }
-    if (++step % 4 == 0) checkpoints.save_in_background(step, stage.state());
+    for (const auto& [index, layer] : stage.layers) layer->update();
+    if (++step % 4 == 0) checkpoints.save_in_background(step, stage.state);
   }
   checkpoints.wait();
   return check(world, stage);

@@ -91,7 +91,10 @@ std::string describe_costs(const pipeline::LayerCosts& costs) {
 
 /// Empty if the traces show no memory.
 std::string describe_memory(const pipeline::Analysis& analysis) {
-  if (!analysis.working_memory) return "";
+  const auto has_memory = [](const pipeline::LayerCost& layer) {
+    return layer.parameter_memory || layer.activation_memory;
+  };
+  if (std::ranges::none_of(analysis.costs.layers, has_memory)) return "";
   constexpr std::string_view row = "{:>6} {:>13} {:>14} {:>13}  {}\n";
   const auto size = [](std::optional<double> value) { return value ? fmt::format("{:.3f}", *value) : "-"; };
   std::string text =
@@ -102,7 +105,8 @@ std::string describe_memory(const pipeline::Analysis& analysis) {
                         full == layer.recompute.end() ? "-" : size(full->second.activation_memory),
                         printable_name(layer));
   }
-  return text;
+  return text + fmt::format("Each stage needs {:.3f} MB more, such as for temporary tensors.\n",
+                            analysis.costs.working_memory);
 }
 
 void analyze(AnalyzeFlags& flags) {

@@ -46,9 +46,6 @@ struct Analysis {
   std::vector<std::string> notes;
   /// The share of the steps' computing that is in no layer's cost, such as the optimizer's, from 0 to 1.
   double left_out = 0;
-  /// The most memory in use at once that is in no layer's figures, in MB. The planner does not count it, so
-  /// take it off StageHardware::memory_limit. Empty if the traces do not show memory.
-  std::optional<double> working_memory{};
 };
 
 /// Reads trace files, and folders of them. A broken file, a name that matches nothing, traces without

@@ -57,6 +57,8 @@ struct LayerCosts {
   std::vector<double> stage_speeds{};
   /// Empty, or the text of a JSON object that says how the costs were measured.
   std::string analysis{};
+  /// What every stage needs beside its layers' memory, such as room for temporary tensors.
+  double working_memory = 0;
 
   friend bool operator==(const LayerCosts&, const LayerCosts&) = default;
 };

@@ -1,10 +1,8 @@
-// For the libraries above the groups, which fail a group and write to the log as one of its ranks.
+// For the libraries above the groups, which fail a group as one of its ranks.
 #pragma once
 
 #include <collectives/communicator.h>
 #include <fmt/core.h>
-
-#include "base/config.h"
 
 namespace collectives::detail {
 
@@ -14,10 +12,6 @@ inline Error own_fault(const Communicator& group, ErrorCode code, std::string_vi
   return {code,
           fmt::format("world rank {} (pid {} on {}) {}", self.world_rank, self.pid, self.host_name, what),
           {self.world_rank}};
-}
-
-inline Logger logger_of(const Communicator& group) {
-  return {Config::from_environment().log_level, group.ranks()[group.rank()]};
 }
 
 }  // namespace collectives::detail

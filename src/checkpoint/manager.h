@@ -6,7 +6,6 @@
 #include <future>
 
 #include "base/fork.h"
-#include "base/log.h"
 #include "checkpoint/share_store.h"
 
 namespace collectives::detail {

@@ -44,11 +44,7 @@ Error blame_for_current_exception(const Communicator& group, std::string_view do
 }  // namespace
 
 StageRunner::StageRunner(const GroupCoordinator& group, pipeline::PipelineOptions options)
-    : logger_(logger_of(group)),
-      group_(group),
-      options_(std::move(options)),
-      meter_(streams_, group),
-      links_(group, streams_, meter_) {}
+    : group_(group), options_(std::move(options)), meter_(streams_, group), links_(group, streams_, meter_) {}
 
 StageRunner::~StageRunner() {
   if (mark_.in_child()) return;
@@ -68,7 +64,7 @@ StageRunner::~StageRunner() {
     }
     meter_.collect();
   } catch (const std::exception& error) {
-    logger_.write(LogLevel::info, error.what());
+    group_.log(LogLevel::info, error.what());
   }
 }
 

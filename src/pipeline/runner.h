@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "base/fork.h"
-#include "base/log.h"
 #include "pipeline/batch_steps.h"
 #include "pipeline/chunk.h"
 #include "pipeline/links.h"
@@ -66,7 +65,6 @@ class StageRunner {
 
   std::optional<DeviceScope> closing_;  // first, so that the device is current while the rest is destroyed
   ForkMark mark_;
-  Logger logger_;
   GroupCoordinator group_;
   pipeline::PipelineOptions options_;
   StageStreams streams_;

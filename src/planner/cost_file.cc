@@ -20,8 +20,8 @@ using pipeline::LayerCosts;
 constexpr int cost_file_version = 1;
 constexpr std::string_view cost_file_noun = "layer-cost file";
 constexpr auto layer_type_names = std::to_array<std::string_view>({"HEAD", "BODY", "TAIL"});
-constexpr auto cost_file_keys =
-    std::to_array<std::string_view>({"version", "name", "layers_description", "stage_speeds", "analysis"});
+constexpr auto cost_file_keys = std::to_array<std::string_view>(
+    {"version", "name", "layers_description", "stage_speeds", "working_memory", "analysis"});
 /// As SAPP spells it.
 constexpr const char* spaced_recompute_time = "recompute_time ";
 
@@ -120,6 +120,7 @@ LayerCosts read_layer_costs(const JsonValue& root) {
     costs.layers.push_back(read_layer_cost(entry));
   }
   costs.stage_speeds = read_cost_list(root["stage_speeds"]);
+  costs.working_memory = read_optional_cost(root["working_memory"]).value_or(0);
   if (const JsonValue analysis = root["analysis"]) costs.analysis = read_analysis(analysis);
   validate(costs);
   return costs;
@@ -176,6 +177,7 @@ std::string to_json(const LayerCosts& costs) {
   root["auto_partition_layer"] = std::move(body);
   root["layers_description"] = std::move(layers);
   if (!costs.stage_speeds.empty()) root["stage_speeds"] = costs.stage_speeds;
+  if (costs.working_memory != 0) root["working_memory"] = costs.working_memory;
   if (!costs.analysis.empty()) {
     root["analysis"] = CostJson::parse(
         detail::read_json("member", "LayerCosts::analysis", costs.analysis, detail::read_analysis));

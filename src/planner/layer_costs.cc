@@ -75,6 +75,7 @@ namespace collectives::pipeline {
 void validate(const LayerCosts& costs) {
   if (costs.layers.empty()) detail::throw_invalid("layers_description is empty, but must list the layers");
   for (const LayerCost& layer : costs.layers) detail::check_layer_cost(layer);
+  detail::check_cost("working_memory", costs.working_memory);
   for (std::size_t stage = 0; stage < costs.stage_speeds.size(); ++stage) {
     detail::check_rate(fmt::format("stage_speeds[{}]", stage), costs.stage_speeds[stage]);
   }

@@ -101,6 +101,7 @@ PartLoad LayerTable::load(int part, int begin, int end, RecomputeTotal total) co
     total = total + layers.total;
   };
   const bool is_last = part == parts() - 1;
+  if (part < stages()) sum.parameters += costs_.working_memory;
   if (part == 0) include(head_);
   if (is_last) include(tail_);
 

@@ -72,7 +72,8 @@ void check_memory_figures(const pipeline::LayerCosts& costs, const pipeline::Pla
                                    layer.recompute.empty();
     if (layer.parameter_memory && !lacks_activations) continue;
     throw_invalid(
-        "{} is missing, but a memory limit needs it; add it, or plan without a limit",
+        "{} is missing, but a memory limit needs it; add it, analyze a PyTorch trace that was recorded with "
+        "profile_memory=True and record_shapes=True, or plan without a limit",
         field_of_layer(layer.parameter_memory ? mode_fields[0].memory : "memory_parameter", layer.name));
   }
 }

@@ -39,6 +39,7 @@ TEST(LayerCostFiles, AreReadAsTheyWereWritten) {
     LayerCosts costs = random_problem(seed).costs;
     costs.name = "a \"b\" \\ NaN [\n\\";
     costs.stage_speeds = {1, 0.3};
+    costs.working_memory = 2.5;
     costs.analysis = R"({"clock":"host","steps":[1,2]})";
     const std::string text = to_json(costs);
     EXPECT_TRUE(parse_layer_costs(text) == costs) << text;

@@ -44,6 +44,7 @@ std::vector<Piece> cut_into_pieces(const LayerCosts& costs, const Plan& plan) {
   for (std::size_t part = 0; part < pieces.size(); ++part) {
     owners.insert(owners.end(), plan.layers[part % stages][part / stages], part);
   }
+  for (std::size_t stage = 0; stage < stages; ++stage) pieces[stage].parameters = costs.working_memory;
   std::size_t next = 0;
   for (const LayerCost& layer : costs.layers) {
     for (int instance = 0; instance < layer.count; ++instance) {
@@ -227,6 +228,7 @@ Problem random_problem(unsigned seed) {
     add(LayerKind::body, pick(1, left));
   if (!sometimes()) add(LayerKind::tail, pick(1, 2));
 
+  problem.costs.working_memory = seed % 3 * 4;
   const bool has_speeds = sometimes();
   const bool has_links = !sometimes();
   const int limits = pick(0, 3);

@@ -219,21 +219,21 @@ class Memory(unittest.TestCase):
 
     def test_a_plan_recomputes_when_the_true_memory_does_not_fit(self) -> None:
         training = Training(Case())
-        self.analyze(training)
+        working = self.analyze(training)["working_memory"]
         parameters = sum(training.parameter_bytes()) / 1e6
         whole = parameters + sum(training.saved_and_output_bytes()[0]) / 1e6
         for share, recomputed in ((1.01, 0), (0.99, 1)):
-            result = self.plan(share * whole, "--json")
+            result = self.plan(share * whole + working, "--json")
             self.assertEqual(result.returncode, 0, result.stderr)
             self.assertEqual(json.loads(result.stdout)["stages"][0].get("recomputed", 0), recomputed)
         self.assertEqual(self.plan(parameters).returncode, 1)
 
-    def test_a_plan_and_the_working_memory_cover_the_true_peak(self) -> None:
+    def test_a_plan_covers_the_true_peak(self) -> None:
         for reentrant in (None, False):
             training = Training(
                 Case(tied=False, reentrant=reentrant, micro_batches=2, steps_before=0, steps=2)
             )
-            working = self.analyze(training)["analysis"]["working_memory"]
+            self.analyze(training)
             # The profiler has seen everything allocated but the weights.
             events = json.loads((self.folder / "trace.json").read_text())["traceEvents"]
             changes = sorted(
@@ -247,10 +247,7 @@ class Memory(unittest.TestCase):
                     del layer["memory_activation"]
             (self.folder / "costs.json").write_text(json.dumps(costs))
             planned = json.loads(self.plan(1000, "--json").stdout)["stages"][0]["memory"]
-            print(
-                f"peak, use_reentrant={reentrant}: the plan alone is off by {planned * 1e6 / peak - 1:+.1%}"
-            )
-            self.compare("with working memory", [round((planned + working) * 1e6)], [peak], 0.1)
+            self.compare(f"peak, use_reentrant={reentrant}", [round(planned * 1e6)], [peak], 0.1)
 
     def test_a_plan_is_refused_where_the_trace_cannot_tell(self) -> None:
         for case, advice, missing in (

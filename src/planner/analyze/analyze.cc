@@ -58,9 +58,11 @@ class TraceAnalyzer {
     summarise(ranks);
     note_left_out(ranks);
     note_busy_rank(ranks);
-    note_working_memory(ranks);
+    const std::optional<double> working_bytes =
+        std::ranges::max_element(ranks, {}, &RankCosts::working_memory)->working_memory;
     result_.costs = join_ranks(std::move(ranks), wanted_.names, result_.notes);
     result_.costs.name = wanted_.model;
+    result_.costs.working_memory = working_bytes.value_or(0) / bytes_per_mb;
     std::set<std::string> said;
     std::erase_if(result_.notes, [&](const std::string& note) { return !said.insert(note).second; });
     result_.costs.analysis = describe_analysis();
@@ -247,32 +249,17 @@ class TraceAnalyzer {
         100 * worst.stalled_share(), worst.path));
   }
 
-  /// The planner adds up layers, and knows nothing of what a stage needs once.
-  void note_working_memory(const std::vector<RankCosts>& ranks) {
-    const auto bytes = std::ranges::max_element(ranks, {}, &RankCosts::working_memory)->working_memory;
-    if (!bytes) return;
-    result_.working_memory = *bytes / bytes_per_mb;
-    result_.notes.push_back(
-        fmt::format("Up to {:.3f} MB more was in use at once, such as temporary tensors, which is in no "
-                    "layer's memory. Leave "
-                    "that much room below --memory-limit, and room for a stage's input in each micro-batch "
-                    "that it holds, and "
-                    "for one layer's activations if it recomputes.",
-                    *result_.working_memory));
-  }
-
   std::string describe_analysis() const {
-    nlohmann::json analysis = {{"dialect", dialect_},
-                               {"clock", result_.clock == TraceClock::device ? "device" : "host"},
-                               {"ranks", result_.ranks},
-                               {"steps", result_.steps},
-                               {"warm_up_steps", result_.warm_up_steps},
-                               {"micro_batches", result_.micro_batches},
-                               {"samples", result_.samples},
-                               {"outliers", result_.outliers},
-                               {"left_out", result_.left_out},
-                               {"notes", result_.notes}};
-    if (result_.working_memory) analysis["working_memory"] = *result_.working_memory;
+    const nlohmann::json analysis = {{"dialect", dialect_},
+                                     {"clock", result_.clock == TraceClock::device ? "device" : "host"},
+                                     {"ranks", result_.ranks},
+                                     {"steps", result_.steps},
+                                     {"warm_up_steps", result_.warm_up_steps},
+                                     {"micro_batches", result_.micro_batches},
+                                     {"samples", result_.samples},
+                                     {"outliers", result_.outliers},
+                                     {"left_out", result_.left_out},
+                                     {"notes", result_.notes}};
     return analysis.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   }
 

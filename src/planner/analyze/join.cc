@@ -147,6 +147,7 @@ struct JoinedLayer {
   std::int64_t position = 0;
   std::vector<double> forward{};
   std::vector<double> backward{};
+  std::vector<double> backward_weights{};
   std::vector<double> bytes{};
   std::optional<LayerMemory> memory{};
 };
@@ -176,6 +177,7 @@ std::map<JoinKey, JoinedLayer> gather_layers(const std::vector<RankCosts>& ranks
       }
       joined.forward.push_back(layer.forward * speed);
       if (layer.backward) joined.backward.push_back(*layer.backward * speed);
+      if (layer.backward) joined.backward_weights.push_back(layer.backward_weights * speed);
       if (layer.output_bytes) joined.bytes.push_back(*layer.output_bytes);
       if (layer.memory) widen(joined.memory, *layer.memory);
     }
@@ -205,6 +207,8 @@ std::vector<pipeline::LayerCost> list_costs(const std::map<JoinKey, JoinedLayer>
   for (const auto& [key, layer] : layers) {
     order.emplace(JoinKey{std::get<0>(key), std::get<1>(key), layer.position, ""}, &layer);
   }
+  // By run: the sums of the weights' parts and of the whole backward passes.
+  std::map<std::size_t, std::pair<double, double>> backward_sums;
   std::vector<pipeline::LayerCost> costs;
   std::vector<std::optional<LayerMemory>> memories;
   const auto resembles_run = [&](const std::optional<LayerMemory>& memory) {
@@ -222,6 +226,15 @@ std::vector<pipeline::LayerCost> list_costs(const std::map<JoinKey, JoinedLayer>
     cost.forward_times.push_back(mean_of(layer.forward));
     if (!layer.backward.empty()) cost.backward_times.push_back(mean_of(layer.backward));
     if (!layer.bytes.empty()) cost.output_bytes = std::max(cost.output_bytes, mean_of(layer.bytes));
+    if (layer.backward.empty()) continue;
+    backward_sums[costs.size() - 1].first += mean_of(layer.backward_weights);
+    backward_sums[costs.size() - 1].second += mean_of(layer.backward);
+  }
+  // A trace in which no layer splits says nothing of how they would, so they keep the default.
+  if (std::ranges::any_of(backward_sums, [](const auto& run) { return run.second.first > 0; })) {
+    for (const auto& [run, sums] : backward_sums) {
+      costs[run].backward_weights_share = sums.second > 0 ? sums.first / sums.second : 0;
+    }
   }
   for (pipeline::LayerCost& cost : costs) {
     cost.count = static_cast<int>(cost.forward_times.size());

@@ -23,6 +23,8 @@ struct MeasuredLayer {
   /// In ms for one micro-batch.
   double forward = 0;
   std::optional<double> backward{};
+  /// The part of `backward` that is in Layer::backward_weights().
+  double backward_weights = 0;
   std::optional<double> output_bytes{};
   /// Whether the entry stands for the operators before or after this rank's body layers that are in no head
   /// or tail.

@@ -13,6 +13,13 @@ namespace {
 /// The earliest layer's output says most about a micro-batch's size, and a transfer least.
 constexpr std::int64_t transfer_witness = std::numeric_limits<std::int64_t>::max();
 
+/// In the order of Layer::calls.
+constexpr auto timed_passes = std::to_array<std::string_view>({"forward", "backward", "backward_weights"});
+
+std::size_t timed_pass_of(std::string_view category) {
+  return std::ranges::find(timed_passes, category) - timed_passes.begin();
+}
+
 std::int64_t read_span_argument(std::string_view field, std::string_view text) {
   if (const auto number = parse_integer(text)) return *number;
   throw BadEvent(
@@ -47,6 +54,7 @@ void count_stalls(RankCosts& rank, const std::vector<MeasuredLayer>& whole) {
     if (layer.kind == pipeline::LayerKind::body) {
       layer.forward *= stretch;
       if (layer.backward) *layer.backward *= stretch;
+      layer.backward_weights *= stretch;
     } else {
       layer = whole[index];
     }
@@ -64,7 +72,7 @@ bool RecordedSpans::is_ours(const TraceEvent& event) {
   const std::string_view category = without_gpu(event.cat);
   if (event.step.empty() || event.micro_batch.empty()) return false;
   if (category == "stage" || category == "transfer") return true;
-  return !event.layer.empty() && (category == "forward" || category == "backward" || category == "recompute");
+  return !event.layer.empty() && (timed_pass_of(category) < timed_passes.size() || category == "recompute");
 }
 
 void RecordedSpans::note_load(Process& process, Trip trip, Load load) {
@@ -88,7 +96,8 @@ void RecordedSpans::add(const TraceEvent& event, std::uint16_t process_id, Nanos
   }
   process.sends_activations |= event.cat == "transfer" && event.name == "send activations";
   process.sends_results |= event.cat == "transfer" && event.name == "send result";
-  if (category != "forward" && category != "backward") return;
+  const std::size_t pass = timed_pass_of(category);
+  if (pass == timed_passes.size()) return;
 
   const std::int64_t index = read_span_argument("layer", event.layer);
   if (index < 0 || std::cmp_greater_equal(index, max_layer_instances)) {
@@ -107,7 +116,7 @@ void RecordedSpans::add(const TraceEvent& event, std::uint16_t process_id, Nanos
     throw BadEvent(fmt::format("layer {} is {} here, but was {}; trace one model at a time", index,
                                quote(name), quote(layer.name)));
   }
-  layer.calls.at(on_gpu).at(category == "backward").push_back({trip, duration});
+  layer.calls.at(on_gpu).at(pass).push_back({trip, duration});
   if (event.cat == "forward" && bytes >= 0) {
     ++layer.sizes[*bytes];
     note_load(process, trip, {*bytes, index});
@@ -192,11 +201,11 @@ std::vector<RankCosts> RecordedSpans::measure(std::span<const WantedName> wanted
     const std::vector<Trip> trips = choose_trips(process, rank, carried);
     std::vector<MeasuredLayer> with_outliers;
     for (const auto& [index, layer] : process.layers) {
-      std::array<std::vector<double>, 2> times;
-      for (const bool backward : {false, true}) {
-        for (const Call& call : layer.calls.at(rank.clock == TraceClock::device).at(backward)) {
+      std::array<std::vector<double>, timed_passes.size()> times;
+      for (std::size_t pass = 0; pass < times.size(); ++pass) {
+        for (const Call& call : layer.calls.at(rank.clock == TraceClock::device).at(pass)) {
           if (std::ranges::binary_search(trips, call.trip))
-            times.at(backward).push_back(static_cast<double>(call.duration));
+            times.at(pass).push_back(static_cast<double>(call.duration));
         }
       }
       if (times[0].empty()) continue;
@@ -207,7 +216,9 @@ std::vector<RankCosts> RecordedSpans::measure(std::span<const WantedName> wanted
       if (!layer.sizes.empty()) measured.output_bytes = static_cast<double>(most_common(layer.sizes).first);
       const auto timed_by = [&](const auto& mean) {
         measured.forward = mean(times[0]);
-        if (!times[1].empty()) measured.backward = mean(times[1]);
+        if (times[1].empty()) return measured;
+        measured.backward_weights = times[2].empty() ? 0 : mean(times[2]);
+        measured.backward = mean(times[1]) + measured.backward_weights;
         return measured;
       };
       rank.layers.push_back(timed_by([&](const std::vector<double>& pass) { return rank.average(pass); }));

@@ -37,8 +37,8 @@ class RecordedSpans {
   struct Layer {
     std::string name;
     pipeline::LayerKind kind = pipeline::LayerKind::body;
-    /// By TraceClock, and then forward and backward.
-    std::array<std::array<std::deque<Call>, 2>, 2> calls{};
+    /// By TraceClock, and then forward, backward and backward_weights.
+    std::array<std::array<std::deque<Call>, 3>, 2> calls{};
     /// How often it put out how many bytes.
     std::map<std::int64_t, std::int64_t> sizes{};
   };

@@ -83,14 +83,13 @@ TEST(TraceMemory, CountsTheLayersDeviceInAnyOrderOfEvents) {
   const pipeline::LayerCost& blocks = analysis.costs.layers[0];
   EXPECT_EQ(blocks.output_bytes, mb);
   EXPECT_DOUBLE_EQ(blocks.recompute.at(pipeline::Recompute::full).backward_time, 0.15);
-  EXPECT_EQ(analysis.working_memory, 10);
-  expect_note(analysis, "Up to 10.000 MB more");
+  EXPECT_EQ(analysis.costs.working_memory, 10);
   expect_note(analysis, "2 times the gradients, which is assumed");
 }
 
 TEST(TraceMemory, ReportsWhatTheDeviceHoldsBesidesTheLayers) {
   // The layers' weights and state are 90 MB of it.
-  EXPECT_EQ(analyze_step({.held_before = 590 * mb}).working_memory, 500);
+  EXPECT_EQ(analyze_step({.held_before = 590 * mb}).costs.working_memory, 500);
 }
 
 TEST(TraceMemory, GivesNoneWithoutEventsOfTheDevice) {

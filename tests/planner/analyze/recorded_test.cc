@@ -50,6 +50,21 @@ TEST(PipelineTrace, MeasuresTheMostCommonSizeAndItsBytes) {
   expect_refusal(generation(0, 0, 3).trace.text(), "Likely names:\n  \"my body\"", {.layers = {"body"}});
 }
 
+TEST(PipelineTrace, AddsTheWeightsPassToTheBackwardTimeAndGivesItsShare) {
+  const auto analyze = [](bool splits) {
+    StageTrace out;
+    for (const int index : {0, 1}) out.layer("forward", index, 10);
+    for (const int index : {1, 0}) out.layer("backward", index, 30);
+    if (splits) out.layer("backward_weights", 1, 10);
+    return analyze_texts({out.trace.text()}).costs.layers;
+  };
+  const auto layers = analyze(true);
+  EXPECT_DOUBLE_EQ(layers.at(1).backward_time.value_or(0), 4 * layers.at(1).forward_time);
+  EXPECT_DOUBLE_EQ(layers.at(1).backward_weights_share, 0.25);
+  EXPECT_EQ(layers.at(0).backward_weights_share, 0);
+  EXPECT_EQ(analyze(false).at(1).backward_weights_share, 0.5);
+}
+
 TEST(PipelineTrace, TellsASlowStageFromSlowLayersAlsoInOneFile) {
   TestTrace both = generation(0, 0, 3).trace;
   for (const std::string& event : generation(1, 0, 3, 20).trace.events) both.events.push_back(event);
