@@ -1,6 +1,5 @@
 #include <fmt/core.h>
 
-#include <cstring>
 #include <numeric>
 #include <random>
 
@@ -13,6 +12,13 @@ namespace {
 constexpr ExpertLayout layout{.experts_per_rank = 4, .top_k = 2, .width = 2048};
 using Rows = std::vector<BFloat16>;
 
+/// The least that experts could do. Without it, rows would never reach the cache of the rank that they are
+/// for.
+void run_experts(const ConstBuffer& rows, void* results) {
+  const std::array terms = {detail::Term{static_cast<const std::byte*>(rows.data()), -1}};
+  detail::weighted_sum(DataType::bfloat16, terms, rows.count(), static_cast<std::byte*>(results));
+}
+
 /// What a framework would write, at its best: it allocates nothing, sums with the library's own kernel, and
 /// leaves the rows that come ordered by sender, where an expert would need them together.
 class ByHand {
@@ -24,7 +30,7 @@ class ByHand {
         to_(world.size()),
         from_(world.size()) {}
 
-  void dispatch(const Rows& tokens, std::span<const int> experts) {
+  Buffer dispatch(const Rows& tokens, std::span<const int> experts) {
     std::ranges::fill(sent_, 0);
     for (const int expert : experts) ++sent_[expert];
     world_.all_to_all(sent_, coming_);
@@ -46,10 +52,11 @@ class ByHand {
     }
     rows_.resize(std::reduce(from_.begin(), from_.end()));
     world_.all_to_all_v(permuted_, to_, rows_, from_);
+    return rows_;
   }
 
-  void combine(std::span<const float> weights, Rows& out) {
-    world_.all_to_all_v(rows_, from_, permuted_, to_);
+  void combine(const ConstBuffer& results, std::span<const float> weights, Rows& out) {
+    world_.all_to_all_v(results, from_, permuted_, to_);
     std::array<detail::Term, layout.top_k> terms{};
     for (std::size_t at = 0, choice = 0; at < out.size(); at += layout.width) {
       for (detail::Term& term : terms) {
@@ -81,29 +88,30 @@ void time_tokens(GroupCoordinator& world, std::size_t count, int rounds) {
 
   ByHand by_hand(world);
   TokenExchange exchange(world, layout);
-  Buffer rows = exchange.dispatch(tokens, experts);
-  const auto* const first = static_cast<const BFloat16*>(rows.data());
-  const Rows results(first, first + rows.count());
-  std::array<Rows, 3> outs{tokens, tokens, tokens};
-  const std::vector<double> seconds = time_in_turn(
-      world, rounds,
-      {[&] { by_hand.dispatch(tokens, experts); }, [&] { by_hand.combine(weights, outs[0]); },
-       [&] { rows = exchange.dispatch(tokens, experts); }, [&] { exchange.combine(rows, weights, outs[1]); },
-       [&] { exchange.combine(results, weights, outs[2]); }});
-  for (const Rows& out : outs) {
-    if (!std::ranges::equal(out, outs[0], {}, &BFloat16::bits, &BFloat16::bits))
+  Rows results(exchange.dispatch(tokens, experts).count());
+  Rows spare = results;
+  for (const bool is_in_place : {true, false}) {
+    std::array<Rows, 2> outs{tokens, tokens};
+    const auto there_and_back = [&](auto& way, Rows& out) {
+      const Buffer rows = way.dispatch(tokens, experts);
+      const Buffer made = is_in_place ? rows : Buffer(results);
+      run_experts(rows, made.data());
+      way.combine(made, weights, out);
+    };
+    const std::vector<double> seconds =
+        time_in_turn(world, rounds,
+                     {[&] { there_and_back(by_hand, outs[0]); }, [&] { there_and_back(exchange, outs[1]); }});
+    const double alone =
+        time_in_turn(world, rounds, {[&] { run_experts(spare, (is_in_place ? spare : results).data()); }})[0];
+    if (!std::ranges::equal(outs[0], outs[1], {}, &BFloat16::bits, &BFloat16::bits))
       throw std::runtime_error("the results differ");
+    if (!world.is_first_rank()) continue;
+    fmt::print(
+        "{:5} tokens, results {:9}: by hand {:7.1f} us, ours {:7.1f} us, {:.2f} times as fast, and {:.2f} "
+        "without the experts' own {:.1f} us\n",
+        count, is_in_place ? "in place" : "elsewhere", seconds[0] * 1e6, seconds[1] * 1e6,
+        seconds[0] / seconds[1], (seconds[0] - alone) / (seconds[1] - alone), alone * 1e6);
   }
-  const auto print = [&](std::string_view what, double theirs, double ours) {
-    if (world.is_first_rank())
-      fmt::print("{:5} tokens, {:28} by hand {:8.1f} us, ours {:8.1f} us, {:.2f} times as fast\n", count,
-                 what, theirs * 1e6, ours * 1e6, theirs / ours);
-  };
-  print("dispatch:", seconds[0], seconds[2]);
-  print("combine in place:", seconds[1], seconds[3]);
-  print("combine from other memory:", seconds[1], seconds[4]);
-  print("both, in place:", seconds[0] + seconds[1], seconds[2] + seconds[3]);
-  print("both, from other memory:", seconds[0] + seconds[1], seconds[2] + seconds[4]);
 }
 
 }  // namespace
