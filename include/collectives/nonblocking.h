@@ -5,11 +5,12 @@
 namespace collectives {
 
 /// A group's collectives, which return a Work in place of waiting. They keep their place among the group's
-/// other calls, and match the blocking ones of other ranks. Bad arguments are thrown at once, and counts are
-/// copied.
+/// other calls, and match the blocking ones of other ranks. Counts are copied. Bad arguments are thrown by
+/// the call itself, once the calls before it have ended.
 ///
 /// A call on CPU buffers is queued as by Communicator::async(). One on CUDA buffers needs no thread: it is
-/// ordered on its stream like the blocking call, and the Work ends when the GPU has finished it.
+/// ordered on its stream like the blocking call, and waits for the other hosts as that does. On NCCL its Work
+/// ends when the GPU has finished it. Other backends have finished it when it returns.
 class Nonblocking {
  public:
   /// A buffer that must outlive the call, and so cannot be made from a temporary container.

@@ -144,6 +144,14 @@ std::optional<Failure> Team::find_fatal_departure(const Signature& call, std::sp
   if (!anyone_left_ && !plane_->anyone_gone()) return std::nullopt;
   std::vector<std::pair<int, Departure>> departed;
   bool is_fatal = false;
+  // Such a receive needs no rank in particular, and the last to leave need not be the last whose message
+  // comes.
+  const bool takes_any = call.kind == OpKind::recv && call.detail == any_peer;
+  const auto have_all_left = [this] {
+    const std::lock_guard lock(mutex_);
+    return std::ssize(left_) == size() - 1;
+  };
+  if (takes_any && !have_all_left()) awaited = {};
   std::optional<TimePoint> in_doubt_since;
   for (int other = 0; other < size(); ++other) {
     const auto departure = departure_of(other);
@@ -157,7 +165,7 @@ std::optional<Failure> Team::find_fatal_departure(const Signature& call, std::sp
       const bool hurts_all = !departure->orderly && (is_collective(call.kind) || is_transfer(call.kind));
       const bool is_awaited = std::ranges::count(awaited, other) != 0;
       if (!hurts_all && !is_awaited) continue;
-      is_fatal = is_fatal || (has_broken_link(other) &&
+      is_fatal = is_fatal || (has_broken_link(other) && !(takes_any && departure->orderly) &&
                               (departure->orderly || plane_->overlay().has_hung_up(plane_ranks_[other])));
       // Otherwise what it sent before it went may still be on its way, after a lost packet even.
       const Milliseconds grace(plane_->is_local(plane_ranks_[other]) && !on_stream ? 100 : 400);

@@ -47,6 +47,8 @@ class CpuRowMover final : public RowMover {
     const auto token = [&](std::size_t index) {
       return bytes_of(tokens).subspan(index * row_bytes, row_bytes);
     };
+    // The former neighbours may have dropped theirs, and all must agree on when to share anew.
+    if (plan.neighbours.empty()) copies_ = {};
     rows_.reserve(plan, row_bytes, options);
     const std::vector<std::byte*> rows = rows_.addresses(plan.group.size());
     std::byte* const own = rows[plan.group.rank()];

@@ -34,7 +34,7 @@ class RowMover {
 };
 
 std::unique_ptr<RowMover> make_cpu_row_mover();
-/// Throws `unavailable`, saying why, if that GPU cannot be used.
+/// Throws invalid_argument in a build without kernels.
 std::unique_ptr<RowMover> make_gpu_row_mover(int index);
 
 inline std::size_t total_of(std::span<const std::size_t> counts) {

@@ -53,8 +53,12 @@ class TokenExchange::State {
 
   Buffer dispatch(const ConstBuffer& tokens, const ConstBuffer& experts, const CallOptions& options) {
     const auto turn = Access::take_turn(plan_.group, OpKind::dispatch, options);
+    std::unique_ptr<detail::RowMover> new_mover;
     refuse_unless(OpKind::dispatch, [&] {
       detail::check_dispatch(plan_, tokens, experts, rows_);
+      if (const Device device = tokens.device(); !mover_ || device != rows_.device())
+        new_mover =
+            device.is_cpu() ? detail::make_cpu_row_mover() : detail::make_gpu_row_mover(device.index());
       std::vector<std::int64_t> copy;
       if (tokens.device().is_cuda() || experts.device().is_cuda())
         plan_.group.synchronize(options.stream, options);
@@ -68,9 +72,7 @@ class TokenExchange::State {
 
     detail::finish_or_fail(plan_.group, OpKind::dispatch, [&] {
       plan_route(all, options);
-      if (!mover_ || tokens.device() != rows_.device())
-        mover_ = tokens.device().is_cpu() ? detail::make_cpu_row_mover()
-                                          : detail::make_gpu_row_mover(tokens.device().index());
+      if (new_mover) mover_ = std::move(new_mover);
       rows_ = {mover_->dispatch(plan_, tokens, options), plan_.own_rows() * plan_.layout.width, tokens.type(),
                tokens.device()};
     });

@@ -93,8 +93,14 @@ class GradientBuckets::State {
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State() {
-    is_given_up_ = true;
-    if (!works_.empty()) finish();
+    if (works_.empty()) return;
+    // A bucket that has started could otherwise wait for a rank that is itself waiting for this one.
+    detail::Team& team = detail::Access::cpu_group_of(group_).team();
+    detail::Failure cause = team.plane()->last_error_of(team.plane()->rank()).value_or(detail::Failure());
+    if (!cause.is_absence())
+      cause = team.own_failure(ErrorCode::peer_lost, "dropped its GradientBuckets in the middle of a step");
+    group_.fail(detail::error_from(cause, team.plane()->world().members));
+    finish();
   }
 
   void mark_ready(const ConstBuffer& gradient, Stream stream) {
@@ -154,7 +160,6 @@ class GradientBuckets::State {
   }
 
   void reduce(const detail::Bucket& bucket) {
-    if (is_given_up_) return;
     for (const Buffer& gradient : bucket.gradients()) {
       if (gradient.device().is_cuda()) cuda_->order_after(marks_.at(gradient.data()).event, stream_.get());
     }
@@ -178,7 +183,6 @@ class GradientBuckets::State {
   const detail::Cuda* cuda_ = nullptr;
   detail::OwnedStream stream_;
   std::vector<detail::Bucket> buckets_;
-  std::atomic<bool> is_given_up_{false};
 
   std::mutex mutex_;
   std::map<const void*, Mark> marks_;

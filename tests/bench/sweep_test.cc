@@ -99,7 +99,7 @@ TEST(AllreduceBench, ChecksEveryCollectiveOnEveryBackend) {
 TEST(AllreduceBench, ChecksEveryTypeAndReduction) {
   const Outcome outcome = run_bench("--ranks 3 -d all -o all -b 4K -e 4K -n 1 -w 0");
   ASSERT_EQ(outcome.status, 0) << outcome.output;
-  EXPECT_EQ(outcome.column(12), Words(6 * 8 + 4 * 5, "0"));
+  EXPECT_EQ(outcome.column(12), Words(6 * 8 + 6 * 5, "0"));
 }
 
 TEST(AllreduceBench, WritesJson) {

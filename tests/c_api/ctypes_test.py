@@ -18,16 +18,16 @@ class Buffer(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("count", c_size_t), ("type", c_int), ("device", c_int))
 
 
-def view(array):
+def view(array: np.ndarray) -> Buffer:
     return Buffer(array.ctypes.data, array.size, TYPES[array.dtype.name])
 
 
-def main():
+def main() -> None:
     library = ctypes.CDLL(sys.argv[1])
     library.collectives_error_message.restype = c_char_p
     library.collectives_error_culprits.restype = POINTER(c_int)
 
-    def call(name, *arguments):
+    def call(name: str, *arguments: object) -> None:
         assert getattr(library, f"collectives_{name}")(*arguments) == 0, library.collectives_error_message()
 
     world = c_void_p()

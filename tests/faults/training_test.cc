@@ -106,6 +106,20 @@ TEST_P(Training, BucketsMoveBeforeTheWaitAndNameADeadRankOnlyThere) {
       {2});
 }
 
+TEST_P(Training, DroppingBucketsInMidStepWaitsForNobody) {
+  run(3, [](GroupCoordinator& world, int rank) {
+    std::vector<float> gradient(few);
+    std::optional<GradientBuckets> buckets(std::in_place, world, std::vector<Buffer>{gradient});
+    if (rank == 1) {
+      buckets->mark_ready(gradient);
+      std::this_thread::sleep_for(20ms);  // in which the bucket starts
+      buckets.reset();
+    }
+    world.barrier();
+    if (rank != 1) expect_error(error_of([&] { buckets->wait(); }), ErrorCode::peer_lost, {1});
+  });
+}
+
 TEST_P(Training, QuantizingSavesThreeQuartersKeepsInfinitiesVisibleAndNeedsAllRanks) {
   run(3, [](GroupCoordinator& world, int rank) {
     std::vector<float> data(many, 1);

@@ -128,13 +128,9 @@ void Messenger::add_from_any(Request& receive) {
 
 std::vector<int> Messenger::possible_senders() {
   const std::vector<int> others = team_.others_than(std::array{team_.rank()});
-  std::vector<int> present;
-  std::vector<int> unread;  // what they sent before they left may still be on its way
-  for (const int peer : others) {
-    if (!team_.has_left(peer)) present.push_back(peer);
-    if (matchers_[peer]->breakage().empty()) unread.push_back(peer);
-  }
-  return !present.empty() ? present : !unread.empty() ? unread : others;
+  std::vector<int> present = others;
+  std::erase_if(present, [this](int peer) { return team_.has_left(peer); });
+  return present.empty() ? others : present;
 }
 
 void Messenger::exchange(std::span<const Transfer> transfers, Watch& watch) {
@@ -321,6 +317,7 @@ void Messenger::sleep_in_background(TimePoint idle_since) {
   if (step(std::move(first_lock))) return;
   awaited_in_background_.clear();
   Signature call;
+  std::optional<Signature> from_any;
   {
     const std::lock_guard lock(mutex_);
     if (stopping_ || busy_.empty()) return;
@@ -330,14 +327,12 @@ void Messenger::sleep_in_background(TimePoint idle_since) {
       call = request->call;
       awaited_in_background_.push_back(request->peer());
     }
-    if (!from_any_.empty()) {
-      call = from_any_.front()->call;
-      std::ranges::copy(possible_senders(), std::back_inserter(awaited_in_background_));
-    }
+    if (!from_any_.empty()) from_any = from_any_.front()->call;
   }
   // A transfer that nobody waits for has no deadline, but it must still end when its peer is lost.
-  if (const auto failure = team_.find_fatal_departure(call, awaited_in_background_, idle_since))
-    return team_.fail(*failure);
+  auto failure = team_.find_fatal_departure(call, awaited_in_background_, idle_since);
+  if (!failure && from_any) failure = team_.find_fatal_departure(*from_any, possible_senders(), idle_since);
+  if (failure) return team_.fail(*failure);
   doorbell_.sleep(ticket, ControlPlane::tick_period);
 }
 

@@ -5,10 +5,10 @@
 namespace collectives::detail {
 
 std::unique_ptr<RowMover> make_gpu_row_mover(int index) {
-  throw_error(ErrorCode::unavailable,
-              "cannot exchange tokens on cuda:{}: the library was built without CUDA's compiler, nvcc, or "
-              "its headers",
-              index);
+  throw_invalid(
+      "cannot exchange tokens on cuda:{}: the library was built without CUDA's compiler, nvcc, or "
+      "its headers",
+      index);
 }
 
 }  // namespace collectives::detail

@@ -8,13 +8,14 @@ extern "C" const unsigned char collectives_experts_kernels[];
 namespace collectives::detail {
 namespace {
 
-/// Device memory that is kept from call to call, and freed in the order of the stream that last grew it.
+/// Device memory that is kept from call to call on one stream, and freed in that stream's order.
 class DeviceRoom {
  public:
   std::uint8_t* reserve(const Gpu& gpu, std::size_t bytes, Stream stream) {
-    if (!memory_ || bytes > bytes_) {
+    if (!memory_ || bytes > bytes_ || stream != stream_) {
       memory_.reset();
       bytes_ = with_headroom(bytes);
+      stream_ = stream;
       memory_ = gpu.own(gpu.cuda().allocate(bytes_, stream, stream));
     }
     return data();
@@ -24,6 +25,7 @@ class DeviceRoom {
  private:
   std::shared_ptr<std::byte> memory_;
   std::size_t bytes_ = 0;
+  Stream stream_;
 };
 
 class GpuRowMover final : public RowMover {
@@ -33,7 +35,7 @@ class GpuRowMover final : public RowMover {
   std::byte* dispatch(Dispatch& plan, const ConstBuffer& tokens, const CallOptions& options) override {
     const Gpu::Scope scope(library.gpu());
     const Route& route = plan.route;
-    const Stream stream = options.stream;
+    const Stream stream = dispatch_stream_ = options.stream;
     const std::size_t row_bytes = plan.layout.width * size_of(tokens.type());
     const int* const tokens_sent = upload(tokens_sent_, route.tokens_sent, stream);
     const int* const uses = upload(uses_, route.uses_received, stream);
@@ -57,17 +59,19 @@ class GpuRowMover final : public RowMover {
     const Route& route = plan.route;
     const Stream stream = options.stream;
     const std::size_t row_bytes = plan.layout.width * size_of(results.type());
+    order(dispatch_stream_, stream);
     std::uint8_t* const outbox = outbox_.reserve(library.gpu(), results.size_bytes(), stream);
     std::uint8_t* const inbox = inbox_.reserve(library.gpu(), route.uses_sent.size() * row_bytes, stream);
 
     copy(outbox, nullptr, results.data(), indices_in(rows_served_), plan.own_rows(), row_bytes, stream);
     exchange_rows(plan.group, outbox, route.choices_from, inbox, route.choices_to, row_bytes,
                   results.device(), options);
-    if (out.count() == 0) return;
     const auto type =
         static_cast<kernels::RowType>(static_cast<int>(out.type()) - static_cast<int>(DataType::float16));
-    sum_rows(for_rows(out.count() / plan.layout.width, stream), out.data(), inbox, indices_in(places_),
-             weights, plan.layout.top_k, plan.layout.width, type);
+    if (out.count() != 0)
+      sum_rows(for_rows(out.count() / plan.layout.width, stream), out.data(), inbox, indices_in(places_),
+               weights, plan.layout.top_k, plan.layout.width, type);
+    order(stream, dispatch_stream_);
   }
 
   KernelLibrary library;
@@ -79,6 +83,13 @@ class GpuRowMover final : public RowMover {
     return {stream, dim3(static_cast<unsigned>(rows)), kernels::row_threads};
   }
   static const int* indices_in(const DeviceRoom& room) { return reinterpret_cast<const int*>(room.data()); }
+
+  /// A combine reads what belongs to the dispatch's stream.
+  void order(Stream earlier, Stream later) const {
+    if (earlier == later) return;
+    library.gpu().cuda().record(mark_, earlier);
+    library.gpu().cuda().order_after(mark_, later);
+  }
 
   const int* upload(DeviceRoom& room, std::span<const int> indices, Stream stream) const {
     std::uint8_t* const to = room.reserve(library.gpu(), indices.size_bytes(), stream);
@@ -93,6 +104,8 @@ class GpuRowMover final : public RowMover {
                 row_bytes);
   }
 
+  Stream dispatch_stream_;
+  Event mark_ = library.gpu().own(library.gpu().cuda().make_event(false));
   // As in the Route.
   DeviceRoom tokens_sent_, uses_, rows_served_, places_;
   DeviceRoom outbox_, inbox_, rows_;

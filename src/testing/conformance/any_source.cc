@@ -36,6 +36,7 @@ void check_all_to_one(Rank& self, int receiver, std::size_t bytes) {
 void check_order_of_receives(Rank& self) {
   const int from = self.world.prev_rank();
   std::vector<Array> into;
+  into.reserve(4);
   for (int index = 0; index < 4; ++index) into.emplace_back(self, DataType::uint8, Bytes(8));
   std::array<int, 2> senders{-1, -1};
   std::array works = {self.group.irecv_any(into[3].buffer(), senders[0], 2, self.options),

@@ -27,6 +27,7 @@ TEST_P(Conformance, GradientsAreReducedWhateverTheOrderOfReadiness) {
     const Array block(self, DataType::float32, Bytes(4 * 3000));
     std::vector<Array> arrays;
     std::vector<Buffer> gradients;
+    gradients.reserve(23);
     for (std::size_t index = 0; index < 3; ++index)
       gradients.push_back(block.part(index * (self.rank % 2 == 0 ? 500 : 1000), 500));
     for (int index = 0; index < 20; ++index) {

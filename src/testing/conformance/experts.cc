@@ -103,7 +103,14 @@ TEST_P(Conformance, TokensReachTheirExpertsAndComeBack) {
     for (const ExpertLayout& layout :
          {ExpertLayout{1, 1, 1}, ExpertLayout{3, 2, 72}, ExpertLayout{2, 4, 37}}) {
       TokenExchange exchange(self.group, layout);
-      for (int round = 0; round < 6; ++round) check_round(self, exchange, layout, dice);
+      for (int round = 0; round < 6; ++round) {
+        // A ProcessGroup's ranks may each change their kind of memory.
+        std::unique_ptr<Memory> memory = make_cpu_memory(self.world);
+        const bool is_on_cpu = self.layout.group != Layout::Group::coordinator && round % 2 == 0;
+        if (is_on_cpu) std::swap(memory, self.memory);
+        check_round(self, exchange, layout, dice);
+        if (is_on_cpu) std::swap(memory, self.memory);
+      }
     }
   });
 }
