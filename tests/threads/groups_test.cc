@@ -33,6 +33,32 @@ TEST(Threads, QueuedAndDirectCallsTakeTurns) {
   });
 }
 
+TEST(Threads, SeveralMarkGradientsWhileAReceiveFromAnyRankWaits) {
+  on_ranks(2, [](GroupCoordinator& world) {
+    std::array<std::array<int, 3>, 4> gradients{};
+    GradientBuckets buckets(world, {gradients.begin(), gradients.end()}, {.bucket_bytes = 24});
+    std::array<int, 1> message{};
+    for (int step = 0; step < 5; ++step) {
+      int sender = -1;
+      Work receive = world.irecv_any(message, sender);
+      std::vector<std::jthread> threads;
+      threads.reserve(gradients.size());
+      for (auto& gradient : gradients) {
+        threads.emplace_back([&] {
+          gradient.fill(step);
+          buckets.mark_ready(gradient);
+        });
+      }
+      world.send(std::array{step}, 1 - world.rank());
+      threads.clear();
+      buckets.wait();
+      receive.wait();
+      EXPECT_EQ(sender, 1 - world.rank());
+      for (const auto& gradient : gradients) EXPECT_EQ(gradient[2], step + message[0]);
+    }
+  });
+}
+
 TEST(Threads, AQueuedWaitForATransferBlamesThePeerAndNotTheQueue) {
   on_ranks(2, [](GroupCoordinator& world) {
     if (world.rank() == 1) return;
