@@ -8,6 +8,8 @@ namespace {
 
 /// How long a minority waits for voters that do not answer at all, in case the network or they recover.
 constexpr Milliseconds minority_patience = std::chrono::seconds(3);
+/// However short the timeout, a member may spend this long on surveys and the store without reading its mail.
+constexpr Milliseconds longest_step = std::chrono::seconds(5);
 
 }  // namespace
 
@@ -104,16 +106,18 @@ void Consensus::await_roll() {
   if (std::ssize(answers_) < team_.size()) team_.plane()->check_reach();
 }
 
-// A rank that has met an error, and is running, is on its way. It may be held up in another leader's ballot,
-// as when this rank was the one that was cut off.
+// A rank that is running is on its way if it has met an error or was in the last ballot. It may be held up in
+// another leader's ballot, as when this rank was the one that was cut off.
 void Consensus::await_those_on_their_way() {
   std::vector<int> coming = everyone_;
-  std::erase_if(coming, [this](int rank) { return !terms_.suspects.contains(rank); });
   const auto has_come_or_gone = [this](int rank) { return answers_.contains(rank) || is_lost(rank); };
-  for (const TimePoint deadline = deadline_after(terms_.timeout); Clock::now() < deadline;) {
-    std::erase_if(coming, [&](int rank) {
-      return has_come_or_gone(rank) || !team_.plane()->last_error_of(team_.plane_ranks()[rank]);
-    });
+  const auto is_on_its_way = [this](int rank) {
+    return std::ranges::binary_search(former_roster_, rank) ||
+           (terms_.suspects.contains(rank) && team_.plane()->last_error_of(team_.plane_ranks()[rank]));
+  };
+  for (const TimePoint deadline = deadline_after(std::max(terms_.timeout, longest_step));
+       Clock::now() < deadline;) {
+    std::erase_if(coming, [&](int rank) { return has_come_or_gone(rank) || !is_on_its_way(rank); });
     if (coming.empty()) return;
     // A survey alone has no patience with a rank that has long been silent.
     team_.plane()->probe();
