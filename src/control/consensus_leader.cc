@@ -117,16 +117,20 @@ void Consensus::await_those_on_their_way() {
   };
   for (const TimePoint deadline = deadline_after(std::max(terms_.timeout, longest_step));
        Clock::now() < deadline;) {
+    // Links that have timed out end just as a partition heals. The next ballot gives their ranks a moment.
+    const auto is_newly_given_up = [this](int rank) { return is_lost(rank) && team_.is_presumed_dead(rank); };
+    if (std::ranges::any_of(coming, is_newly_given_up)) throw Abandoned();
     std::erase_if(coming, [&](int rank) { return has_come_or_gone(rank) || !is_on_its_way(rank); });
     if (coming.empty()) return;
     // A survey alone has no patience with a rank that has long been silent.
     team_.plane()->probe();
     for (const TimePoint again = deadline_after(grace_ / 2); Clock::now() < again; wait_for_mail()) {
-      if (std::ranges::all_of(coming, has_come_or_gone)) return;
+      if (std::ranges::all_of(coming, has_come_or_gone)) break;
     }
+    if (std::ranges::all_of(coming, has_come_or_gone)) continue;
     const std::vector<Sighting> sightings = team_.plane()->survey();
     std::erase_if(coming, [&](int rank) {
-      return sightings[team_.plane_ranks()[rank]].state != Sighting::State::answered;
+      return sightings[team_.plane_ranks()[rank]].state != Sighting::State::answered && !is_lost(rank);
     });
   }
 }
