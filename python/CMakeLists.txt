@@ -7,7 +7,7 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
 endif()
 
 add_library(collectives_torch MODULE
-  src/backend.cc src/call_queue.cc src/engine.cc src/errors.cc src/interpreter.cc
+  src/backend.cc src/call_queue.cc src/direct_sum.cc src/engine.cc src/errors.cc src/interpreter.cc
   src/lazy_tensors.cc src/module.cc src/operations.cc src/tensors.cc src/transfers.cc src/work.cc src/world.cc)
 target_compile_features(collectives_torch PRIVATE cxx_std_20)
 target_compile_options(collectives_torch PRIVATE
@@ -35,6 +35,9 @@ file(CONFIGURE OUTPUT .clang-tidy CONTENT
 file(CONFIGURE OUTPUT "${package}/torch-version.txt" CONTENT "${torch_version}")
 foreach(file __init__.py _callbacks.py _conjugates.py _error_reports.py _groups.py _loader.py torch.py)
   configure_file(collectives/${file} "${package}/${file}" COPYONLY)
+endforeach()
+foreach(file __init__.py causes.py communicator.py platform.py watchdog.py worker.py)
+  configure_file(collectives/vllm/${file} "${package}/vllm/${file}" COPYONLY)
 endforeach()
 
 if(SKBUILD)

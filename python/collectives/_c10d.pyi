@@ -1,11 +1,13 @@
 from collections.abc import Callable
 
+from torch import Tensor
 from torch.distributed import Store, Work
 
 class Backend:
     @property
     def transport(self) -> str: ...
     def subgroup(self, ranks: list[int], name: str, seconds: float, /) -> Backend: ...
+    def sum_in_place(self, tensor: Tensor, /) -> Tensor: ...
 
 class ErrorReport:
     raised: bool

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "backend.h"
+#include "direct_sum.h"
 #include "interpreter.h"
 #include "lazy_tensors.h"
 
@@ -59,11 +60,13 @@ void define_operators() {
   static auto* const library =
       new torch::Library(torch::Library::DEF, "collectives", std::nullopt, __FILE__, __LINE__);
   library->def("real_view_of_conjugate(Tensor(a) conjugate) -> Tensor(a)", real_view_of_conjugate);
+  library->def("sum_(Tensor(a!) tensor, str group) -> ()", torch::dispatch(at::kCPU, sum_in_named_group));
 }
 
 void define(pybind11::module_& module) {
   pybind11::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
       .def("subgroup", subgroup)
+      .def("sum_in_place", sum_in_place)
       .def_property_readonly("options", &TorchBackend::getBackendOptions)
       .def_property_readonly("transport", [](const TorchBackend& self) { return self.engine().transport(); });
   pybind11::class_<Origin>(module, "Origin")

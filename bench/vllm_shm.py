@@ -1,0 +1,15 @@
+"""Importing this gives vLLM its shared-memory collectives, on a CPU for which its build leaves them out."""
+
+import sys
+
+import torch
+from vllm.platforms import current_platform
+
+current_platform.import_kernels()
+IS_BUILT_IN = hasattr(torch.ops._C, "init_shm_manager")
+if not IS_BUILT_IN:
+    torch.ops.load_library(f"{sys.prefix}/lib/libvllm_shm.so")
+
+
+class Extension:
+    """Naming this in --worker-extension-cls makes each worker import the module before it forms its groups."""

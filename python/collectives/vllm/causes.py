@@ -1,0 +1,51 @@
+"""Carries the cause of a failure from a worker to the process that answers requests.
+
+vLLM tells that process only that the engine is dead. Its workers inherit the path of a file from it, and
+leave the cause there.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import tempfile
+from pathlib import Path
+
+_PATH = "_COLLECTIVES_VLLM_CAUSES"
+# Removed when the process that made it exits.
+_folders: list[tempfile.TemporaryDirectory[str]] = []
+
+
+@functools.cache
+def add_to(error_class: type[Exception]) -> None:
+    """From now on the class's errors end with the first cause that a descendant of this process records."""
+    if _PATH not in os.environ:
+        _folders.append(tempfile.TemporaryDirectory(prefix="collectives-vllm-", ignore_cleanup_errors=True))
+        os.environ[_PATH] = f"{_folders[0].name}/causes"
+    original = error_class.__init__
+
+    @functools.wraps(original)
+    def with_cause(error: Exception, *arguments: object, **options: object) -> None:
+        original(error, *arguments, **options)
+        if cause := _first():
+            error.args = (f"{error.args[0]} A worker reported: {cause}", *error.args[1:])
+
+    error_class.__init__ = with_cause  # type: ignore[assignment]
+
+
+def record(cause: str) -> None:
+    # A short line is appended in one write, so the lines of several workers do not mix.
+    with contextlib.suppress(KeyError, OSError), Path(os.environ[_PATH]).open("a") as file:
+        file.write(json.dumps(cause) + "\n")
+
+
+def forget() -> None:
+    """A process may start another engine after one has ended."""
+    with contextlib.suppress(KeyError, OSError):
+        Path(os.environ[_PATH]).unlink()
+
+
+def _first() -> str | None:
+    with contextlib.suppress(KeyError, OSError, ValueError), Path(os.environ[_PATH]).open() as file:
+        return str(json.loads(file.readline()))
+    return None

@@ -1,0 +1,48 @@
+"""vLLM's platform for this CPU, with our backend, communicator and worker."""
+
+import os
+from typing import Any
+
+from vllm.platforms import cpu_platform_plugin
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+import collectives.torch  # noqa: F401 - registers the backend
+from collectives.vllm import SWITCH, causes
+
+
+def _stock_platform() -> Any:
+    """vLLM has a class of its own for some of AMD's CPUs."""
+    if (value := os.environ.get(SWITCH)) != "1":
+        raise ValueError(f'{SWITCH} is "{value}", but must be 1, 0 or empty')
+    if (name := cpu_platform_plugin()) is None:
+        raise RuntimeError(f"{SWITCH}=1 needs a vLLM that was built for CPUs, and this one was not. Unset it.")
+    return resolve_obj_by_qualname(name)
+
+
+_StockPlatform: Any = _stock_platform()
+
+
+class Platform(_StockPlatform):
+    dist_backend = "collectives"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "collectives.vllm.communicator.Communicator"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        parallel = vllm_config.parallel_config
+        for option in ("enable_elastic_ep", "enable_fault_tolerance"):
+            if getattr(parallel, option):
+                raise ValueError(f"{option} does not work with {SWITCH}=1, whose workers all end when one does")
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "collectives.vllm.worker.Worker"
+        # This is part of the key of vLLM's cache of compiled graphs. Ours call an operator that stock vLLM lacks,
+        # and stock's call a communicator that we do not set up.
+        if isinstance(vllm_config.additional_config, dict):
+            vllm_config.additional_config = vllm_config.additional_config | {"communicator": "collectives"}
+        super().check_and_update_config(vllm_config)
+
+        from vllm.v1.engine.exceptions import EngineDeadError  # which needs the platform to be loaded
+
+        causes.add_to(EngineDeadError)

@@ -1,0 +1,44 @@
+"""vLLM's CPU worker, which also says why it failed, and ends with the other workers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from collectives.vllm import causes
+from collectives.vllm.watchdog import Watchdog
+
+
+def _recording_failure(step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """The reply with the error may overtake the watchdog, which moreover sees no timeout or mismatch."""
+    try:
+        return step(*arguments, **options)
+    except dist.DistBackendError as error:
+        causes.record(str(error))
+        raise
+
+
+class Worker(CPUWorker):
+    _watchdog: Watchdog | None = None
+
+    def init_device(self) -> None:
+        causes.forget()
+        super().init_device()
+        # Under other executors the process is not vLLM's to end.
+        if self.parallel_config.distributed_executor_backend == "mp" and dist.get_world_size() > 1:
+            self._watchdog = Watchdog()
+
+    def execute_model(self, *arguments: Any, **options: Any) -> Any:
+        return _recording_failure(super().execute_model, *arguments, **options)
+
+    def sample_tokens(self, *arguments: Any, **options: Any) -> Any:
+        return _recording_failure(super().sample_tokens, *arguments, **options)
+
+    def execute_dummy_batch(self, *arguments: Any, **options: Any) -> Any:
+        return _recording_failure(super().execute_dummy_batch, *arguments, **options)
+
+    def shutdown(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop()
+        super().shutdown()
