@@ -1,6 +1,8 @@
 """Runs `vllm serve` on hosts that are network namespaces, for the tests and the benchmark of the plugin."""
 
 import ctypes
+import functools
+import json
 import os
 import secrets
 import signal
@@ -25,12 +27,33 @@ START_SECONDS = 900
 AS_A_HOST = 'hostname "$0" && mount -t tmpfs tmpfs /dev/shm && exec "$@"'
 
 
+@functools.cache
 def download(model: str) -> str:
     """The hosts reach nothing, so they are given a folder."""
     from huggingface_hub import snapshot_download
 
     wanted = ["*.json", "merges.txt", "model*.safetensors"]
     return str(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["*/*"]))
+
+
+def engine_options(split: str, dtype: str, compiled: bool) -> dict[str, object]:
+    """For 2 ranks. `split` is "tensor", "pipeline" or "data"."""
+    options: dict[str, object] = {f"{split}_parallel_size": 2, "dtype": dtype, "enable_prefix_caching": False}
+    # By default each worker takes most of the machine's memory.
+    options |= {"max_model_len": 1024, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 512 << 20}
+    if compiled:
+        return options
+    if split == "pipeline":
+        # vLLM 0.32 makes a stage's input buffers in a warm-up that enforce_eager skips. This only traces the model.
+        return options | {"compilation_config": {"mode": 2, "backend": "eager"}}
+    return options | {"enforce_eager": True}
+
+
+def as_flag(name: str, value: object) -> str:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
 
 
 def processes_on(host: Host) -> dict[int, str]:
@@ -114,7 +137,7 @@ def start(
                 )
             yield job
         except Exception as error:
-            error.add_note("The log ends:\n" + "\n".join(job.log().splitlines()[-120:]))
+            error.add_note("The log ends:\n" + "\n".join(job.log().splitlines()[-200:]))
             raise
         finally:
             job.kill()
@@ -145,16 +168,16 @@ class Server:
 
 @contextmanager
 def serve(
-    model: str, options: str, environments: Sequence[Mapping[str, str]], hosts: list[Host]
+    model: str, options: Mapping[str, object], environments: Sequence[Mapping[str, str]], hosts: list[Host]
 ) -> Iterator[Server]:
     """Starts a server with an environment for each host, and does not wait for it."""
     with ExitStack() as stack:
-        command = [f"{sys.prefix}/bin/vllm", "serve", model, "--served-model-name=model", *options.split()]
-        command += ["--max-model-len=1024", f"--kv-cache-memory-bytes={512 << 20}", "--no-enable-prefix-caching"]
+        command = [f"{sys.prefix}/bin/vllm", "serve", model, "--served-model-name=model"]
+        command += [as_flag(name, value) for name, value in options.items()]
         if len(hosts) > 1:
             command += [f"--nnodes={len(hosts)}", f"--master-addr={hosts[0].address}"]
         commands = [[*command, "--host=127.0.0.1", f"--port={PORT}"]]
         commands += [[*command, "--headless", f"--node-rank={rank}"] for rank in range(1, len(hosts))]
         job = stack.enter_context(start(commands, environments, hosts))
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", max_retries=0, timeout=120)
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", max_retries=0, timeout=60)
         yield Server(job, stack.enter_context(client))

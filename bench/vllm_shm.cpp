@@ -6,7 +6,16 @@
 
 namespace vec_op {
 
-/// vLLM's AVX2 type lacks the non-temporal load and store of its AVX-512 one. Nothing else is missing.
+// Two of vLLM's AVX2 types lack the non-temporal loads and stores of its AVX-512 ones. Nothing else is missing.
+struct StreamedFloats : FP32Vec16 {
+  using FP32Vec16::FP32Vec16;
+
+  StreamedFloats(const FP32Vec16& values) : FP32Vec16(values) {}
+  StreamedFloats(bool, void* from)
+      : FP32Vec16(_mm256_castsi256_ps(_mm256_stream_load_si256(static_cast<__m256i*>(from))),
+                  _mm256_castsi256_ps(_mm256_stream_load_si256(static_cast<__m256i*>(from) + 1))) {}
+};
+
 struct StreamedBytes : INT8Vec64 {
   using INT8Vec64::INT8Vec64;
 
@@ -25,6 +34,7 @@ struct StreamedBytes : INT8Vec64 {
 
 }  // namespace vec_op
 
+#define FP32Vec16 StreamedFloats
 #define INT8Vec64 StreamedBytes
 #include "cpu/shm.cpp"
 

@@ -36,7 +36,7 @@ file(CONFIGURE OUTPUT "${package}/torch-version.txt" CONTENT "${torch_version}")
 foreach(file __init__.py _callbacks.py _conjugates.py _error_reports.py _groups.py _loader.py torch.py)
   configure_file(collectives/${file} "${package}/${file}" COPYONLY)
 endforeach()
-foreach(file __init__.py causes.py communicator.py platform.py watchdog.py worker.py)
+foreach(file __init__.py causes.py communicator.py platform.py queues.py watchdog.py worker.py)
   configure_file(collectives/vllm/${file} "${package}/vllm/${file}" COPYONLY)
 endforeach()
 

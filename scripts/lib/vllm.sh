@@ -96,10 +96,11 @@ use_vllm() {
   "$vllm_prefix/bin/python" - "$root/pyproject.toml" "$build/vllm-metadata/collectives-0.dist-info" <<'END'
 import pathlib, sys, tomllib
 project, folder = map(pathlib.Path, sys.argv[1:])
-group = "vllm.platform_plugins"
-points = tomllib.loads(project.read_text())["project"]["entry-points"][group]
+groups = tomllib.loads(project.read_text())["project"]["entry-points"]
 (folder / "METADATA").write_text("Name: collectives\nVersion: 0\n")
-(folder / "entry_points.txt").write_text(f"[{group}]\n" + "".join(f"{n} = {v}\n" for n, v in points.items()))
+with (folder / "entry_points.txt").open("w") as file:
+    for group, points in groups.items():
+        print(f"[{group}]", *(f"{name} = {value}" for name, value in points.items()), sep="\n", file=file)
 END
-  export PATH=$vllm_prefix/bin:$PATH PYTHONPATH=$build/python:$build/vllm-metadata:$root/bench
+  export HF_HUB_DISABLE_PROGRESS_BARS=1 PATH=$vllm_prefix/bin:$PATH PYTHONPATH=$build/python:$build/vllm-metadata:$root/bench
 }

@@ -9,7 +9,7 @@ from vllm import LLM, SamplingParams
 
 def main() -> None:
     options, prompts, tokens, result = sys.argv[1:]
-    engine = LLM(max_model_len=1024, kv_cache_memory_bytes=512 << 20, **json.loads(options))
+    engine = LLM(**json.loads(options))
     greedy = SamplingParams(temperature=0, max_tokens=int(tokens), ignore_eos=True)
     # One at a time, since the rounding depends on what shares a batch.
     outputs = [engine.generate(prompt, greedy, use_tqdm=False)[0] for prompt in json.loads(prompts)]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from comparison.machine import network
-from vllm_servers import GPT2, SMOLLM2, START_SECONDS, Job, download, start
+from vllm_servers import GPT2, SMOLLM2, START_SECONDS, Job, download, engine_options, start
 
 # The last is long enough for its tensors to travel in several pieces.
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "Once upon a time, in a land far away, " * 30]
@@ -41,7 +41,6 @@ def tiny_mixtral() -> str:
 class Case:
     model: Callable[[], str]
     dtype: str
-    # The option of vLLM's that is 2.
     split: str
     # In the titles of its workers' processes, before the rank.
     title: str
@@ -50,23 +49,23 @@ class Case:
 
 
 # vLLM's own shared memory cuts off a bfloat16 sum where we round it, so the models that are summed use float32.
-TENSOR = Case(lambda: download(GPT2), "float32", "tensor_parallel_size", "TP", (("all_reduce(float32", 25),))
+TENSOR = Case(lambda: download(GPT2), "float32", "tensor", "TP", (("all_reduce(float32", 25),))
 PIPELINE = Case(
     lambda: download(SMOLLM2),
     "bfloat16",
-    "pipeline_parallel_size",
+    "pipeline",
     "PP",
     (("send(uint8", 1), ("send(bfloat16", 2)),  # the metadata, and then the hidden states and the residual
 )
-EXPERTS = Case(tiny_mixtral, "float32", "data_parallel_size", "DP", (("all_gather", 6), ("reduce_scatter", 2)))
+EXPERTS = Case(tiny_mixtral, "float32", "data", "DP", (("all_gather", 6), ("reduce_scatter", 2)))
 # Stock vLLM cannot exchange tokens between CPU workers. This is the same model for it to run, and is quick to
 # compile.
-SMALL = Case(tiny_mixtral, "float32", "tensor_parallel_size", "TP", (("all_reduce(float32", 5),))
+SMALL = Case(tiny_mixtral, "float32", "tensor", "TP", (("all_reduce(float32", 5),))
 
 
 @contextmanager
-def generate(case: Case, environment: Mapping[str, str], eager: bool) -> Iterator[tuple[Job, list[list[int]]]]:
-    options = {"model": case.model(), "dtype": case.dtype, case.split: 2, "enforce_eager": eager}
+def generate(case: Case, environment: Mapping[str, str], compiled: bool = False) -> Iterator[tuple[Job, list[list[int]]]]:
+    options = engine_options(case.split, case.dtype, compiled) | {"model": case.model()}
     result = Path(SCRATCH.name, "tokens.json")
     result.unlink(missing_ok=True)
     program = str(Path(__file__).with_name("generate.py"))
@@ -79,7 +78,7 @@ def generate(case: Case, environment: Mapping[str, str], eager: bool) -> Iterato
 
 @functools.cache
 def stock_tokens(case: Case) -> list[list[int]]:
-    with generate(case, {"COLLECTIVES_TRACE": "{folder}/traces"}, eager=True) as (job, tokens):
+    with generate(case, {"COLLECTIVES_TRACE": "{folder}/traces"}) as (job, tokens):
         if (job.folder / "traces").exists():
             raise AssertionError("vLLM used the library without being told to")
         return tokens

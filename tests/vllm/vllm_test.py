@@ -24,7 +24,7 @@ from vllm_cases import (
 )
 
 from comparison.machine import network
-from vllm_servers import Job, Server, serve
+from vllm_servers import Job, Server, engine_options, serve
 
 PLUGIN = {"COLLECTIVES_VLLM": "1", "COLLECTIVES_TRACE": "{folder}/traces"}
 # vLLM's server looks every 5 s whether its engine is dead.
@@ -48,7 +48,7 @@ class Checks(unittest.TestCase):
 class Offline(Checks):
     def check(self, case: Case) -> None:
         expected = stock_tokens(case)
-        with generate(case, PLUGIN, eager=True) as (job, tokens):
+        with generate(case, PLUGIN) as (job, tokens):
             self.assertEqual(tokens, expected)
             self.check_clean_exit(job)
             self.check_calls(job, case)
@@ -61,10 +61,10 @@ class Offline(Checks):
 
     def test_compiled_graphs_are_cached_apart_from_stocks(self) -> None:
         cache = {"VLLM_CACHE_ROOT": f"{SCRATCH.name}/cache"}
-        with generate(SMALL, cache, eager=False) as (_, expected):
+        with generate(SMALL, cache, compiled=True) as (_, expected):
             pass
         for is_cached in (False, True):
-            with generate(SMALL, cache | PLUGIN, eager=False) as (job, tokens):
+            with generate(SMALL, cache | PLUGIN, compiled=True) as (job, tokens):
                 self.assertEqual(tokens, expected)
                 self.check_calls(job, SMALL)
                 self.assertEqual("Directly load AOT compilation" in job.log(), is_cached)
@@ -75,7 +75,7 @@ class Served(Checks):
     def serving(self, case: Case, hosts: int) -> Iterator[Server]:
         """A server that has given stock vLLM's tokens."""
         expected = stock_tokens(SMALL if case is EXPERTS else case)
-        options = f"--enforce-eager --dtype={case.dtype} --{case.split.replace('_', '-')}=2"
+        options = engine_options(case.split, case.dtype, compiled=False)
         with network(hosts, gigabits=None) as made, serve(case.model(), options, [PLUGIN] * hosts, made) as server:
             server.wait_until_ready()
 
@@ -132,4 +132,4 @@ class Served(Checks):
 
 
 if __name__ == "__main__":
-    unittest.main()
+    unittest.main(warnings="ignore")

@@ -7,7 +7,7 @@ from vllm.platforms import cpu_platform_plugin
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 import collectives.torch  # noqa: F401 - registers the backend
-from collectives.vllm import SWITCH, causes
+from collectives.vllm import SWITCH
 
 
 def _stock_platform() -> Any:
@@ -42,7 +42,3 @@ class Platform(_StockPlatform):
         if isinstance(vllm_config.additional_config, dict):
             vllm_config.additional_config = vllm_config.additional_config | {"communicator": "collectives"}
         super().check_and_update_config(vllm_config)
-
-        from vllm.v1.engine.exceptions import EngineDeadError  # which needs the platform to be loaded
-
-        causes.add_to(EngineDeadError)
