@@ -15,4 +15,5 @@
 #include <collectives/shared_memory.h>
 #include <collectives/tensor.h>
 #include <collectives/types.h>
+#include <collectives/while_waiting.h>
 #include <collectives/work.h>

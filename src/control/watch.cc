@@ -1,12 +1,40 @@
 #include "control/watch.h"
 
+#include <collectives/while_waiting.h>
 #include <fmt/core.h>
 
 #include <thread>
 
 #include "control/overlay.h"
 
+namespace collectives {
+namespace {
+
+thread_local WhileWaiting* innermost = nullptr;
+
+}  // namespace
+
+WhileWaiting::WhileWaiting(std::function<void()> callback) noexcept
+    : callback_(std::move(callback)), outer_(std::exchange(innermost, this)) {}
+
+WhileWaiting::~WhileWaiting() { innermost = outer_; }
+
+}  // namespace collectives
+
 namespace collectives::detail {
+
+bool Watch::run_callback_if_due() {
+  WhileWaiting* const scope = innermost;
+  if (scope == nullptr || Clock::now() < scope->due_) return false;
+  const bool is_due = scope->due_ != TimePoint{};
+  if (is_due) {
+    innermost = nullptr;
+    scope->callback_();
+    innermost = scope;
+  }
+  scope->due_ = deadline_after(ControlPlane::tick_period);
+  return is_due;
+}
 
 void Watch::check(std::span<const int> awaited) {
   if (team_.failed()) throw team_.error(call_);
@@ -22,6 +50,8 @@ void Watch::check(std::span<const int> awaited) {
 
 Milliseconds Watch::poll(std::span<const int> awaited) {
   check(awaited);
+  // The caller must look again at what has arrived meanwhile, before the deadline is judged.
+  if (run_callback_if_due()) return Milliseconds(1);
   ControlPlane& plane = *team_.plane();
   const TimePoint deadline = std::max(deadline_after(timeout_, idle_since_), reprieve_);
   const Milliseconds left = time_left(deadline);

@@ -50,6 +50,8 @@ class Watch {
   [[noreturn]] void link_broke(int peer, std::string_view what);
 
  private:
+  /// See WhileWaiting.
+  static bool run_callback_if_due();
   void check(std::span<const int> awaited);
   [[noreturn]] void fail_on_link(int peer, std::string_view what);
   Wait wait() const noexcept {

@@ -137,7 +137,7 @@ std::vector<std::string> seed_store_scripts() {
           request(2, make_frame(Request::redirect, key, 3, std::vector{0, 2})),
       greetings + request(0, make_frame(Request::get, key, wait)) +
           request(1, make_frame(Request::set, key, key)) +
-          request(2, make_frame(Request::set_if_absent, key, key)) +
+          request(2, make_frame(Request::compare_and_set, key, key, std::vector{key})) +
           request(2, make_frame(Request::erase, key)),
       greetings + rendezvous(0, 0, 3) + rendezvous(1, 1, 3) + rendezvous(2, 2, 3),
       greetings + rendezvous(0, 0, 4) + rendezvous(1, 0, 4) + rendezvous(2, 2, 5) +

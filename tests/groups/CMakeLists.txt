@@ -10,8 +10,8 @@ endwhile()
 file(CONFIGURE OUTPUT manual_examples.cc CONTENT "@examples@" @ONLY)
 
 collectives_add_test(groups_tests
-  SOURCES coordinator_test.cc inspection_test.cc lifetime_test.cc log_test.cc nonblocking_test.cc split_test.cc
-          "${CMAKE_CURRENT_BINARY_DIR}/manual_examples.cc"
+  SOURCES coordinator_test.cc embedding_test.cc inspection_test.cc lifetime_test.cc log_test.cc nonblocking_test.cc
+          split_test.cc "${CMAKE_CURRENT_BINARY_DIR}/manual_examples.cc"
   LIBRARIES collectives::testing
   LABELS multiproc)
 

@@ -239,10 +239,19 @@ std::optional<std::string> StoreClient::peek(std::string_view key, TimePoint dea
   return impl_->get(key, {}, deadline);
 }
 
+std::optional<std::string> StoreClient::compare_and_set(std::string_view key,
+                                                        const std::optional<std::string>& expected,
+                                                        std::string_view value, TimePoint deadline) {
+  check_sizes({}, key, expected.value_or("").append(value));
+  const std::vector<std::string> list = expected ? std::vector{*expected} : std::vector<std::string>();
+  const auto reply =
+      impl_->call([&] { return make_frame(Request::compare_and_set, key, value, list); }, deadline);
+  if (!reply) return std::nullopt;
+  return WireReader(*reply).get<std::string>();
+}
+
 std::string StoreClient::set_if_absent(std::string_view key, std::string_view value, TimePoint deadline) {
-  check_sizes({}, key, value);
-  const auto reply = impl_->call([&] { return make_frame(Request::set_if_absent, key, value); }, deadline);
-  return WireReader(reply.value_or("")).get<std::string>();
+  return compare_and_set(key, std::nullopt, value, deadline).value_or(std::string(value));
 }
 
 bool StoreClient::erase(std::string_view key, TimePoint deadline) {

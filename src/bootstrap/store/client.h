@@ -57,6 +57,9 @@ class StoreClient {
   std::optional<std::string> get(std::string_view key, TimePoint deadline);
   /// Only looks, but waits for a busy store until the deadline.
   std::optional<std::string> peek(std::string_view key, TimePoint deadline);
+  /// Returns what the key held, and sets it if that was `expected`.
+  std::optional<std::string> compare_and_set(std::string_view key, const std::optional<std::string>& expected,
+                                             std::string_view value, TimePoint deadline);
   /// Returns the value that the key has afterwards.
   std::string set_if_absent(std::string_view key, std::string_view value, TimePoint deadline);
   /// Whether the key existed.

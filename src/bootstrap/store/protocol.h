@@ -20,18 +20,18 @@ namespace collectives::detail {
 
 /// The frame layout, these two fields at the start of `hello`, and `failed` stay the same in every version.
 inline constexpr std::uint32_t store_magic = 0x5453'4C43;
-inline constexpr std::uint32_t store_protocol_version = 4;
+inline constexpr std::uint32_t store_protocol_version = 5;
 
 enum class Request : std::uint8_t {
-  hello,          ///< magic, version, ticket, digest of the secret -> ok(magic, the store's instance number)
-  set,            ///< key, value -> ok
-  get,            ///< key, milliseconds to wait -> ok(value) or absent
-  set_if_absent,  ///< key, value -> ok(value)
-  erase,          ///< key -> ok or absent
-  rendezvous,     ///< key, milliseconds to wait, Claim -> ok(secret, payloads)
-  applications,   ///< prefix -> ok(the rest of each key under it that a newcomer waits for)
-  is_watched,     ///< prefix -> ok if those have been asked for lately, or else absent
-  redirect,       ///< key, size, ranks -> ok. See StoreClient::redirect().
+  hello,  ///< magic, version, ticket, digest of the secret -> ok(magic, the store's instance number)
+  set,    ///< key, value -> ok
+  get,    ///< key, milliseconds to wait -> ok(value) or absent
+  compare_and_set,  ///< key, value, a list of the expected value or of none -> as `get` did before
+  erase,            ///< key -> ok or absent
+  rendezvous,       ///< key, milliseconds to wait, Claim -> ok(secret, payloads)
+  applications,     ///< prefix -> ok(the rest of each key under it that a newcomer waits for)
+  is_watched,       ///< prefix -> ok if those have been asked for lately, or else absent
+  redirect,         ///< key, size, ranks -> ok. See StoreClient::redirect().
 };
 
 enum class Reply : std::uint8_t {

@@ -87,8 +87,12 @@ void StoreState::handle(ClientId client, std::string_view body, TimePoint now) {
     check_sizes(limits_, key, {});
     switch (request) {
       case Request::set:
-      case Request::set_if_absent:
-        return put(client, key, reader.get<std::string>(), request == Request::set);
+        put(key, reader.get<std::string>());
+        return reply(client, share(make_frame(Reply::ok)));
+      case Request::compare_and_set: {
+        const auto value = reader.get<std::string>();
+        return compare_and_set(client, key, value, reader.get<std::vector<std::string>>());
+      }
       case Request::get:
         return get(client, key, read_deadline(reader, now));
       case Request::erase:
@@ -140,15 +144,20 @@ void StoreState::greet(ClientId client, WireReader& reader) {
   reply(client, share(make_frame(Reply::ok, store_magic, instance_)));
 }
 
-void StoreState::put(ClientId client, const std::string& key, std::string_view value, bool overwrite) {
+void StoreState::compare_and_set(ClientId client, const std::string& key, std::string_view value,
+                                 const std::vector<std::string>& expected) {
+  const auto found = values_.find(key);
+  const Frame absent = share(make_frame(Reply::absent));
+  const Frame before = found != values_.end() ? found->second : absent;
+  if (*before == (expected.empty() ? *absent : make_frame(Reply::ok, expected.front()))) put(key, value);
+  reply(client, before);
+}
+
+void StoreState::put(const std::string& key, std::string_view value) {
   check_sizes(limits_, key, value);
-  if (overwrite || !values_.contains(key)) {
-    if (!has_room(key.size() + value.size() + entry_bytes)) throw full_error();
-    values_[key] = hold(make_frame(Reply::ok, value), key.size() + entry_bytes);
-  }
+  if (!has_room(key.size() + value.size() + entry_bytes)) throw full_error();
+  const Frame& stored = values_[key] = hold(make_frame(Reply::ok, value), key.size() + entry_bytes);
   std::erase_if(applications_, [&](const auto& entry) { return entry.second.first == key; });
-  const Frame& stored = values_.at(key);
-  reply(client, overwrite ? share(make_frame(Reply::ok)) : stored);
   for (auto getter = getters_.lower_bound({key, 0}); getter != getters_.end() && getter->first == key;) {
     reply((getter++)->second, stored);  // which erases that entry
   }

@@ -99,7 +99,9 @@ class StoreState {
   bool absorb(ClientId client, std::string_view bytes, TimePoint now);
   void handle(ClientId client, std::string_view body, TimePoint now);
   void greet(ClientId client, WireReader& reader);
-  void put(ClientId client, const std::string& key, std::string_view value, bool overwrite);
+  void compare_and_set(ClientId client, const std::string& key, std::string_view value,
+                       const std::vector<std::string>& expected);
+  void put(const std::string& key, std::string_view value);
   void get(ClientId client, const std::string& key, TimePoint deadline);
   void rendezvous(ClientId client, const std::string& key, Claim claim, TimePoint deadline, TimePoint now);
   void end_round(std::string key);

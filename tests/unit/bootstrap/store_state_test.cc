@@ -77,7 +77,8 @@ class Simulation {
 TEST(StoreState, ARequestMayComeOneByteAtATime) {
   Simulation store;
   const ClientId client = store.connect();
-  for (const char byte : hello() + make_frame(Request::set_if_absent, "key"s, "value"s)) {
+  for (const char byte : hello() + make_frame(Request::set, "key"s, "value"s) +
+                             make_frame(Request::get, "key"s, std::int64_t{0})) {
     store.send(client, {&byte, 1});
   }
   EXPECT_EQ(store.reply(client), make_frame(Reply::ok, "value"s));
