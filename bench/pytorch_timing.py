@@ -1,6 +1,7 @@
 """Times all_reduce and a DDP step from Python, on this backend and on PyTorch's gloo, turn by turn."""
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import os
@@ -24,6 +25,8 @@ RANKS = 2
 KIB, MIB = 1 << 10, 1 << 20
 # Bytes, and how many times as fast as gloo the backend is meant to be.
 TARGETS = {8: 20, KIB: 20, 16 * KIB: 20, 256 * KIB: None, 4 * MIB: 2.5, 64 * MIB: 2.5}
+# How many microseconds more than a backend that does nothing the smallest call is meant to take.
+MOST_OVERHEAD = 1.5
 SAMPLE_SECONDS = 0.15
 Step = Callable[[], object]
 Row = dict[str, Any]
@@ -71,6 +74,12 @@ def ddp_step(width: int, group: Any) -> Step:
     return step
 
 
+def null_step() -> Step:
+    null = importlib.import_module("null_backend").Backend
+    dist.Backend.register_backend("null", lambda _, rank, size, __: null(rank, size), devices=["cpu"])
+    return partial(dist.all_reduce, torch.zeros(2), group=dist.new_group(backend="null"))
+
+
 def measure(rounds: int) -> list[Row]:
     groups = {name: dist.new_group(backend=name) for name in ("collectives", "gloo")}
     cases: list[tuple[str, float | None, Callable[[Any], Step]]] = []
@@ -79,13 +88,15 @@ def measure(rounds: int) -> list[Row]:
         cases.append((f"all_reduce, {label}", target, partial(all_reduce_step, size)))
     cases += [(f"DDP step, 8 layers of {width}", None, partial(ddp_step, width)) for width in (128, 1024)]
 
-    rows = []
+    rows: list[Row] = []
     for name, at_least, make in cases:
         steps = {backend: make(group) for backend, group in groups.items()}
+        if not rows:
+            steps["null"] = null_step()
         calls = {backend: calls_per_sample(step) for backend, step in steps.items()}
-        samples: dict[str, list[float]] = {backend: [] for backend in groups}
+        samples: dict[str, list[float]] = {backend: [] for backend in steps}
         for number in range(rounds):
-            for backend in sorted(groups, reverse=number % 2 == 1):
+            for backend in sorted(steps, reverse=number % 2 == 1):
                 samples[backend].append(1e6 * seconds_per_call(steps[backend], calls[backend]))
         rows.append({"name": name, "at_least": at_least, "microseconds": samples})
     return rows
@@ -99,6 +110,12 @@ def format_table(rows: list[Row]) -> str:
         wanted = row["at_least"]
         target = f"{wanted}{'' if gloo / ours >= wanted else ': MISSED'}" if wanted else ""
         lines.append(f"| {row['name']} | {ours:,.1f} | {gloo:,.1f} | {gloo / ours:.2f} | {target} |")
+    ours, null = (rows[0]["microseconds"][name] for name in ("collectives", "null"))
+    overhead = statistics.median(one - other for one, other in zip(ours, null, strict=True))
+    lines.append(
+        f"\n{rows[0]['name']}: a backend that does nothing takes {statistics.median(null):.1f} µs, and ours "
+        f"{overhead:.2f} more (target {MOST_OVERHEAD}{'' if overhead <= MOST_OVERHEAD else ': MISSED'})"
+    )
     return "\n".join(lines)
 
 

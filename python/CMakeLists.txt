@@ -23,7 +23,7 @@ set_target_properties(collectives_torch PROPERTIES
   LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map")
 
 target_link_options(collectives_torch PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map")
-target_link_libraries(collectives_torch PRIVATE collectives::collectives ${torch_libraries})
+target_link_libraries(collectives_torch PRIVATE collectives::collectives collectives::checkpoint ${torch_libraries})
 
 # This check takes a stray declaration of Tensor in PyTorch's headers for one of ours. clang-tidy looks for its
 # settings above the unity file.

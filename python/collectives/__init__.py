@@ -1,1 +1,1 @@
-"""Fast, checked collective communication. `import collectives.torch` adds it to torch.distributed."""
+"""Fast, checked collective communication. `collectives.torch` is its backend for torch.distributed."""

@@ -5,6 +5,7 @@ because P2POp and torch.compile know them by identity. Their module gets another
 """
 
 import sys
+from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -30,10 +31,10 @@ def _view_as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor)
 
 
-class _Torch(ModuleType):
-    def __getattribute__(self, name: str) -> Any:
-        return _view_as_real if name == "view_as_real" else getattr(torch, name)
-
-
 def install() -> None:
-    vars(dist.distributed_c10d)["torch"] = _Torch("torch")
+    stand_in = ModuleType("torch")
+    # Every call looks up Tensor, which so skips __getattr__.
+    vars(stand_in).update(
+        view_as_real=_view_as_real, Tensor=torch.Tensor, __getattr__=partial(getattr, torch)
+    )
+    vars(dist.distributed_c10d)["torch"] = stand_in

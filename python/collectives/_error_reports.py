@@ -1,9 +1,11 @@
 """Notes whether a future has raised its operation's error to the program. If none has, the error is printed.
 
-An error passes to the futures of `then` and `collect_all`, so these share the reports of their parents.
+An error passes to the futures of `then` and `collect_all`, so these share the reports of their parents. A
+report also waits for such a future, so that signal handlers run meanwhile, as in the waits of a work.
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,6 +13,8 @@ from typing import Any
 import torch
 
 from collectives import _c10d
+
+_add_done_callback: Any = torch._C.Future.add_done_callback
 
 # Not a WeakKeyDictionary, which would run Python code when a future goes: Ctrl-C is lost if it comes there.
 _reports: dict[weakref.ref[Any], set[_c10d.ErrorReport]] = {}
@@ -59,7 +63,7 @@ def _noting_errors(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
         reports = _reports_of(self)  # after the wait, a call would be where Ctrl-C is raised
         try:
             return method(self)
-        except Exception:
+        except BaseException:
             for report in reports:
                 report.raised = True
             raise
@@ -67,7 +71,18 @@ def _noting_errors(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return read
 
 
+def _running_signal_handlers(wait: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(wait)
+    def interruptible(self: Any) -> Any:
+        reports = _reports_of(self)
+        if reports and not self.done() and threading.current_thread() is threading.main_thread():
+            next(iter(reports)).wait(functools.partial(_add_done_callback, self))
+        return wait(self)
+
+    return interruptible
+
+
 def install() -> None:
     future: Any = torch._C.Future
-    future.wait = _noting_errors(future.wait)
+    future.wait = _noting_errors(_running_signal_handlers(future.wait))
     future.value = _noting_errors(future.value)

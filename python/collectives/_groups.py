@@ -17,3 +17,12 @@ def backend_of(group: Any) -> _c10d.Backend | None:
     backend: object = group._get_backend(cpu)
     backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
     return backend if isinstance(backend, _c10d.Backend) else None
+
+
+def default_backend() -> _c10d.Backend:
+    backend = backend_of(dist.distributed_c10d._get_default_group())
+    if backend is None:
+        raise RuntimeError(
+            f'the default group has the backend "{dist.get_backend()}", but this needs "collectives"'
+        )
+    return backend

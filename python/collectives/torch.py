@@ -1,11 +1,11 @@
-"""Importing this registers the backend "collectives" with torch.distributed, for CPU tensors.
+"""The backend "collectives" of torch.distributed, for CPU tensors, and the recovery from lost ranks.
 
-import collectives.torch
-torch.distributed.init_process_group("collectives")
+PyTorch imports this by itself when a program first names the backend.
 """
 
 import atexit
 import functools
+import os
 import sys
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -16,19 +16,52 @@ _loader.load()
 
 import torch.distributed as dist  # noqa: E402 - the loader explains a missing or a wrong PyTorch
 
-from collectives import _c10d, _callbacks, _conjugates, _error_reports  # noqa: E402
+from collectives import (  # noqa: E402
+    _c10d,
+    _callbacks,
+    _conjugates,
+    _error_reports,
+    _errors,
+    _flight_recorder,
+    _rendezvous,
+)
+from collectives._autoload import NAME  # noqa: E402
+from collectives._checkpoint import Checkpointer, Restored  # noqa: E402
 from collectives._groups import backend_of  # noqa: E402
+from collectives._recovery import grow, is_newcomer, repair, shrink  # noqa: E402
 
-__all__: list[str] = []
+__all__ = ["Checkpointer", "Restored", "grow", "is_newcomer", "repair", "shrink"]
 
 
 def _create(request: Any, _options: object) -> _c10d.Backend:
     ranks = list(request.global_ranks_in_group)
     name = request.group_id if ranks else "world"
     seconds = request.timeout.total_seconds()
+    if getattr(request, "enable_reconfigure", False):
+        return _c10d.reconfigurable(request.store, request.group_rank, request.group_size, seconds)
     if ranks and (default := backend_of(dist.group.WORLD)):
         return default.subgroup(ranks, name, seconds)
+    if os.environ.get("COLLECTIVES_JOIN"):
+        raise ValueError(
+            "COLLECTIVES_JOIN makes this process a newcomer, which learns its rank from the job. "
+            "Pass init_process_group() no store and no init_method."
+        )
     return _c10d.join(request.store, request.group_rank, request.group_size, ranks, name, seconds)
+
+
+def _extend_sequence_numbers() -> None:
+    """PyTorch 2.13 turns down every backend that is not its own, without asking it."""
+    groups: Any = dist.ProcessGroup
+    if not hasattr(groups, "_set_sequence_number_for_group"):
+        return  # the versions that lack this one ask
+    get, reset = groups._get_sequence_number_for_group, groups._set_sequence_number_for_group
+
+    def get_number(group: Any) -> Any:
+        backend = backend_of(group)
+        return backend.sequence if backend and len(group._device_types) == 1 else get(group)
+
+    groups._get_sequence_number_for_group = get_number
+    groups._set_sequence_number_for_group = lambda group: None if backend_of(group) else reset(group)
 
 
 def _extend_monitored_barrier() -> None:
@@ -43,7 +76,7 @@ def _extend_monitored_barrier() -> None:
         if backend_of(chosen) is None:
             original(group, timeout, wait_all_ranks)
         else:
-            limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout or 0)
+            limit = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
             chosen.monitored_barrier(limit, wait_all_ranks=wait_all_ranks)
 
     for module in (dist, dist.distributed_c10d):
@@ -66,9 +99,13 @@ def _prepare_for_exit() -> None:
     atexit.register(lambda: _c10d.prepare_for_exit(hasattr(sys, "last_value") or status not in (None, 0)))
 
 
-dist.Backend.register_backend("collectives", _create, extended_api=True, devices=["cpu"])
+dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
 _extend_monitored_barrier()
+_extend_sequence_numbers()
 _callbacks.install()
 _conjugates.install()
 _error_reports.install()
+_errors.install()
+_flight_recorder.install()
+_rendezvous.install()
 _prepare_for_exit()

@@ -5,7 +5,6 @@
 #include <collectives/error.h>
 #include <pthread.h>
 
-#include "errors.h"
 #include "interpreter.h"
 
 namespace collectives::pytorch {
@@ -63,7 +62,7 @@ std::exception_ptr CallQueue::attempt(const Call& call, const CallOptions& optio
     call(*group_, options);
     return nullptr;
   } catch (const Error&) {
-    return translate(std::current_exception(), note_);
+    return global_ranks_.translate(std::current_exception());
   } catch (...) {
     // PyTorch could not copy a tensor, so the library may not have seen the call.
     operations::refused()(*group_, options);
@@ -188,12 +187,10 @@ void CallQueue::note_ready(const std::shared_ptr<Callback>& callback) {
   if (runner_ != std::thread::id() && runner_ != std::this_thread::get_id()) wake_callback_thread();
 }
 
-bool CallQueue::wait_for_callbacks(std::uint64_t owner, Deadline deadline) {
+bool CallQueue::wait_for_callbacks(std::uint64_t owner, std::chrono::steady_clock::time_point deadline) {
   std::unique_lock lock(mutex_);
-  const auto done = [&] { return !unfinished_callbacks_.contains(owner); };
-  if (deadline) return callbacks_changed_.wait_until(lock, *deadline, done);
-  callbacks_changed_.wait(lock, done);
-  return true;
+  return callbacks_changed_.wait_until(lock, deadline,
+                                       [&] { return !unfinished_callbacks_.contains(owner); });
 }
 
 void CallQueue::hurry() {
@@ -262,11 +259,13 @@ const CallQueue::Entry* CallQueue::blocked_call() const {
 
 void CallQueue::fail_queued_calls(std::unique_lock<std::mutex>& lock, const std::string& reason) {
   try {
-    fail("a call in group \"", group_->name(),
-         "\" could not start, because a future's callback that is ahead ",
-         "of it in the group's order had not returned ", reason,
-         ".\nA callback must not wait for a call that ",
-         "is behind it, as when callbacks of two groups each wait for a call on the other group.");
+    throw_error(
+        aborted_ ? ErrorCode::aborted : ErrorCode::timeout,
+        c10::str("a call in group \"", group_->name(),
+                 "\" could not start, because a future's callback that is ahead ",
+                 "of it in the group's order had not returned ", reason,
+                 ".\nA callback must not wait for a call that ",
+                 "is behind it, as when callbacks of two groups each wait for a call on the other group."));
   } catch (const c10::Error&) {
     failure_ = std::current_exception();
   }
@@ -315,10 +314,15 @@ bool CallQueue::busy() {
   return !idle();
 }
 
-void CallQueue::abort() {
+std::optional<Error> CallQueue::failure() {
+  const std::lock_guard lock(mutex_);
+  return group_ ? group_->failure() : std::nullopt;
+}
+
+void CallQueue::abort(const Abort& how) {
   const std::lock_guard lock(mutex_);
   aborted_ = true;
-  if (group_) group_->abort();
+  if (group_) how(*group_);
 }
 
 void CallQueue::close(Deadline deadline) {

@@ -10,6 +10,7 @@
 #include <thread>
 #include <unordered_map>
 
+#include "errors.h"
 #include "operations.h"
 #include "work.h"
 
@@ -32,7 +33,8 @@ class CallQueue {
  public:
   struct Callback;
 
-  CallQueue(const ProcessGroup& group, std::string note) : group_(group), note_(std::move(note)) {}
+  CallQueue(const ProcessGroup& group, GlobalRanks global_ranks)
+      : group_(group), global_ranks_(std::move(global_ranks)) {}
 
   /// Makes the call on this thread, unless others are ahead of it.
   bool try_call(const Call& call, const CallOptions& options);
@@ -48,10 +50,11 @@ class CallQueue {
   /// Says that the callback's future has completed, so that it need not wait for the calls in front of it.
   void note_ready(const std::shared_ptr<Callback>& callback);
   /// Returns false if the deadline comes before the callbacks of `owner` have returned.
-  bool wait_for_callbacks(std::uint64_t owner, Deadline deadline);
+  bool wait_for_callbacks(std::uint64_t owner, std::chrono::steady_clock::time_point deadline);
 
   bool busy();
-  void abort();
+  std::optional<Error> failure();
+  void abort(const Abort& how);
   /// Refuses further calls, aborts those that are not done by the deadline, and leaves the group.
   void close(Deadline deadline);
 
@@ -90,7 +93,7 @@ class CallQueue {
   void watch();
 
   std::optional<ProcessGroup> group_;
-  std::string note_;
+  GlobalRanks global_ranks_;
   std::mutex mutex_;
   std::condition_variable changed_;
   Entries entries_;

@@ -19,18 +19,21 @@ pid_t this_process() {
 }  // namespace
 
 Engine::Engine(std::shared_ptr<World> world, const ProcessGroup& collectives,
-               const ProcessGroup& point_to_point, const std::string& note)
+               const ProcessGroup& point_to_point, const GlobalRanks& global_ranks)
     : process_(this_process()),
       ranks_(collectives.ranks()),
+      global_ranks_(global_ranks),
       rank_(collectives.rank()),
       transport_(collectives.backend_name()),
       world_(std::move(world)),
-      calls_(collectives, note),
-      transfers_(std::make_shared<Transfers>(point_to_point, note)) {}
+      calls_(collectives, global_ranks),
+      transfers_(std::make_shared<Transfers>(point_to_point, global_ranks)) {}
 
 void Engine::call(Call call, const CallOptions& options) {
   refuse_if_forked();  // before the queue's lock, which a thread of the parent may have held at the fork
-  if (calls_.try_call(call, options)) return;
+  bool is_done = false;
+  SignalWindow::open(this, [&](SignalWindow&) { is_done = calls_.try_call(call, options); });
+  if (is_done) return;
   const auto work =
       c10::make_intrusive<TorchWork>(rank_, c10d::OpType::UNKNOWN, nullptr, std::vector<Tensors>());
   submit(std::move(call), options, work);
@@ -39,6 +42,16 @@ void Engine::call(Call call, const CallOptions& options) {
 
 void Engine::refuse_if_forked() const {
   require(this_process() == process_, "a forked child cannot use its parent's process group");
+}
+
+void Engine::refuse_in_handler() const {
+  require(!SignalWindow::interrupts(this),
+          "a signal handler cannot use the group whose call it interrupts; set a flag, or use another group");
+}
+
+WorkPtr Engine::transfer(c10d::OpType direction, const at::Tensor& tensor, std::optional<int> peer, int tag,
+                         const CallOptions& options) {
+  return transfers_->post(weak_from_this(), direction, tensor, peer, tag, options);
 }
 
 void Engine::submit(Call call, const CallOptions& options, const WorkPtr& work) {
@@ -51,6 +64,7 @@ void Engine::submit(Call call, const CallOptions& options, const WorkPtr& work) 
     if (deadline) return alive->calls_.hurry();
     alive->calls_.help(mine);
   };
+  work->engine = weak_from_this();
   work->origin = {weak_from_this(), reinterpret_cast<std::uintptr_t>(this), ++submitted_};
   calls_.submit(std::move(call), options, work);
 }
@@ -68,7 +82,7 @@ std::function<void()> Engine::add_callback(const Origin& origin, std::function<v
   return [] {};
 }
 
-bool Engine::wait_for_callbacks(const Origin& origin, Deadline deadline) {
+bool Engine::wait_for_callbacks(const Origin& origin, std::chrono::steady_clock::time_point deadline) {
   const auto engine = origin.engine.lock();
   return !engine || this_process() != engine->process_ ||
          engine->calls_.wait_for_callbacks(origin.number, deadline);
@@ -80,9 +94,14 @@ std::shared_ptr<World> Engine::world() {
   return world_;
 }
 
-void Engine::abort() {
-  calls_.abort();
-  transfers_->abort();
+std::optional<Error> Engine::failure() {
+  std::optional<Error> of_calls = calls_.failure();
+  return of_calls ? of_calls : transfers_->failure();
+}
+
+void Engine::abort(const Abort& how) {
+  calls_.abort(how);
+  transfers_->abort(how);
 }
 
 void Engine::drain() {
@@ -98,8 +117,8 @@ void Engine::close(Deadline deadline) {
     inherited->push_back(shared_from_this());
     return;
   }
-  if (TorchWork::in_callback()) {
-    // The operation that is calling back has to finish first.
+  if (TorchWork::in_callback() || SignalWindow::interrupts(this)) {
+    // The operation that this thread is inside has to finish first.
     std::thread([self = shared_from_this(), deadline] { self->close(deadline); }).detach();
     return;
   }

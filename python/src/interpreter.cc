@@ -1,7 +1,7 @@
-// Python runs signal handlers only between bytecodes of the main thread. While that thread is in a blocking
-// call, or in one of PyTorch's futures, the only way to get it back is to fail the operation from outside.
-// So presses of Ctrl-C are counted on their way to Python's own handler, and a thread aborts the busy
-// groups when the interpreter does not answer one.
+// Python runs signal handlers only between bytecodes of the main thread, so our own waits run them through a
+// SignalWindow. While that thread waits for a future inside PyTorch, as in DDP's backward pass, the only way
+// to get it back is to fail the operation from outside. So presses of Ctrl-C are counted on their way to
+// Python's own handler, and a thread aborts the busy groups when the interpreter does not answer one.
 #include "interpreter.h"
 
 #include <pthread.h>
@@ -27,6 +27,8 @@ std::atomic<unsigned> presses = 0;
 std::atomic<unsigned> answered = 0;
 /// Whether the interpreter has been asked for a sign of life, and has yet to give it.
 std::atomic<bool> asking = false;
+
+thread_local SignalWindow* innermost_window = nullptr;
 
 void count_press(int number) {
   ++presses;
@@ -72,9 +74,10 @@ unsigned ask_interpreter() {
   }
 }
 
+bool can_run_handlers() { return Py_IsInitialized() != 0 && ::gettid() == ::getpid(); }
+
 void check_signals() {
-  // Only the main thread runs handlers.
-  if (Py_IsInitialized() == 0 || ::gettid() != ::getpid()) return;
+  if (!can_run_handlers()) return;
   const pybind11::gil_scoped_acquire gil;
   answered = presses.load();
   if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
@@ -181,6 +184,50 @@ void run_interruptibly(std::function<void()> task) {
   }
   thread.join();
   outcome.get();
+}
+
+SignalWindow::SignalWindow(Engine* engine)
+    : engine_(engine),
+      outer_(std::exchange(innermost_window, this)),
+      presses_before_(presses.load(std::memory_order_relaxed)) {}
+
+SignalWindow::~SignalWindow() { innermost_window = outer_; }
+
+bool SignalWindow::run_handlers() noexcept {
+  if (raised_ || !can_run_handlers()) return !raised_;
+  in_handler_ = true;
+  try {
+    check_signals();
+  } catch (...) {
+    raised_ = std::current_exception();
+  }
+  in_handler_ = false;
+  // Whoever presses Ctrl-C twice in one wait wants it to end, whatever the handler does.
+  if (engine_ != nullptr && (raised_ || presses - presses_before_ >= 2)) engine_->abort();
+  return !raised_;
+}
+
+bool SignalWindow::interrupts(const Engine* engine) {
+  for (const SignalWindow* window = innermost_window; window != nullptr; window = window->outer_) {
+    if (window->in_handler_ && window->engine_ == engine) return true;
+  }
+  return false;
+}
+
+at::Tensor tensor_of(pybind11::handle object) {
+  // Both are kept for good, because static objects outlive the interpreter.
+  static const pybind11::handle type =
+      pybind11::object(pybind11::module_::import("torch").attr("Tensor")).release();
+  static const pybind11::handle address = pybind11::object(type.attr("_cdata")).release();
+  if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) == 0) {
+    throw pybind11::type_error(c10::str("a torch.Tensor is needed, not ", Py_TYPE(object.ptr())->tp_name));
+  }
+  const auto number = pybind11::reinterpret_steal<pybind11::object>(
+      Py_TYPE(address.ptr())->tp_descr_get(address.ptr(), object.ptr(), nullptr));
+  void* const implementation = number ? PyLong_AsVoidPtr(number.ptr()) : nullptr;
+  if (implementation == nullptr) throw pybind11::error_already_set();
+  return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(
+      static_cast<c10::TensorImpl*>(implementation)));
 }
 
 void enrol(const std::shared_ptr<Engine>& engine) {

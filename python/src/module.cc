@@ -5,10 +5,11 @@
 
 #include <torch/library.h>
 
-#include <numeric>
-
 #include "backend.h"
+#include "checkpointer.h"
+#include "flight_recorder.h"
 #include "interpreter.h"
+#include "job_store.h"
 #include "lazy_tensors.h"
 
 // As PyTorch declares it, in a header that takes much longer to compile.
@@ -21,21 +22,52 @@ std::chrono::milliseconds from_seconds(double seconds) {
   return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }
 
+/// `global_ranks` are empty for the default group.
 c10::intrusive_ptr<TorchBackend> join(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                       const std::vector<int>& global_ranks, const std::string& name,
                                       double seconds) {
   const std::chrono::milliseconds timeout = from_seconds(seconds);
-  const auto world = World::join(store, rank, size, global_ranks, name, library_timeout(timeout));
-  std::vector<int> everyone(size);
-  std::iota(everyone.begin(), everyone.end(), 0);
-  return c10::make_intrusive<TorchBackend>(world->form(everyone, name, library_timeout(timeout)), timeout);
+  const bool is_default = global_ranks.empty();
+  GlobalRanks names = GlobalRanks::of_subgroup(global_ranks);
+  std::shared_ptr<World> world = is_default ? JobStore::take_world_from(store) : nullptr;
+  if (!world) world = World::join(store, rank, size, names, name, library_timeout(timeout));
+  const std::vector<int>& everyone = world->root().ranks();
+  if (is_default) names = GlobalRanks::of_default_group(everyone);
+  return c10::make_intrusive<TorchBackend>(
+      world->form(everyone, name, library_timeout(timeout), names), timeout,
+      is_default ? TorchBackend::Role::default_group : TorchBackend::Role::subgroup);
+}
+
+c10::intrusive_ptr<TorchBackend> reconfigurable(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                                int size, double seconds) {
+  return c10::make_intrusive<TorchBackend>(store, rank, size, from_seconds(seconds));
 }
 
 c10::intrusive_ptr<TorchBackend> subgroup(const TorchBackend& parent, const std::vector<int>& ranks,
                                           const std::string& name, double seconds) {
-  const std::chrono::milliseconds timeout = from_seconds(seconds);
-  const auto world = parent.engine().world();
-  return c10::make_intrusive<TorchBackend>(world->form(ranks, name, library_timeout(timeout)), timeout);
+  return parent.subgroup(ranks, name, from_seconds(seconds));
+}
+
+/// `subscribe` gets a callback for a future.
+void await(const ErrorReport& report, const pybind11::function& subscribe) {
+  report.await([&](std::function<void()> done) {
+    subscribe(pybind11::cpp_function([done = std::move(done)](pybind11::handle) { done(); }));
+  });
+}
+
+void define_world(pybind11::module_& module) {
+  using Pointer = std::shared_ptr<World>;
+  pybind11::class_<World, Pointer>(module, "World")
+      .def(pybind11::init(
+          [](double seconds) { return World::join_launched(library_timeout(from_seconds(seconds))); }))
+      .def_property_readonly("rank", [](const World& self) { return self.root().rank(); })
+      .def_property_readonly("size", [](const World& self) { return self.root().size(); })
+      .def_property_readonly("is_newcomer", [](const World& self) { return self.root().is_newcomer(); })
+      .def("make_store", [](const Pointer& self) { return c10::make_intrusive<JobStore>(self); })
+      .def("shrink", &World::shrink)
+      .def("repair", &World::repair)
+      .def("grow", &World::grow);
+  const pybind11::class_<JobStore, c10d::Store, c10::intrusive_ptr<JobStore>> store(module, "JobStore");
 }
 
 std::optional<Origin> origin_of(const c10d::Work& work) {
@@ -62,8 +94,11 @@ void define_operators() {
 }
 
 void define(pybind11::module_& module) {
+  define_world(module);
   pybind11::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
       .def("subgroup", subgroup)
+      .def_property_readonly("world", [](const TorchBackend& self) { return self.engine().world(); })
+      .def_property_readonly("sequence", &TorchBackend::getSequenceNumberForGroup)
       .def_property_readonly("options", &TorchBackend::getBackendOptions)
       .def_property_readonly("transport", [](const TorchBackend& self) { return self.engine().transport(); });
   pybind11::class_<Origin>(module, "Origin")
@@ -71,11 +106,16 @@ void define(pybind11::module_& module) {
       .def_readonly("number", &Origin::number)
       .def("add_callback", add_callback);
   pybind11::class_<ErrorReport, std::shared_ptr<ErrorReport>>(module, "ErrorReport")
+      .def("wait", await)
       .def_readwrite("raised", &ErrorReport::raised);
   module.def("error_report_of", error_report_of);
   module.def("join", join);
   module.def("origin_of", origin_of);
   module.def("prepare_for_exit", prepare_for_exit);
+  module.def("reconfigurable", reconfigurable);
+  module.def("recorded_calls", flight_recorder::dump);
+  module.def("start_recording", flight_recorder::start);
+  define_checkpointer(module);
   define_operators();
   pass_lazy_tensors_through();
 }

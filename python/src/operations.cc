@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "errors.h"
+#include "sparse.h"
 
 namespace collectives::pytorch::operations {
 namespace {
@@ -136,6 +137,16 @@ Call gathering_lists(Place place, Tensors outputs, const Tensors& inputs) {
   return gathering(std::move(outputs), inputs, wire, std::move(counts));
 }
 
+Call gathering_at(int to, Tensors list, const Tensors& inputs, const Wire& wire) {
+  return [list = std::move(list), inputs, wire, to](Communicator& group, const CallOptions& options) {
+    Packed in = Packed::input(inputs, wire);
+    const Packed out = Packed::output(list, wire);
+    in.keep_apart(out, -static_cast<std::ptrdiff_t>(to * in.buffer().count()));
+    group.gather(in.buffer(), out.buffer(), to, options);
+    out.unpack();
+  };
+}
+
 Call scattering_reduced(at::Tensor output, Tensors inputs, const Reduction& reduction, Counts counts) {
   return [output = std::move(output), inputs = std::move(inputs), reduction, counts = std::move(counts)](
              Communicator& group, const CallOptions& options) {
@@ -205,6 +216,7 @@ Call broadcast(Place place, const Tensors& tensors, std::int64_t root, std::int6
 }
 
 Call all_reduce(const Tensors& tensors, const c10d::ReduceOp& op) {
+  if (!tensors.empty() && tensors[0].is_sparse()) return all_reduce_sparse(tensors, op);
   const Reduction reduction = reduction_of(type_of(tensors), op);
   if (tensors.size() == 1) return reducing(tensors, reduction);
   check_elements("a tensor", tensors, tensors[0].numel());
@@ -283,13 +295,15 @@ Call gather(Place place, const std::vector<Tensors>& outputs, const Tensors& inp
   const int to = checked_index("the root", root, place.size);
   Tensors list = list_at_root("gather_list", place, to, outputs, only(inputs));
   const Wire wire = wire_of(type_of(inputs, list));
-  return [list = std::move(list), inputs, wire, to](Communicator& group, const CallOptions& options) {
-    Packed in = Packed::input(inputs, wire);
-    const Packed out = Packed::output(list, wire);
-    in.keep_apart(out, -static_cast<std::ptrdiff_t>(to * in.buffer().count()));
-    group.gather(in.buffer(), out.buffer(), to, options);
-    out.unpack();
-  };
+  return gathering_at(to, std::move(list), inputs, wire);
+}
+
+Call gather_single(Place place, const at::Tensor& output, const at::Tensor& input, std::int64_t root) {
+  const int to = checked_index("the root", root, place.size);
+  Tensors list = place.rank == to ? Tensors{output} : Tensors();
+  const Wire wire = wire_of(type_of(input, list));
+  check_elements("the output", list, input.numel() * place.size);
+  return gathering_at(to, std::move(list), {input}, wire);
 }
 
 Call scatter(Place place, const Tensors& outputs, const std::vector<Tensors>& inputs, std::int64_t root) {

@@ -13,6 +13,15 @@ namespace collectives::pytorch {
 /// A call keeps alive its tensors.
 using Call = std::function<void(Communicator&, const CallOptions&)>;
 
+/// Fails one of the library's groups.
+using Abort = std::function<void(Communicator&)>;
+
+/// Fails a group with `cause`, so that the ranks which wait for this one do not blame it. Without a cause, it
+/// aborts for `reason`.
+inline Abort passing_on(const std::optional<Error>& cause, const std::string& reason) {
+  return [=](Communicator& group) { cause ? group.fail(*cause) : group.abort(reason); };
+}
+
 struct Place {
   int rank;
   int size;
@@ -34,6 +43,8 @@ Call all_gather(Place place, const std::vector<Tensors>& outputs, const Tensors&
 Call all_gather_by_rank(Place place, const std::vector<Tensors>& outputs, const Tensors& inputs);
 Call all_gather_each(Place place, const Tensors& outputs, const Tensors& inputs);
 Call gather(Place place, const std::vector<Tensors>& outputs, const Tensors& inputs, std::int64_t root);
+/// Only the root's `output` is used.
+Call gather_single(Place place, const at::Tensor& output, const at::Tensor& input, std::int64_t root);
 Call scatter(Place place, const Tensors& outputs, const std::vector<Tensors>& inputs, std::int64_t root);
 Call reduce_scatter(Place place, const Tensors& outputs, const std::vector<Tensors>& inputs,
                     const c10d::ReduceOp& op);

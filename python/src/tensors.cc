@@ -140,7 +140,7 @@ Reduction reduction_of(at::ScalarType scalar, const c10d::ReduceOp& op) {
 void check_tensors(at::TensorList tensors, at::ScalarType scalar) {
   for (const at::Tensor& tensor : tensors) {
     require(tensor.layout() == at::kStrided, "a tensor's layout is ", tensor.layout(),
-            ", but the collectives backend takes no sparse tensors; call to_dense(), or use a gloo group");
+            ", but sparse tensors go only into all_reduce, in COO layout; call to_dense()");
     require(!tensor.is_quantized() && !tensor.is_nested(),
             "the collectives backend takes no quantized or nested tensors; pass their plain values");
     require(tensor.is_cpu(), "a tensor is on ", tensor.device(),

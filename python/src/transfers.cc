@@ -3,8 +3,6 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <collectives/error.h>
 
-#include "errors.h"
-
 namespace collectives::pytorch {
 
 struct Transfers::Entry {
@@ -29,11 +27,12 @@ struct Transfers::Entry {
   at::Tensor tensor;
   std::optional<Packed> data;
   WorkPtr work;
+  int sender = -1;
   Work transfer;  // last, because dropping it waits for the callback, which uses the others
 };
 
-WorkPtr Transfers::post(c10d::OpType direction, const at::Tensor& tensor, int peer, int tag,
-                        const CallOptions& options) {
+WorkPtr Transfers::post(std::weak_ptr<Engine> engine, c10d::OpType direction, const at::Tensor& tensor,
+                        std::optional<int> peer, int tag, const CallOptions& options) {
   check_tensors(tensor, tensor.scalar_type());
   forget_finished();
   const bool sends = direction == c10d::OpType::SEND;
@@ -50,20 +49,24 @@ WorkPtr Transfers::post(c10d::OpType direction, const at::Tensor& tensor, int pe
   const std::lock_guard one_at_a_time(posting_);
   std::optional<ProcessGroup> open = group();
   require(open.has_value(), "the process group has been destroyed");
-  entry->work =
-      c10::make_intrusive<TorchWork>(open->rank(), direction, sends ? "collectives:send" : "collectives:recv",
-                                     std::vector<Tensors>{{tensor}});
-  if (!sends) entry->work->source = peer;
+  const char* const title = sends  ? "collectives:send"
+                            : peer ? "collectives:recv"
+                                   : "collectives:recvAnySource";
+  entry->work = c10::make_intrusive<TorchWork>(open->rank(), direction, title, std::vector<Tensors>{{tensor}},
+                                               Tensors{tensor});
+  entry->work->engine = std::move(engine);
+  entry->work->source = entry->sender = peer.value_or(-1);
   entry->work->drive = [list = weak_from_this(), mine = std::weak_ptr(entry)](Deadline deadline) {
     if (const auto unfinished = mine.lock()) unfinished->wait(deadline);
     if (const auto alive = list.lock()) alive->forget_finished();
   };
   try {
     const Buffer buffer = entry->data->buffer();
-    entry->transfer =
-        sends ? open->isend(buffer, peer, tag, options) : open->irecv(buffer, peer, tag, options);
+    entry->transfer = !peer   ? open->irecv_any(buffer, entry->sender, tag, options)
+                      : sends ? open->isend(buffer, *peer, tag, options)
+                              : open->irecv(buffer, *peer, tag, options);
   } catch (const Error& error) {
-    fail(error.what(), note_);
+    global_ranks_.raise(error);
   }
   {
     const std::lock_guard lock(mutex_);
@@ -76,7 +79,8 @@ WorkPtr Transfers::post(c10d::OpType direction, const at::Tensor& tensor, int pe
     } catch (...) {
       error = std::current_exception();
     }
-    ended.work->complete(translate(error, note_));
+    ended.work->source = ended.sender;
+    ended.work->complete(global_ranks_.translate(error));
     const std::lock_guard lock(mutex_);
     finished_.push_back(&ended);
   });
@@ -101,8 +105,13 @@ bool Transfers::busy() {
   return entries_.size() > finished_.size();
 }
 
-void Transfers::abort() {
-  if (auto open = group()) open->abort();
+std::optional<Error> Transfers::failure() {
+  const auto open = group();
+  return open ? open->failure() : std::nullopt;
+}
+
+void Transfers::abort(const Abort& how) {
+  if (auto open = group()) how(*open);
 }
 
 void Transfers::finish_sends() {
@@ -110,7 +119,7 @@ void Transfers::finish_sends() {
   {
     const std::lock_guard lock(mutex_);
     for (const auto& [key, entry] : entries_) {
-      if (!entry->work->source && !entry->work->is_overdue()) sends.push_back(entry);
+      if (!entry->work->is_receive() && !entry->work->is_overdue()) sends.push_back(entry);
     }
   }
   for (const auto& send : sends) send->wait({});

@@ -7,6 +7,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "errors.h"
+#include "operations.h"
 #include "work.h"
 
 namespace collectives::pytorch {
@@ -14,13 +16,15 @@ namespace collectives::pytorch {
 /// A group's sends and receives. It keeps their tensors until they have finished.
 class Transfers : public std::enable_shared_from_this<Transfers> {
  public:
-  Transfers(const ProcessGroup& group, std::string note) : group_(group), note_(std::move(note)) {}
+  Transfers(const ProcessGroup& group, GlobalRanks global_ranks)
+      : group_(group), global_ranks_(std::move(global_ranks)) {}
 
-  WorkPtr post(c10d::OpType direction, const at::Tensor& tensor, int peer, int tag,
-               const CallOptions& options);
+  WorkPtr post(std::weak_ptr<Engine> engine, c10d::OpType direction, const at::Tensor& tensor,
+               std::optional<int> peer, int tag, const CallOptions& options);
 
   bool busy();
-  void abort();
+  std::optional<Error> failure();
+  void abort(const Abort& how);
   /// Waits for the sends in flight, apart from those for which a wait has already run out.
   void finish_sends();
   /// Refuses further transfers, aborts those that are not done by the deadline, and leaves the group.
@@ -33,7 +37,7 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
   void forget_finished();
 
   std::optional<ProcessGroup> group_;
-  std::string note_;
+  GlobalRanks global_ranks_;
   /// The library takes one submitter at a time. Posting can finish an earlier transfer, whose callback may
   /// post.
   std::recursive_mutex posting_;

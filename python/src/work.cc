@@ -1,5 +1,7 @@
 #include "work.h"
 
+#include <future>
+
 #include "engine.h"
 #include "errors.h"
 #include "interpreter.h"
@@ -19,8 +21,22 @@ ErrorReport::~ErrorReport() {
   TORCH_WARN_ONCE("an operation that nobody waited for has failed: ", text_of(error));
 }
 
-TorchWork::TorchWork(int rank, c10d::OpType type, const char* title, std::vector<Tensors> results)
-    : c10d::Work(rank, type, title), title_(title), results_(std::move(results)) {
+void ErrorReport::await(const std::function<void(std::function<void()>)>& subscribe) const {
+  const auto done = std::make_shared<std::promise<void>>();
+  const std::future<void> outcome = done->get_future();
+  const std::shared_ptr<Engine> alive = engine.lock();
+  if (alive) alive->refuse_in_handler();
+  subscribe([done] { done->set_value(); });
+  const WithoutGil released;
+  SignalWindow::open(alive.get(), [&](SignalWindow& window) {
+    while (outcome.wait_for(SignalWindow::period) == std::future_status::timeout && window.run_handlers()) {
+    }
+  });
+}
+
+TorchWork::TorchWork(int rank, c10d::OpType type, const char* title, std::vector<Tensors> results,
+                     const std::optional<Tensors>& inputs)
+    : c10d::Work(rank, type, title, inputs), title_(title), results_(std::move(results)) {
   if (results_.empty()) results_.emplace_back();
   for (Tensors& tensors : results_) {
     for (at::Tensor& tensor : tensors) {
@@ -34,13 +50,39 @@ TorchWork::TorchWork(int rank, c10d::OpType type, const char* title, std::vector
 
 TorchWork::~TorchWork() {
   // Nobody may read what a receive has written without waiting for it, so nothing is lost with its error.
-  if (!exception_ || error_taken_ || overdue_ || source) return;
+  if (!exception_ || error_taken_ || overdue_ || is_receive()) return;
   if (report_ || !future_taken_) error_report()->error = exception_;
 }
 
 std::shared_ptr<ErrorReport> TorchWork::error_report() {
   if (!report_) report_ = std::make_shared<ErrorReport>();
+  report_->engine = engine;
   return report_;
+}
+
+bool TorchWork::wait_until(Deadline deadline, SignalWindow& window) {
+  // `wait(until)` says whether it has got what it waits for.
+  const auto in_slices = [&](const auto& wait) {
+    do {
+      const auto slice_end = std::chrono::steady_clock::now() + SignalWindow::period;
+      if (wait(std::min(deadline.value_or(slice_end), slice_end))) return true;
+      if (deadline && *deadline <= slice_end) return false;
+    } while (window.run_handlers());
+    return false;
+  };
+  if (drive) drive(deadline);
+  const bool has_finished = in_slices([this](auto until) {
+    std::unique_lock lock(mutex_);
+    return cv_.wait_until(lock, until, [this] { return completed_; });
+  });
+  if (!has_finished) {
+    const std::lock_guard lock(mutex_);
+    if (!completed_ && !overdue_.exchange(true)) ++overdue_works;
+    return false;
+  }
+  // A callback does not wait for others, which may be behind it in the group's order.
+  if (!future_taken_ || !origin || in_callback()) return true;
+  return in_slices([&, &from = *origin](auto until) { return Engine::wait_for_callbacks(from, until); });
 }
 
 bool TorchWork::wait(std::chrono::milliseconds timeout) {
@@ -49,22 +91,19 @@ bool TorchWork::wait(std::chrono::milliseconds timeout) {
   answer_interrupt();
   Deadline deadline;
   if (timeout > kNoTimeout) deadline = std::chrono::steady_clock::now() + std::min(timeout, longest);
-  if (drive) drive(deadline);
-  std::unique_lock lock(mutex_);
-  const auto finished = [this] { return completed_; };
-  const auto time_out = [&] {
-    fail("the wait for ", title_, " timed out after ", timeout.count(),
-         " ms; the operation is still in flight");
-  };
-  if (!deadline) {
-    cv_.wait(lock, finished);
-  } else if (!cv_.wait_until(lock, *deadline, finished)) {
-    if (!overdue_.exchange(true)) ++overdue_works;
-    time_out();
+  const std::shared_ptr<Engine> alive = engine.lock();
+  if (alive && !isCompleted()) alive->refuse_in_handler();
+  try {
+    SignalWindow::open(alive.get(), [&](SignalWindow& window) {
+      if (wait_until(deadline, window)) return;
+      throw_error(ErrorCode::timeout,
+                  c10::str("the wait for ", title_ != nullptr ? title_ : "a call", " timed out after ",
+                           timeout.count(), " ms; the operation is still in flight"));
+    });
+  } catch (const pybind11::error_already_set&) {
+    error_taken_ = true;  // the handler's exception stands for the abort that it has caused
+    throw;
   }
-  lock.unlock();
-  // A callback does not wait for others, which may be behind it in the group's order.
-  if (future_taken_ && origin && !in_callback() && !Engine::wait_for_callbacks(*origin, deadline)) time_out();
   if (exception_) {
     error_taken_ = true;
     throw_to_caller(exception_);
@@ -86,12 +125,25 @@ c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
   return future_;
 }
 
+c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFutureResult() {
+  auto result = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
+  future_->addCallback([result](c10::ivalue::Future& done) {
+    const bool timed_out = done.hasError() && has_code(done.exception_ptr(), ErrorCode::timeout);
+    const auto outcome = timed_out         ? c10d::WorkResult::TIMEOUT
+                         : done.hasError() ? c10d::WorkResult::COMM_ERROR
+                                           : c10d::WorkResult::SUCCESS;
+    result->markCompleted(static_cast<std::int64_t>(outcome));
+  });
+  return result;
+}
+
 int TorchWork::sourceRank() const {
-  require(source.has_value(), "only a receive has a source rank");
-  return *source;
+  require(is_receive(), "only a receive has a source rank");
+  return source;
 }
 
 void TorchWork::complete(const std::exception_ptr& error) {
+  ticket.retire(!error);
   const TorchWork* const outer = std::exchange(completing, this);
   if (error) {
     future_->setError(error);

@@ -7,11 +7,13 @@
 #include <functional>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "flight_recorder.h"
 #include "tensors.h"
 
 namespace collectives::pytorch {
 
 class Engine;
+class SignalWindow;
 
 /// Unset for a wait that only the operation's own timeout ends.
 using Deadline = std::optional<std::chrono::steady_clock::time_point>;
@@ -32,6 +34,11 @@ struct ErrorReport {
   ErrorReport& operator=(const ErrorReport&) = delete;
   ~ErrorReport();
 
+  /// Waits for a future that follows from the operation, and runs signal handlers meanwhile. `subscribe`
+  /// attaches a callback to that future. It is called with the GIL.
+  void await(const std::function<void(std::function<void()>)>& subscribe) const;
+
+  std::weak_ptr<Engine> engine;
   std::exception_ptr error;
   bool raised = false;
 };
@@ -39,8 +46,10 @@ struct ErrorReport {
 /// An operation in flight, as PyTorch sees it. Unlike the library's Work, it can be dropped at any time.
 class TorchWork final : public c10d::Work {
  public:
-  /// `title` is for PyTorch's profiler. The future's value is the one list of `results`, or else all lists.
-  TorchWork(int rank, c10d::OpType type, const char* title, std::vector<Tensors> results);
+  /// `title` and `inputs` are for PyTorch's profiler. The future's value is the one list of `results`, or
+  /// else all lists.
+  TorchWork(int rank, c10d::OpType type, const char* title, std::vector<Tensors> results,
+            const std::optional<Tensors>& inputs = {});
   /// Warns of an error that nobody has seen.
   ~TorchWork() override;
 
@@ -48,6 +57,11 @@ class TorchWork final : public c10d::Work {
   Tensors result() override;
   int sourceRank() const override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
+  /// This overrides a function that PyTorch 2.13 lacks.
+  bool hasFutureResult() const { return true; }  // NOLINT(readability-convert-member-functions-to-static)
+  std::uint64_t getSequencenumber() const override { return sequence; }
+  bool is_receive() const { return opType_ == c10d::OpType::RECV || opType_ == c10d::OpType::RECVANYSOURCE; }
 
   /// For Python's futures, and called with the GIL. C++ code that takes the future is trusted to read it.
   std::shared_ptr<ErrorReport> error_report();
@@ -69,10 +83,18 @@ class TorchWork final : public c10d::Work {
   // These are set before any other thread sees the work.
   /// Lets a waiting thread move the operation along. It may return before the operation has finished.
   std::function<void(Deadline)> drive;
-  std::optional<int> source;
+  std::weak_ptr<Engine> engine;
   std::optional<Origin> origin;
+  std::uint64_t sequence = 0;
+  flight_recorder::Ticket ticket;
+
+  /// The peer of a transfer. For a receive from any rank it is -1 until that has finished.
+  std::atomic<int> source = -1;
 
  private:
+  /// Returns false if the deadline has passed.
+  bool wait_until(Deadline deadline, SignalWindow& window);
+
   const char* title_;
   std::vector<Tensors> results_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;

@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "engine.h"
-#include "errors.h"
 #include "interpreter.h"
 
 namespace collectives::pytorch {
@@ -33,63 +32,99 @@ class TorchStore final : public Store {
   c10d::Store& store_;
 };
 
-std::string note_on(const std::vector<int>& global_ranks) {
-  for (std::size_t rank = 0; rank < global_ranks.size(); ++rank) {
-    if (global_ranks[rank] == static_cast<int>(rank)) continue;
-    return c10::str("\nA world rank here is a position in this list of global ranks: ",
-                    c10::ArrayRef<int>(global_ranks), ".");
-  }
-  return {};
+GroupOptions world_options(const std::string& name, std::chrono::milliseconds timeout) {
+  return {
+      .name = name, .device_backend = BackendKind::automatic, .timeout = timeout, .device = Device::cpu()};
 }
 
-/// `make` must own what it uses, because it outlives an interrupted caller.
-template <class Make>
-auto interruptibly(const std::string& note, Make make) {
-  const auto made = std::make_shared<decltype(make())>();
-  try {
-    run_interruptibly([made, make = std::move(make)] { *made = make(); });
-  } catch (const Error& error) {
-    fail(error.what(), note);
-  }
-  return *made;
+/// A loss explains the timeouts and aborts that follow from it.
+int weight_of(const Error& error) {
+  return error.code() == ErrorCode::peer_lost ? 2 : error.code() == ErrorCode::timeout ? 1 : 0;
 }
 
 }  // namespace
 
 std::shared_ptr<World> World::join(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                   const std::vector<int>& global_ranks, const std::string& name,
+                                   const GlobalRanks& global_ranks, const std::string& name,
                                    std::chrono::milliseconds timeout) {
-  const GroupOptions options{
-      .name = name, .device_backend = BackendKind::automatic, .timeout = timeout, .device = Device::cpu()};
-  const std::string note = note_on(global_ranks);
-  return interruptibly(note, [=] {
+  return interruptibly(global_ranks, [=] {
     TorchStore adapter(*store);
-    return std::make_shared<World>(init(rank, size, adapter, options), note);
+    return std::make_shared<World>(init(rank, size, adapter, world_options(name, timeout)));
   });
 }
 
+std::shared_ptr<World> World::join_launched(std::chrono::milliseconds timeout) {
+  return interruptibly({}, [=] { return std::make_shared<World>(init(world_options("world", timeout))); });
+}
+
+GroupCoordinator World::new_group(const std::vector<int>& ranks, const std::string& name,
+                                  std::chrono::milliseconds timeout) {
+  std::map<int, int> place_of;
+  for (const int world_rank : root_.ranks()) place_of.emplace(world_rank, place_of.size());
+  std::vector<int> places(ranks.size());
+  std::ranges::transform(ranks, places.begin(), [&](int world_rank) { return place_of.at(world_rank); });
+
+  const std::lock_guard lock(mutex_);
+  const auto attempt = [&](const GroupOptions& options) {
+    return root_.new_group(places, c10::str(c10::ArrayRef<int>(ranks), " #", ++formed_[ranks]), options);
+  };
+  try {
+    return attempt({.name = name, .timeout = timeout});
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::contract_violation) throw;
+  }
+  // The library wants all to pass the same timeout. To find that they did not, all must have arrived.
+  return attempt({.name = name});
+}
+
 std::shared_ptr<Engine> World::form(const std::vector<int>& ranks, const std::string& name,
-                                    std::chrono::milliseconds timeout) {
-  auto engine = interruptibly(note_, [this, self = shared_from_this(), ranks, name, timeout] {
-    const std::lock_guard lock(mutex_);
-    const auto attempt = [&](const GroupOptions& options) {
-      const std::string key = c10::str(c10::ArrayRef<int>(ranks), " #", ++formed_[ranks]);
-      return ProcessGroup(root_.new_group(ranks, key, options).cpu_group());
-    };
-    const auto group = [&](const std::string& label) {
-      try {
-        return attempt({.name = label, .timeout = timeout});
-      } catch (const Error& error) {
-        if (error.code() != ErrorCode::contract_violation) throw;
-      }
-      // The library wants all to pass the same timeout. To find that they did not, all must have arrived.
-      return attempt({.name = label});
-    };
-    const ProcessGroup collectives = group(name);
-    return std::make_shared<Engine>(self, collectives, group(name + "/p2p"), note_);
+                                    std::chrono::milliseconds timeout, const GlobalRanks& global_ranks) {
+  auto engine = interruptibly(global_ranks, [self = shared_from_this(), ranks, name, timeout, global_ranks] {
+    const ProcessGroup collectives = self->new_group(ranks, name, timeout).cpu_group();
+    const ProcessGroup point_to_point = self->new_group(ranks, name + "/p2p", timeout).cpu_group();
+    return std::make_shared<Engine>(self, collectives, point_to_point, global_ranks);
   });
   enrol(engine);
+  const std::lock_guard lock(engines_mutex_);
+  std::erase_if(engines_, [](const auto& one) { return one.expired(); });
+  engines_.push_back(engine);
   return engine;
+}
+
+void World::fail_engines(const std::string& reason) {
+  const WithoutGil released;
+  std::vector<std::shared_ptr<Engine>> engines;
+  std::optional<Error> cause;
+  const std::lock_guard lock(engines_mutex_);
+  for (const auto& one : engines_) {
+    const auto engine = one.lock();
+    if (!engine) continue;
+    engines.push_back(engine);
+    const std::optional<Error> failure = engine->failure();
+    if (failure && (!cause || weight_of(*failure) > weight_of(*cause))) cause = failure;
+  }
+  for (const auto& engine : engines) engine->abort(passing_on(cause, reason));
+}
+
+std::shared_ptr<World> World::succeed(GroupCoordinator (GroupCoordinator::*call)()) {
+  return interruptibly(GlobalRanks::of_default_group(root_.ranks()), [self = shared_from_this(), call] {
+    return std::make_shared<World>((self->root_.*call)());
+  });
+}
+
+std::shared_ptr<World> World::shrink() {
+  fail_engines("it is in shrink()");
+  return succeed(&GroupCoordinator::shrink);
+}
+
+std::shared_ptr<World> World::repair() {
+  fail_engines("it is in repair()");
+  return succeed(&GroupCoordinator::repair);
+}
+
+std::shared_ptr<World> World::grow() {
+  auto next = succeed(&GroupCoordinator::grow);
+  return next->root_.size() > root_.size() ? next : nullptr;
 }
 
 }  // namespace collectives::pytorch

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <collectives/group.h>
+#include <collectives/store.h>
 
 #include <map>
 #include <memory>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "errors.h"
 
 namespace collectives::pytorch {
 
@@ -16,24 +19,40 @@ class Engine;
 /// default group does not stop the survivors from forming another.
 class World : public std::enable_shared_from_this<World> {
  public:
-  /// `note` goes after the text of every error.
-  World(const GroupCoordinator& root, std::string note) : root_(root), note_(std::move(note)) {}
+  explicit World(const GroupCoordinator& root) : root_(root) {}
 
-  /// `global_ranks` are PyTorch's for the members, and empty for the default group.
   static std::shared_ptr<World> join(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                     const std::vector<int>& global_ranks, const std::string& name,
+                                     const GlobalRanks& global_ranks, const std::string& name,
                                      std::chrono::milliseconds timeout);
+  /// Takes the rank and the address from the launcher, or waits to be admitted to a running job.
+  static std::shared_ptr<World> join_launched(std::chrono::milliseconds timeout);
 
-  /// Called by the members alone, whose timeouts may differ.
+  const GroupCoordinator& root() const { return root_; }
+
+  /// Called by the members alone, whose timeouts may differ. `ranks` are world ranks.
   std::shared_ptr<Engine> form(const std::vector<int>& ranks, const std::string& name,
-                               std::chrono::milliseconds timeout);
+                               std::chrono::milliseconds timeout, const GlobalRanks& global_ranks);
+  /// The same for a group of the library's. It cannot be interrupted, and throws the library's errors.
+  GroupCoordinator new_group(const std::vector<int>& ranks, const std::string& name,
+                             std::chrono::milliseconds timeout);
+
+  /// These fail all of this world's engines first.
+  std::shared_ptr<World> shrink();
+  std::shared_ptr<World> repair();
+  /// Null if no newcomer was waiting.
+  std::shared_ptr<World> grow();
 
  private:
+  std::shared_ptr<World> succeed(GroupCoordinator (GroupCoordinator::*call)());
+  void fail_engines(const std::string& reason);
+
   GroupCoordinator root_;
-  std::string note_;
+  /// For new_group().
   std::mutex mutex_;
   /// How many groups these ranks have formed, which they all know, and which so makes a key.
   std::map<std::vector<int>, int> formed_;
+  std::mutex engines_mutex_;
+  std::vector<std::weak_ptr<Engine>> engines_;
 };
 
 }  // namespace collectives::pytorch

@@ -80,13 +80,14 @@ private_apt() {
 }
 
 # python_environment NAME REQUIREMENT...: prints the path of a cached virtual environment that has them.
+# With base_python set, it is made from that interpreter, and also sees its packages.
 python_environment() {
   local folder=$cache/$1
   shift
   if [[ $(cat "$folder/requirements" 2>/dev/null) != "$*" ]] || ! "$folder/bin/python" -c ''; then
     python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
     say "Installing Python packages into $folder: $*"
-    python3 -m venv --clear "$folder" >&2 || return
+    "${base_python:-python3}" -m venv --clear ${base_python:+--system-site-packages} "$folder" >&2 || return
     "$folder/bin/pip" install --quiet --disable-pip-version-check "$@" >&2 || return
     echo "$*" >"$folder/requirements"
   fi
@@ -107,6 +108,9 @@ conda_environment() {
   fi
   echo "$folder"
 }
+
+# The oldest PyTorch that the backend supports, which CI tests it with.
+pytorch_environment() { conda_environment pytorch python=3.11 pytorch-cpu=2.13; }
 
 # build_programs [-DNAME=VALUE...] TARGET...: builds them in build/. A new tree is configured without the
 # tests, so that it needs no GoogleTest; turning them on later changes no compiler flag.

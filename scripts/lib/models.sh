@@ -8,7 +8,7 @@ transformers_environment() {
   # llama.cpp's converter needs sentencepiece.
   local packages=(transformers==5.27.1 tokenizers==0.23.3 sentencepiece) torch folder
   # PyPI's PyTorch brings gigabytes of CUDA, so conda-forge's comes first. The tests of torchrun use it too.
-  if ! torch=$(conda_environment pytorch python=3.11 pytorch-cpu); then
+  if ! torch=$(pytorch_environment); then
     python_environment transformers "${packages[@]}" torch
     return
   fi

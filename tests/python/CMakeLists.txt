@@ -29,10 +29,20 @@ endif()
 add_subdirectory("${PROJECT_SOURCE_DIR}/python" "${PROJECT_BINARY_DIR}/python")
 file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/python/interpreter.txt" CONTENT "${torch_python}")
 
+# For bench/pytorch.
+add_library(null_backend MODULE EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/bench/null_backend.cc")
+target_compile_features(null_backend PRIVATE cxx_std_20)
+target_include_directories(null_backend SYSTEM PRIVATE ${torch_headers})
+target_link_libraries(null_backend PRIVATE ${torch_libraries})
+set_target_properties(null_backend PROPERTIES
+  PREFIX "" SUFFIX "${torch_module_suffix}" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/python"
+  CXX_VISIBILITY_PRESET hidden UNITY_BUILD OFF)
+
 # Importing PyTorch takes seconds, so each file is one test, which imports it once and forks its ranks.
-foreach(name operations callbacks differential training faults startup)
+foreach(name operations callbacks differential training faults startup sparse signals observing recovery)
   add_test(NAME pytorch.${name} COMMAND "${torch_python}" "${CMAKE_CURRENT_SOURCE_DIR}/torch_${name}_test.py" -v)
   set_tests_properties(pytorch.${name} PROPERTIES TIMEOUT 600 LABELS pytorch
+                       ENVIRONMENT "COLLECTIVES_PROGRAM=$<TARGET_FILE:collectives_cli>"
                        ENVIRONMENT_MODIFICATION "PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python")
 endforeach()
 

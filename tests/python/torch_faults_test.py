@@ -1,11 +1,10 @@
-"""Misuse, lost ranks, timeouts and Ctrl-C."""
+"""Misuse, lost ranks and timeouts."""
 
 import itertools
 import os
 import signal
 import sys
 import tempfile
-import threading
 import time
 import unittest
 from collections.abc import Callable
@@ -19,21 +18,11 @@ import torch.distributed as dist
 from torch.distributed import DistBackendError, ReduceOp
 
 from collectives.torch import _prepare_for_exit
-from torch_jobs import PATIENCE, join, meet, on_ranks, run_ranks, same
+from torch_jobs import PATIENCE, join, meet, on_ranks, run_ranks, same, still_works
 
 BRIEF = timedelta(seconds=0.2)
 # More seconds than a closing group gives to operations that may never end.
 BEYOND_THE_GRACE = 2.5
-
-
-def still_works(group: Any = None) -> None:
-    tensor = torch.ones(1)
-    dist.all_reduce(tensor, group=group)
-    same(tensor, [dist.get_world_size(group)])
-
-
-def press_ctrl_c(delay: float = 0.2) -> None:
-    threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
 class Misuse(unittest.TestCase):
@@ -43,9 +32,11 @@ class Misuse(unittest.TestCase):
         freed = torch.ones(2)
         freed.untyped_storage().resize_(4)
         cases: dict[str, Callable[[], object]] = {
-            "no sparse tensors": lambda: dist.all_reduce(two.to_sparse()),
+            "sparse tensors go only into all_reduce": lambda: dist.group.WORLD._get_backend(
+                two.device
+            ).broadcast(two.to_sparse(), 0),
+            "sparse tensors take only SUM": lambda: dist.all_reduce(two.to_sparse(), ReduceOp.MAX),
             "2 elements has no memory": lambda: dist.all_reduce(freed),
-            "any source; pass src": lambda: dist.recv(two),
             "bit_and needs integers or bool": lambda: dist.all_reduce(two, ReduceOp.BAND, async_op=True),
             "bool tensors have no AVG": lambda: dist.all_reduce(two.bool(), ReduceOp.AVG),
             "has 3 elements, but must have 4": lambda: dist.all_gather_single(three, two),
@@ -65,7 +56,7 @@ class Misuse(unittest.TestCase):
     def test_a_call_refused_on_one_rank_pairs_with_nothing(self, rank: int) -> None:
         one = torch.ones(4, dtype=torch.uint8)
         calls = {
-            "sparse": partial(dist.all_reduce, one.to_sparse()),
+            "sparse": partial(dist.all_reduce, one.to_sparse(), ReduceOp.MAX),
             # These fail later, when they are copied.
             "can't allocate memory": partial(dist.all_reduce, one[:1].expand(2**58)),
             "not implemented": partial(dist.broadcast, one.view(torch.uint4)[::2], 0),
@@ -144,12 +135,14 @@ class Absence(unittest.TestCase):
 
     @on_ranks(2)
     def test_timeouts_name_the_absent_rank(self, rank: int) -> None:
-        groups = [dist.new_group(timeout=10 * BRIEF), dist.new_group(), dist.new_group()]
+        groups = [dist.new_group(timeout=10 * BRIEF), *(dist.new_group() for _ in range(4))]
         groups[1].set_timeout(BRIEF)
         calls: list[Callable[[], object]] = [
             lambda: dist.barrier(groups[0]),
             lambda: dist.recv(torch.ones(1), 1, groups[1]),
             lambda: dist.monitored_barrier(groups[2], BRIEF),
+            lambda: dist.monitored_barrier(groups[3], timedelta(0)),
+            lambda: groups[4].monitored_barrier(timedelta(0)),
         ]
         for call in calls if rank == 0 else []:
             with self.assertRaisesRegex(DistBackendError, "timeout in group .* waiting for world rank 1"):
@@ -302,73 +295,6 @@ class Absence(unittest.TestCase):
         for name, finished in itertools.product(uses, [False, True]):
             with self.subTest(name, finished=finished):
                 run_ranks(2, partial(body, name, finished))
-
-
-class CtrlC(unittest.TestCase):
-    @on_ranks(2)
-    def test_it_interrupts_every_kind_of_wait(self, rank: int) -> None:
-        def wait_for_future(group: Any) -> None:
-            try:
-                dist.barrier(group, async_op=True).get_future().wait()
-            finally:
-                time.sleep(0)  # PyTorch's futures leave it to the next statement to raise the interrupt
-
-        waits: list[Callable[[Any], object]] = [
-            still_works,
-            lambda group: dist.barrier(group, async_op=True).wait(),
-            lambda group: dist.recv(torch.ones(1), 1, group),
-            wait_for_future,
-        ]
-        for index, wait in enumerate(waits):
-            # As notebooks do before every cell.
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            group = dist.new_group()
-            if rank == 0:
-                with self.assertRaises(KeyboardInterrupt):
-                    press_ctrl_c()
-                    wait(group)
-            meet(f"interrupted {index}")
-            dist.destroy_process_group(group)
-        still_works()
-
-    @on_ranks(2)
-    def test_a_press_that_was_caught_harms_no_later_call(self, rank: int) -> None:
-        if rank == 0:
-            with self.assertRaises(KeyboardInterrupt):
-                signal.raise_signal(signal.SIGINT)
-        time.sleep(0.5 * rank)
-        still_works()
-
-    @on_ranks(2)
-    def test_a_handler_of_the_users_takes_two_presses_to_abort(self, rank: int) -> None:
-        presses: list[int] = []
-        signal.signal(signal.SIGINT, lambda number, _: presses.append(number))
-        group = dist.new_group()
-        if rank == 0:
-            press_ctrl_c(0.1)
-        time.sleep(0.6 * rank)
-        still_works(group)
-        if rank == 0:
-            self.assertEqual(presses, [signal.SIGINT])
-            done = threading.Event()
-
-            def keep_pressing() -> None:
-                while not done.wait(0.1):
-                    os.kill(os.getpid(), signal.SIGINT)
-
-            threading.Thread(target=keep_pressing, daemon=True).start()
-            with self.assertRaisesRegex(DistBackendError, "abort"):
-                still_works(group)
-            done.set()
-        meet("aborted")
-
-    def test_it_interrupts_start_up(self) -> None:
-        def body(rank: int, folder: Path) -> None:
-            with self.assertRaises(KeyboardInterrupt):
-                press_ctrl_c()
-                join(rank, 2, folder)
-
-        run_ranks(1, body)
 
 
 if __name__ == "__main__":

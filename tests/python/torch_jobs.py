@@ -1,15 +1,17 @@
 """Runs a test on several ranks. They are forked, so PyTorch is imported only once."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -56,6 +58,15 @@ def run_ranks(size: int, body: Callable[[int, Path], None], killed: int | None =
         if statuses != [-signal.SIGKILL if rank == killed else 0 for rank in range(size)]:
             failures = "".join(path.read_text() for path in sorted(folder.glob("failure-*")))
             raise AssertionError(f"the ranks ended with {statuses}, where None is a hang\n{failures}")
+
+
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """A bound socket keeps the port from others, and lets a listener that also reuses addresses have it."""
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        yield reservation.getsockname()[1]
 
 
 def join(rank: int, size: int, folder: Path, backend: str = "collectives") -> None:
@@ -105,6 +116,12 @@ def same(actual: Any, expected: Any) -> None:
     if isinstance(actual, torch.Tensor) and not isinstance(expected, torch.Tensor):
         expected = torch.tensor(expected, dtype=actual.dtype)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def still_works(group: Any = None) -> None:
+    tensor = torch.ones(1)
+    dist.all_reduce(tensor, group=group)
+    same(tensor, [dist.get_world_size(group)])
 
 
 # The first comparison imports hundreds of modules, which each rank would otherwise do again.

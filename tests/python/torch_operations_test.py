@@ -70,6 +70,14 @@ class Types(unittest.TestCase):
 
 
 class Layouts(unittest.TestCase):
+    @unittest.skipUnless(hasattr(dist, "gather_single"), "this PyTorch has no gather_single()")
+    @on_ranks(3)
+    def test_gathering_into_one_tensor(self, rank: int) -> None:
+        whole = torch.zeros(3, 2) if rank == 1 else None
+        dist.gather_single(torch.full((2,), rank + 1.0), whole, dst=1)
+        if rank == 1:
+            same(whole, [[1, 1], [2, 2], [3, 3]])
+
     @on_ranks(2)
     def test_ranks_may_have_different_strides(self, rank: int) -> None:
         values = torch.arange(6.0).view(2, 3)
@@ -300,6 +308,21 @@ class Asynchrony(unittest.TestCase):
 
 
 class PointToPoint(unittest.TestCase):
+    @on_ranks(4, environment=lambda rank: {"COLLECTIVES_HOST_ID": str(rank // 3)})
+    def test_a_receive_from_any_rank_gives_the_global_rank_of_the_sender(self, rank: int) -> None:
+        group = dist.new_group([1, 2, 3])
+        if rank > 1:
+            for tag in (0, 1):
+                dist.send(torch.full((2, 2), 10 * tag + rank), 1, group, tag)
+        if rank == 1:
+            tensors = [torch.zeros(2, 4, dtype=torch.int64)[:, ::2] for _ in range(4)]
+            works = [dist.irecv(tensor, group=group, tag=1) for tensor in tensors[:2]]
+            senders = [dist.recv(tensor, group=group) for tensor in tensors[2:]]
+            later = [work.wait() and dist.get_global_rank(group, work._source_rank()) for work in works]
+            self.assertEqual((sorted(senders), sorted(later)), ([2, 3], [2, 3]))
+            self.assertEqual([int(one.unique()) for one in tensors], [10 + one for one in later] + senders)
+        dist.barrier()
+
     @on_ranks(2)
     def test_tags_match_in_any_order(self, rank: int) -> None:
         if rank == 0:

@@ -18,10 +18,35 @@ def total(group: Any = None) -> int:
 
 
 def launched() -> None:
-    importlib.import_module("collectives.torch")
+    """It imports nothing of ours."""
     dist = importlib.import_module("torch.distributed")
-    dist.init_process_group("collectives")
-    sys.stdout.write(f"rank {dist.get_rank()} got {total()}\n")
+    assert dist.is_backend_available("collectives")
+    assert "collectives.torch" not in sys.modules
+    totals = []
+    for backend in (
+        ("gloo", "collectives") if "COLLECTIVES_LAUNCHER_STORE" in os.environ else ("collectives",)
+    ):
+        dist.init_process_group(backend)
+        rank = dist.get_rank()
+        totals += [
+            total(),
+            total(dist.new_group(backend="collectives")),
+            total(dist.new_group(backend="gloo")),
+        ]
+        dist.barrier()
+        dist.destroy_process_group()
+    sys.stdout.write(f"rank {rank} got {set(totals)}\n")
+
+
+def unused() -> None:
+    torch = importlib.import_module("torch")
+    torch.distributed.init_process_group(
+        "cpu:gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    print(
+        sorted(name for name in sys.modules if name.startswith("collectives")),
+        torch.distributed.group.WORLD.name(),
+    )
 
 
 def side_by_side(store: str, *modules: str) -> None:

@@ -1,28 +1,30 @@
 """Launchers, stores, imports, and the two Gloos in one process."""
 
 import os
+import random
 import re
-import socket
 import subprocess
 import sys
 import tempfile
 import unittest
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from collectives import _loader
-from torch_jobs import PATIENCE, join, run_ranks, same
+from torch_jobs import PATIENCE, join, reserved_port, run_ranks, same
 
 PROGRAM = str(Path(__file__).with_name("torch_program.py"))
 
 
-def run_python(*arguments: str, **environment: str) -> str:
+def run_python(*arguments: str, launcher: Sequence[str] = (), **environment: str) -> str:
     result = subprocess.run(
-        [sys.executable, *arguments],
+        [*launcher, sys.executable, *arguments],
         env=os.environ | environment,
         capture_output=True,
         text=True,
@@ -44,14 +46,55 @@ class Starting(unittest.TestCase):
     def test_torchrun(self) -> None:
         options = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
         output = run_python("-m", "torch.distributed.run", *options.split(), PROGRAM, "launched")
-        self.assertEqual(sorted(output.splitlines()), ["rank 0 got 2", "rank 1 got 2"])
+        self.assertEqual(sorted(output.splitlines()), ["rank 0 got {2}", "rank 1 got {2}"])
+
+    def test_collectives_run(self) -> None:
+        output = run_python(
+            PROGRAM, "launched", launcher=[os.environ["COLLECTIVES_PROGRAM"], "run", "-n", "2", "--"]
+        )
+        self.assertEqual(sorted(output.splitlines()), ["rank 0 got {2}", "rank 1 got {2}"])
+
+    def test_the_store_of_a_job_without_a_tcp_store_answers_as_that_would(self) -> None:
+        def answers(store: Any) -> list[object]:
+            choices = random.Random(0)
+            store.set_timeout(timedelta(milliseconds=1))
+            seen = []
+            for _ in range(300):
+                key, old, new = choices.choice("abc"), choices.choice(["", "1", "2"]), choices.choice("12")
+                name, *arguments = choices.choice(
+                    [
+                        ("set", key, new),
+                        ("add", key, -1),
+                        ("compare_set", key, old, new),
+                        ("compare_set", key, old, new),
+                        ("delete_key", key),
+                        ("check", [key, "a"]),
+                        ("get", key),
+                    ]
+                )
+                seen.append(getattr(store, str(name))(*arguments) if name != "get" or store.check([key]) else None)
+            self.assertRaises(dist.DistStoreError, store.get, "absent")
+            return seen
+
+        def body(rank: int, _: Path) -> None:
+            os.environ.update(
+                RANK=str(rank),
+                WORLD_SIZE="2",
+                MASTER_ADDR="127.0.0.1",
+                MASTER_PORT=str(port),
+                COLLECTIVES_TOKEN="the secret of this test",
+            )
+            dist.init_process_group("collectives", "collectives://", PATIENCE)
+            ours = dist.PrefixStore(str(rank), dist.distributed_c10d._get_default_store().clone())
+            self.assertEqual(answers(ours), answers(dist.HashStore()))
+            dist.barrier()
+
+        with reserved_port() as port:
+            run_ranks(2, body)
 
     def test_tcp(self) -> None:
-        # A bound socket keeps the port from others, and lets a listener that also reuses addresses have it.
-        with socket.socket() as reservation:
-            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            reservation.bind(("127.0.0.1", 0))
-            address = f"tcp://127.0.0.1:{reservation.getsockname()[1]}"
+        with reserved_port() as port:
+            address = f"tcp://127.0.0.1:{port}"
 
             def body(rank: int, _: Path) -> None:
                 dist.init_process_group("collectives", address, PATIENCE, 2, rank)
@@ -95,6 +138,9 @@ class Exiting(unittest.TestCase):
 
 
 class Loading(unittest.TestCase):
+    def test_a_program_that_does_not_name_the_backend_does_not_load_it(self) -> None:
+        self.assertEqual(run_python(PROGRAM, "unused"), "['collectives', 'collectives._autoload'] gloo\n")
+
     def test_another_pytorch_is_refused(self) -> None:
         text = f"built for PyTorch {re.escape(torch.__version__)}, but this is PyTorch 1.2.3.*pip install"
         with mock.patch.object(torch, "__version__", "1.2.3"), self.assertRaisesRegex(ImportError, text):
