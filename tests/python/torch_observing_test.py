@@ -113,7 +113,7 @@ class FlightRecorder(unittest.TestCase):
                     sys.executable,
                     "-m",
                     "torch.distributed.flight_recorder.fr_trace",
-                    folder / "dumps",
+                    f"{folder}/dumps",
                 ]
                 report = subprocess.run(command, capture_output=True, text=True, check=True)
                 text = report.stdout + report.stderr
