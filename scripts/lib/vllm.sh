@@ -91,16 +91,5 @@ use_vllm() {
       -DCOLLECTIVES_PYTHON="$vllm_prefix/bin/python" >/dev/null
     cmake --build "$build" --parallel "$jobs" --target collectives_torch >&2
   fi
-  # vLLM finds the plugin through the metadata that pip would write.
-  mkdir -p "$build/vllm-metadata/collectives-0.dist-info"
-  "$vllm_prefix/bin/python" - "$root/pyproject.toml" "$build/vllm-metadata/collectives-0.dist-info" <<'END'
-import pathlib, sys, tomllib
-project, folder = map(pathlib.Path, sys.argv[1:])
-groups = tomllib.loads(project.read_text())["project"]["entry-points"]
-(folder / "METADATA").write_text("Name: collectives\nVersion: 0\n")
-with (folder / "entry_points.txt").open("w") as file:
-    for group, points in groups.items():
-        print(f"[{group}]", *(f"{name} = {value}" for name, value in points.items()), sep="\n", file=file)
-END
-  export HF_HUB_DISABLE_PROGRESS_BARS=1 PATH=$vllm_prefix/bin:$PATH PYTHONPATH=$build/python:$build/vllm-metadata:$root/bench
+  export HF_HUB_DISABLE_PROGRESS_BARS=1 PATH=$vllm_prefix/bin:$PATH PYTHONPATH=$build/python:$root/bench
 }
