@@ -79,18 +79,26 @@ def run_rank(rank: int, folder: str, rounds: int) -> None:
     methods, stop = contenders(rank, folder)
     lines = []
     for rewritten in (False, True):
-        lines += ["", f"| Input {'rewritten' if rewritten else 'unchanged'} | Plugin (µs) | vLLM (µs) | Ratio |"]
+        lines += [
+            "",
+            f"| Input {'rewritten' if rewritten else 'unchanged'} | Plugin (µs) | vLLM (µs) | Ratio |",
+        ]
         lines.append("| --- | ---: | ---: | ---: |")
         ratios = []
         for size in SIZES:
             samples = measure(methods, size, rewritten, rounds)
             # Virtual cores move between rounds, so each ratio is of two neighbouring samples.
-            ratios.append(statistics.median(b / a for a, b in zip(samples["plugin"], samples["vllm"], strict=True)))
+            ratios.append(
+                statistics.median(b / a for a, b in zip(samples["plugin"], samples["vllm"], strict=True))
+            )
             ours, theirs = (statistics.median(samples[name]) for name in ("plugin", "vllm"))
             lines.append(f"| {size >> 10:,} KiB | {ours:,.2f} | {theirs:,.2f} | {ratios[-1]:.2f} |")
         mean, lowest = statistics.geometric_mean(ratios), min(ratios)
         verdict = "met" if mean >= TARGET and lowest >= 1 else "MISSED"
-        lines += ["", f"Geometric mean {mean:.2f}, lowest {lowest:.2f}. {TARGET} and never behind: {verdict}."]
+        lines += [
+            "",
+            f"Geometric mean {mean:.2f}, lowest {lowest:.2f}. {TARGET} and never behind: {verdict}.",
+        ]
     if rank == 0:
         built_in = sys.modules["vllm_shm"].IS_BUILT_IN
         print(f"vLLM's shared memory is {'its own build' if built_in else 'built by bench/vllm_shm.cpp'}.")

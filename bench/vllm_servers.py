@@ -74,7 +74,10 @@ def inside(host: Host) -> Iterator[None]:
         if ctypes.CDLL(None, use_errno=True).setns(namespace, 0) != 0:
             raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
 
-    with Path("/proc/thread-self/ns/net").open() as home, Path(f"/run/netns/{host.namespace}").open() as there:
+    with (
+        Path("/proc/thread-self/ns/net").open() as home,
+        Path(f"/run/netns/{host.namespace}").open() as there,
+    ):
         enter(there.fileno())
         try:
             yield
@@ -129,7 +132,17 @@ def start(
         }
         try:
             for host, command, environment in zip(hosts, commands, environments, strict=True):
-                enter = ["ip", "netns", "exec", str(host.namespace), "unshare", "--uts", "sh", "-c", AS_A_HOST]
+                enter = [
+                    "ip",
+                    "netns",
+                    "exec",
+                    str(host.namespace),
+                    "unshare",
+                    "--uts",
+                    "sh",
+                    "-c",
+                    AS_A_HOST,
+                ]
                 own = {key: value.replace("{folder}", name) for key, value in environment.items()}
                 variables = shared | {"VLLM_HOST_IP": host.address} | own
                 job.programs.append(
@@ -179,5 +192,7 @@ def serve(
         commands = [[*command, "--host=127.0.0.1", f"--port={PORT}"]]
         commands += [[*command, "--headless", f"--node-rank={rank}"] for rank in range(1, len(hosts))]
         job = stack.enter_context(start(commands, environments, hosts))
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", max_retries=0, timeout=60)
+        client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", max_retries=0, timeout=60
+        )
         yield Server(job, stack.enter_context(client))

@@ -1,12 +1,13 @@
-// Compiles vLLM's shared-memory collectives, from its source, for a CPU with AVX2, where vLLM's build leaves them
-// out. It is built with vLLM's compiler and flags, and loaded beside vLLM's other operators.
+// Compiles vLLM's shared-memory collectives, from its source, for a CPU with AVX2, where vLLM's build leaves
+// them out. It is built with vLLM's compiler and flags, and loaded beside vLLM's other operators.
 #include <torch/library.h>
 
 #include "cpu/cpu_types.hpp"
 
 namespace vec_op {
 
-// Two of vLLM's AVX2 types lack the non-temporal loads and stores of its AVX-512 ones. Nothing else is missing.
+// Two of vLLM's AVX2 types lack the non-temporal loads and stores of its AVX-512 ones. Nothing else is
+// missing.
 struct StreamedFloats : FP32Vec16 {
   using FP32Vec16::FP32Vec16;
 
@@ -44,7 +45,9 @@ TORCH_LIBRARY_FRAGMENT(_C, library) {
   library.def("join_shm_manager", &join_shm_manager);
   library.def("shm_allreduce(int group, Tensor! tensor) -> ()", on_cpu(&shm_allreduce));
   library.def("shm_all_gather(int group, Tensor input, Tensor! output) -> ()", on_cpu(&shm_all_gather));
-  library.def("shm_gather(int group, Tensor input, Tensor[](a!)? outputs, int root) -> ()", on_cpu(&shm_gather));
-  library.def("shm_send_tensor_list(int group, Tensor[](a) tensors, int peer) -> ()", on_cpu(&shm_send_tensor_list));
+  library.def("shm_gather(int group, Tensor input, Tensor[](a!)? outputs, int root) -> ()",
+              on_cpu(&shm_gather));
+  library.def("shm_send_tensor_list(int group, Tensor[](a) tensors, int peer) -> ()",
+              on_cpu(&shm_send_tensor_list));
   library.def("shm_recv_tensor_list(int group, int peer) -> Tensor[](a)", &shm_recv_tensor_list);
 }

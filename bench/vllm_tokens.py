@@ -32,7 +32,10 @@ def start_servers(stack: ExitStack, arguments: argparse.Namespace) -> dict[str, 
     common = engine_options(arguments.split, arguments.dtype, arguments.compile)
     contenders = {"plugin": ("1", common), "stock": ("0", common)}
     if arguments.hosts == 1:
-        contenders["stock with shared memory"] = ("0", common | {"worker_extension_cls": "vllm_shm.Extension"})
+        contenders["stock with shared memory"] = (
+            "0",
+            common | {"worker_extension_cls": "vllm_shm.Extension"},
+        )
     cores = list(map(str, physical_cores()[:RANKS]))
     bindings = ["|".join(cores)] if arguments.hosts == 1 else cores
     free = stack.enter_context(network(arguments.hosts * len(contenders), arguments.gigabits))
@@ -43,7 +46,9 @@ def start_servers(stack: ExitStack, arguments: argparse.Namespace) -> dict[str, 
         servers[name] = stack.enter_context(serve(download(GPT2), options, environments, hosts))
     for server in servers.values():
         server.wait_until_ready()
-    if (shared := servers.get("stock with shared memory")) and "SHM communicator disabled" in shared.job.log():
+    if (
+        shared := servers.get("stock with shared memory")
+    ) and "SHM communicator disabled" in shared.job.log():
         raise RuntimeError("vLLM's communicator does not use its shared memory")
     return servers
 
@@ -70,10 +75,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="bench/vllm tokens", description=__doc__)
     parser.add_argument("--hosts", type=int, choices=TARGETS, default=1, help="(default: 1)")
     parser.add_argument("--split", choices=("tensor", "pipeline"), default="tensor", help="(default: tensor)")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="bfloat16", help="(default: bfloat16)")
-    parser.add_argument("--compile", action="store_true", help="let vLLM compile the model, which takes minutes")
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), default="bfloat16", help="(default: bfloat16)"
+    )
+    parser.add_argument(
+        "--compile", action="store_true", help="let vLLM compile the model, which takes minutes"
+    )
     parser.add_argument("--gigabits", type=int, help="the rate of the hosts' links (default: no limit)")
-    parser.add_argument("--batch", type=int, nargs="+", default=[1, 8], help="sequences at once (default: 1 8)")
+    parser.add_argument(
+        "--batch", type=int, nargs="+", default=[1, 8], help="sequences at once (default: 1 8)"
+    )
     parser.add_argument("--rounds", type=int, default=9, help="samples of each figure (default: 9)")
     arguments = parser.parse_args()
     if min(arguments.rounds, *arguments.batch) < 1:

@@ -1,5 +1,5 @@
-// The allreduce of an inference engine, which makes hundreds of small ones for each token. These two ways in pass by
-// torch.distributed's Python code and c10d's operators.
+// The allreduce of an inference engine, which makes hundreds of small ones for each token. These two ways in
+// pass by torch.distributed's Python code and c10d's operators.
 #pragma once
 
 #include <pybind11/pytypes.h>

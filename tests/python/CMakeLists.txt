@@ -39,7 +39,7 @@ set_target_properties(null_backend PROPERTIES
   CXX_VISIBILITY_PRESET hidden UNITY_BUILD OFF)
 
 # Importing PyTorch takes seconds, so each file is one test, which imports it once and forks its ranks.
-foreach(name operations callbacks differential training faults startup sparse signals observing recovery)
+foreach(name operations callbacks differential training faults startup sparse signals observing recovery vllm)
   add_test(NAME pytorch.${name} COMMAND "${torch_python}" "${CMAKE_CURRENT_SOURCE_DIR}/torch_${name}_test.py" -v)
   set_tests_properties(pytorch.${name} PROPERTIES TIMEOUT 600 LABELS pytorch
                        ENVIRONMENT "COLLECTIVES_PROGRAM=$<TARGET_FILE:collectives_cli>"

@@ -64,7 +64,9 @@ SMALL = Case(tiny_mixtral, "float32", "tensor", "TP", (("all_reduce(float32", 5)
 
 
 @contextmanager
-def generate(case: Case, environment: Mapping[str, str], compiled: bool = False) -> Iterator[tuple[Job, list[list[int]]]]:
+def generate(
+    case: Case, environment: Mapping[str, str], compiled: bool = False
+) -> Iterator[tuple[Job, list[list[int]]]]:
     options = engine_options(case.split, case.dtype, compiled) | {"model": case.model()}
     result = Path(SCRATCH.name, "tokens.json")
     result.unlink(missing_ok=True)
@@ -87,4 +89,8 @@ def stock_tokens(case: Case) -> list[list[int]]:
 def traced_calls(job: Job) -> list[str]:
     """Those that world rank 0 has made."""
     (path,) = job.folder.glob("traces/*-rank-0.json")
-    return [event["args"]["call"] for event in json.loads(path.read_text())["traceEvents"] if "call" in event["args"]]
+    return [
+        event["args"]["call"]
+        for event in json.loads(path.read_text())["traceEvents"]
+        if "call" in event["args"]
+    ]

@@ -7,6 +7,7 @@ import unittest
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import openai
 from vllm_cases import (
@@ -59,15 +60,37 @@ class Offline(Checks):
     def test_pipeline(self) -> None:
         self.check(PIPELINE)
 
-    def test_compiled_graphs_are_cached_apart_from_stocks(self) -> None:
+    def test_compiled(self) -> None:
         cache = {"VLLM_CACHE_ROOT": f"{SCRATCH.name}/cache"}
+        graphs = Path(SCRATCH.name, "cache/torch_compile_cache/torch_aot_compile")
         with generate(SMALL, cache, compiled=True) as (_, expected):
-            pass
-        for is_cached in (False, True):
-            with generate(SMALL, cache | PLUGIN, compiled=True) as (job, tokens):
-                self.assertEqual(tokens, expected)
-                self.check_calls(job, SMALL)
-                self.assertEqual("Directly load AOT compilation" in job.log(), is_cached)
+            (stocks,) = graphs.glob("*/rank_0_0/model")
+        with generate(SMALL, cache | PLUGIN, compiled=True) as (job, tokens):
+            self.assertEqual(tokens, expected)
+            self.check_calls(job, SMALL)
+            # Neither may find the other's graph in the cache.
+            self.assertEqual(len(set(graphs.glob("*/rank_0_0/model")) - {stocks}), 1)
+
+
+class Refused(Checks):
+    def check(self, environment: dict[str, str], message: str, **options: object) -> None:
+        options |= engine_options("data", "float32", compiled=False)
+        with (
+            network(1, gigabits=None) as hosts,
+            serve(EXPERTS.model(), options, [environment], hosts) as server,
+        ):
+            with self.assertRaisesRegex(RuntimeError, "did not start"):
+                server.wait_until_ready()
+            self.assertIn(message, server.job.log())
+
+    def test_a_bad_value(self) -> None:
+        self.check({"COLLECTIVES_VLLM": "yes"}, 'COLLECTIVES_VLLM is "yes", but must be')
+
+    def test_a_variable_that_skips_the_platform(self) -> None:
+        self.check(PLUGIN | {"VLLM_TARGET_DEVICE": "cpu"}, "Unset VLLM_TARGET_DEVICE")
+
+    def test_whole_experts_on_each_rank(self) -> None:
+        self.check(PLUGIN, "enable_expert_parallel does not work", enable_expert_parallel=True)
 
 
 class Served(Checks):
@@ -76,7 +99,10 @@ class Served(Checks):
         """A server that has given stock vLLM's tokens."""
         expected = stock_tokens(SMALL if case is EXPERTS else case)
         options = engine_options(case.split, case.dtype, compiled=False)
-        with network(hosts, gigabits=None) as made, serve(case.model(), options, [PLUGIN] * hosts, made) as server:
+        with (
+            network(hosts, gigabits=None) as made,
+            serve(case.model(), options, [PLUGIN] * hosts, made) as server,
+        ):
             server.wait_until_ready()
 
             def tokens_for(prompt: str) -> object:
@@ -102,6 +128,7 @@ class Served(Checks):
                 list(stream)
             seconds = time.monotonic() - killed_at
             self.assertRegex(caught.exception.message, rf"rank {rank} \([^)]*pid {victim} on ")
+            self.assertIn(f"culprits=[{rank}]", caught.exception.message)
             self.assertLess(seconds, 2)
             self.assertEqual(server.job.left_after(EXIT_SECONDS), {})
             gone = time.monotonic() - killed_at

@@ -9,9 +9,11 @@ import functools
 import json
 import os
 import tempfile
+import time
 from pathlib import Path
 
 _PATH = "_COLLECTIVES_VLLM_CAUSES"
+_PATIENCE_SECONDS = 1.0
 # Removed when the process that made it exits.
 _folders: list[tempfile.TemporaryDirectory[str]] = []
 
@@ -33,19 +35,31 @@ def add_to(error_class: type[Exception]) -> None:
     error_class.__init__ = with_cause  # type: ignore[assignment]
 
 
-def record(cause: str) -> None:
-    # A short line is appended in one write, so the lines of several workers do not mix.
-    with contextlib.suppress(KeyError, OSError), Path(os.environ[_PATH]).open("a") as file:
-        file.write(json.dumps(cause) + "\n")
-
-
 def forget() -> None:
     """A process may start another engine after one has ended."""
     with contextlib.suppress(KeyError, OSError):
         Path(os.environ[_PATH]).unlink()
 
 
-def _first() -> str | None:
-    with contextlib.suppress(KeyError, OSError, ValueError), Path(os.environ[_PATH]).open() as file:
-        return str(json.loads(file.readline()))
-    return None
+def promise() -> None:
+    """Says that a cause will be recorded if a worker ends. The file is empty until then."""
+    with contextlib.suppress(KeyError, OSError):
+        Path(os.environ[_PATH]).touch()
+
+
+def record(cause: str) -> None:
+    # A short line is appended in one write, so the lines of several workers do not mix.
+    with contextlib.suppress(KeyError, OSError), Path(os.environ[_PATH]).open("a") as file:
+        file.write(json.dumps(cause) + "\n")
+
+
+def _first() -> str:
+    """Waits for a promised cause, because another host's engine can report its death sooner."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with contextlib.suppress(KeyError, OSError, ValueError):
+        while not (text := Path(os.environ[_PATH]).read_text()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if text:
+            return str(json.loads(text.splitlines()[0]))
+        record("")  # so that the next error does not wait again
+    return ""

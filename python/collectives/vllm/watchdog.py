@@ -31,6 +31,7 @@ class Watchdog:
     def __init__(self) -> None:
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         self._group = dist.new_group(backend="collectives")
+        causes.promise()
         self._leaver = torch.zeros(1, dtype=torch.int64)
         self._stopping = threading.Event()
         self._may_send = threading.Lock()

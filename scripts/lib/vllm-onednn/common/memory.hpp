@@ -11,7 +11,8 @@ namespace dnnl::impl {
 
 struct memory_storage_t {
   void set_data_handle(void* address) const {
-    error::wrap_c_api(dnnl_memory_set_data_handle(memory, address), "could not set a memory object's address");
+    error::wrap_c_api(dnnl_memory_set_data_handle(memory, address),
+                      "could not set a memory object's address");
   }
 
   dnnl_memory_t memory;

@@ -1,5 +1,5 @@
-// vLLM includes two of oneDNN's private headers, to change a memory object's address, rows and stride in place. An
-// installed oneDNN lacks them, so these offer the same members through the public interface.
+// vLLM includes two of oneDNN's private headers, to change a memory object's address, rows and stride in
+// place. An installed oneDNN lacks them, so these offer the same members through the public interface.
 #pragma once
 
 #include <oneapi/dnnl/dnnl.h>
