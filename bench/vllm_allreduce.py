@@ -40,7 +40,7 @@ def contenders(rank: int, folder: str) -> tuple[dict[str, AllReduce], Callable[[
 
 
 def microseconds(all_reduce: AllReduce, tensor: Any, calls: int, source: Any | None) -> float:
-    """The slower rank's mean. With a source, the input is written again before each call, outside the timing."""
+    """The slower rank's mean. A source is copied to the input before each call, outside the timing."""
     torch.distributed.barrier()
     clock, seconds = time.perf_counter, 0.0
     if source is None:

@@ -44,7 +44,7 @@ def engine_options(split: str, dtype: str, compiled: bool) -> dict[str, object]:
     if compiled:
         return options
     if split == "pipeline":
-        # vLLM 0.32 makes a stage's input buffers in a warm-up that enforce_eager skips. This only traces the model.
+        # vLLM 0.32 makes a stage's input buffers in a warm-up that enforce_eager skips. So it is traced.
         return options | {"compilation_config": {"mode": 2, "backend": "eager"}}
     return options | {"enforce_eager": True}
 

@@ -12,4 +12,4 @@ if not IS_BUILT_IN:
 
 
 class Extension:
-    """Naming this in --worker-extension-cls makes each worker import the module before it forms its groups."""
+    """With this as --worker-extension-cls, each worker imports the module before it forms its groups."""

@@ -65,8 +65,9 @@ def report(servers: dict[str, Server], batch: int, arguments: argparse.Namespace
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
         ratio = statistics.median(ratios)
         print(
-            f"| {batch} | {statistics.median(ours):.1f} | {name} | {statistics.median(theirs):.1f} | {ratio:.2f} "
-            f"({min(ratios):.2f} to {max(ratios):.2f}) | {target}{'' if ratio >= target else ': MISSED'} |",
+            f"| {batch} | {statistics.median(ours):.1f} | {name} | {statistics.median(theirs):.1f} | "
+            f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | "
+            f"{target}{'' if ratio >= target else ': MISSED'} |",
             flush=True,
         )
 
@@ -76,7 +77,7 @@ def main() -> int:
     parser.add_argument("--hosts", type=int, choices=TARGETS, default=1, help="(default: 1)")
     parser.add_argument("--split", choices=("tensor", "pipeline"), default="tensor", help="(default: tensor)")
     parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16"), default="bfloat16", help="(default: bfloat16)"
+        "--dtype", choices=("float32", "bfloat16"), default="float32", help="(default: float32)"
     )
     parser.add_argument(
         "--compile", action="store_true", help="let vLLM compile the model, which takes minutes"

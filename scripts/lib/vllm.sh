@@ -1,5 +1,7 @@
 # shellcheck shell=bash
-# Builds vLLM for this machine's CPU from its makers' source, beside conda-forge's PyTorch. It needs common.sh.
+# Builds vLLM for this machine's CPU from its makers' source, beside conda-forge's PyTorch.
+# shellcheck source=scripts/lib/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 # Later releases refuse to start on x86 without triton-cpu, which neither PyPI nor conda-forge has.
 vllm_version=0.32.0

@@ -1,4 +1,7 @@
-"""Generates with vLLM's Python interface. Usage: generate.py OPTIONS PROMPTS TOKENS RESULT, the first two in JSON."""
+"""Generates with vLLM's Python interface.
+
+Usage: generate.py OPTIONS_JSON PROMPTS_JSON TOKENS RESULT_FILE
+"""
 
 import json
 import sys

@@ -48,7 +48,7 @@ class Case:
     calls: tuple[tuple[str, int], ...]
 
 
-# vLLM's own shared memory cuts off a bfloat16 sum where we round it, so the models that are summed use float32.
+# vLLM's own shared memory cuts off a bfloat16 sum where we round it, so these sums are of float32.
 TENSOR = Case(lambda: download(GPT2), "float32", "tensor", "TP", (("all_reduce(float32", 25),))
 PIPELINE = Case(
     lambda: download(SMOLLM2),

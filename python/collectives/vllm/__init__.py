@@ -1,6 +1,6 @@
 """A plugin with which vLLM's CPU workers communicate over this library.
 
-Every vLLM beside this package calls these two entry points. Unless switched on, they import and change nothing.
+Every vLLM beside this package calls these entry points. Unless switched on, they import and change nothing.
 """
 
 import os
@@ -29,8 +29,8 @@ def prepare_process() -> None:
 
     if current_platform.dist_backend != "collectives":
         raise RuntimeError(
-            f"{SWITCH} is set, but vLLM has not taken the plugin's platform. Unset VLLM_TARGET_DEVICE, with which "
-            "it skips all such plugins."
+            f"{SWITCH} is set, but vLLM has not taken the plugin's platform. "
+            "Unset VLLM_TARGET_DEVICE, with which it skips all such plugins."
         )
     causes.add_to(EngineDeadError)
     queues.make_cancellable(MessageQueue)

@@ -12,8 +12,8 @@ from collectives.vllm import SWITCH
 _REFUSED = {
     "enable_elastic_ep": "all workers end when one does",
     "enable_fault_tolerance": "all workers end when one does",
-    "enable_expert_parallel": "vLLM's CPU kernels crash on an expert of another rank. Without the option, each "
-    "rank holds a slice of every expert.",
+    "enable_expert_parallel": "vLLM's CPU kernels crash on an expert of another rank. "
+    "Without the option, each rank holds a slice of every expert.",
 }
 
 
@@ -46,8 +46,8 @@ class Platform(_StockPlatform):
                 raise ValueError(f"{option} does not work with {SWITCH}=1, because {reason}")
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "collectives.vllm.worker.Worker"
-        # This is part of the key of vLLM's cache of compiled graphs. Ours call an operator that stock vLLM lacks,
-        # and stock's call a communicator that we do not set up.
+        # This is part of the key of vLLM's cache of compiled graphs. Ours call an operator that stock vLLM
+        # lacks, and stock's call a communicator that we do not set up.
         if isinstance(vllm_config.additional_config, dict):
             vllm_config.additional_config = vllm_config.additional_config | {"communicator": "collectives"}
         super().check_and_update_config(vllm_config)
