@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -113,6 +114,22 @@ class Watching(unittest.TestCase):
         codes, error = self.run_workers(Watchdog.stop)
         self.assertEqual(codes, [-signal.SIGTERM, 0, -signal.SIGTERM])
         self.assertEqual(error, "Dead. A worker reported: world rank 1 has shut down")
+
+    @on_ranks(2, environment=lambda rank: {"COLLECTIVES_HOST_ID": str(rank)})
+    def test_traffic_between_hosts_wakes_no_other_thread(self, rank: int) -> None:
+        def wakeups() -> int:
+            threads = (resource.RUSAGE_SELF, resource.RUSAGE_THREAD)
+            everyones, mine = (resource.getrusage(which).ru_nvcsw for which in threads)
+            return everyones - mine
+
+        watchdog, calls = Watchdog(), 1000
+        before, start = wakeups(), time.monotonic()
+        for _ in range(calls):
+            default_backend().sum_in_place(torch.zeros(8))
+        # Idle threads wake some 50 times a second.
+        self.assertLess(wakeups() - before, calls / 10 + 200 * (time.monotonic() - start))
+        dist.barrier()
+        watchdog.stop()
 
     def test_the_server_waits_for_a_promised_cause_once(self) -> None:
         class EngineDeadError(Exception):

@@ -14,12 +14,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from collectives import _c10d
 from collectives.vllm import causes
 
 # vLLM sets up only the loggers below its own.
 _logger = logging.getLogger("vllm.collectives")
 # vLLM shuts a host's workers down together. One that has not been told after this long is on another host.
 _GRACE_SECONDS = 1.0
+_JOIN_SECONDS = 300.0
 
 
 class Watchdog:
@@ -30,13 +32,17 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
-        self._group = dist.new_group(backend="collectives")
+        # A world of its own has its own connections. On the model's, the thread behind a posted receive woke
+        # for every message, which made a small allreduce between hosts 9 times slower.
+        store = dist.PrefixStore("watchdog", dist.distributed_c10d._get_default_store())
+        everyone = list(range(self._size))
+        self._backend: Any = _c10d.join(store, self._rank, self._size, everyone, "watchdog", _JOIN_SECONDS)
         causes.promise()
         self._leaver = torch.zeros(1, dtype=torch.int64)
         self._stopping = threading.Event()
         self._may_send = threading.Lock()
         # Unlike a wait for the work, a wait for its future has no timeout.
-        received = dist.irecv(self._leaver, (self._rank - 1) % self._size, self._group).get_future()
+        received = self._backend.recv([self._leaver], (self._rank - 1) % self._size, 0).get_future()
         self._thread = threading.Thread(target=self._watch, args=(received,), name="collectives", daemon=True)
         self._thread.start()
 
@@ -48,7 +54,7 @@ class Watchdog:
     def _announce(self, leaver: int) -> None:
         if self._may_send.acquire(blocking=False):
             with contextlib.suppress(dist.DistBackendError):  # which fails the receive too
-                dist.send(torch.tensor([leaver]), (self._rank + 1) % self._size, self._group)
+                self._backend.send([torch.tensor([leaver])], (self._rank + 1) % self._size, 0).wait()
 
     def _watch(self, received: Any) -> None:
         try:
