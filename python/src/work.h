@@ -59,7 +59,7 @@ class TorchWork final : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
   /// This overrides a function that PyTorch 2.13 lacks.
-  bool hasFutureResult() const { return true; }  // NOLINT(readability-convert-member-functions-to-static)
+  bool hasFutureResult() const { return true; }  // NOLINT(readability-identifier-naming)
   std::uint64_t getSequencenumber() const override { return sequence; }
   bool is_receive() const { return opType_ == c10d::OpType::RECV || opType_ == c10d::OpType::RECVANYSOURCE; }
 

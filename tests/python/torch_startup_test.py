@@ -72,7 +72,9 @@ class Starting(unittest.TestCase):
                         ("get", key),
                     ]
                 )
-                seen.append(getattr(store, str(name))(*arguments) if name != "get" or store.check([key]) else None)
+                seen.append(
+                    getattr(store, str(name))(*arguments) if name != "get" or store.check([key]) else None
+                )
             self.assertRaises(dist.DistStoreError, store.get, "absent")
             return seen
 
