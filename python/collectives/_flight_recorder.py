@@ -85,10 +85,14 @@ def _add_our_calls(dump: _Dump, with_entries: bool, only_active: bool) -> list[_
 
 
 def install() -> None:
-    if hasattr(dist.distributed_c10d, "_maybe_attach_flight_recorder"):
-        return
     size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
-    _c10d.start_recording(max(int(size or 2000), 0), bool(size))
+    capacity = int(size or 2000)
+    if capacity <= 0:
+        return
+    if hasattr(dist.distributed_c10d, "_maybe_attach_flight_recorder"):
+        _c10d.leave_recording_to_pytorch()
+        return
+    _c10d.start_recording(capacity, bool(size))
     module = vars(torch._C._distributed_c10d)
     as_pickle, as_json = module["_dump_fr_trace"], module["_dump_fr_trace_json"]
 

@@ -91,7 +91,11 @@ Result TorchBackend::start(OpType type, const char* title, const CallOpts& opts,
   if (!opts.asyncOp && !is_watched && !c10d::allow_inflight_collective_as_graph_input()) {
     runner.call(std::move(call), options);
     ticket.retire(true);
-    return {};
+    if (!flight_recorder::is_pytorchs()) return {};
+    auto finished = c10::make_intrusive<TorchWork>(rank_, type, nullptr, results.vec());
+    finished->sequence = sequence;
+    finished->complete(nullptr);
+    return finished;
   }
   auto work = c10::make_intrusive<TorchWork>(rank_, type, title, results.vec(),
                                              is_watched ? std::optional(flatten(inputs)) : std::nullopt);

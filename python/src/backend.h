@@ -8,7 +8,7 @@
 namespace collectives::pytorch {
 
 /// The c10d backend. A call that is not asynchronous has finished when it returns, and like NCCL's
-/// returns no work.
+/// returns no work, unless PyTorch's profiler or flight recorder needs one.
 class TorchBackend final : public c10d::Backend {
  public:
   using Result = c10::intrusive_ptr<c10d::Work>;

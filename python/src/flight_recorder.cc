@@ -35,6 +35,7 @@ struct Ring {
 
 std::size_t ring_capacity = 0;
 bool keeps_stacks = false;
+bool pytorch_records = false;
 
 /// Never destroyed. A forked child starts afresh, since another thread may have held the lock.
 Ring& ring() {
@@ -91,6 +92,10 @@ void start(std::size_t capacity, bool with_stacks) {
 }
 
 bool is_on() { return ring_capacity != 0; }
+
+void leave_to_pytorch() { pytorch_records = true; }
+
+bool is_pytorchs() { return pytorch_records; }
 
 Ticket record(const std::shared_ptr<const Group>& group, const char* title, std::uint64_t sequence,
               std::chrono::milliseconds timeout, c10::ArrayRef<Tensors> inputs,

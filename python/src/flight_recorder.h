@@ -42,6 +42,9 @@ class Ticket {
 /// Keeps the last `capacity` calls from now on. Their Python stacks cost each call some microseconds.
 void start(std::size_t capacity, bool with_stacks);
 bool is_on();
+/// Says that PyTorch records the calls. It takes one that returns no work for one that hangs.
+void leave_to_pytorch();
+bool is_pytorchs();
 Ticket record(const std::shared_ptr<const Group>& group, const char* title, std::uint64_t sequence,
               std::chrono::milliseconds timeout, c10::ArrayRef<Tensors> inputs,
               c10::ArrayRef<Tensors> outputs);

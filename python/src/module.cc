@@ -110,6 +110,7 @@ void define(pybind11::module_& module) {
       .def_readwrite("raised", &ErrorReport::raised);
   module.def("error_report_of", error_report_of);
   module.def("join", join);
+  module.def("leave_recording_to_pytorch", flight_recorder::leave_to_pytorch);
   module.def("origin_of", origin_of);
   module.def("prepare_for_exit", prepare_for_exit);
   module.def("reconfigurable", reconfigurable);

@@ -93,6 +93,7 @@ class FlightRecorder(unittest.TestCase):
             dist.barrier()
         entries = pickle.loads(RECORDER._dump_fr_trace(**OURS))["entries"]
         self.assertEqual([entry["collective_seq_id"] for entry in entries], list(range(2322, 4322)))
+        self.assertEqual({(entry["state"], entry["retired"]) for entry in entries}, {("completed", True)})
 
     def test_torchfrtrace_finds_the_rank_that_is_missing(self) -> None:
         def body(rank: int, folder: Path) -> None:

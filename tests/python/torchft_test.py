@@ -50,16 +50,18 @@ def replica(name: str, lighthouse: str, log: str) -> None:
         hostname="127.0.0.1",
         checkpoint_transport=PGTransport(group, PATIENCE, torch.device("cpu")),
     )
-    replicated, optimizer = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, adam)
+    optimizer = torchft.Optimizer(manager, adam)
     with Path(log).open("w", buffering=1) as file:
         while True:
             optimizer.zero_grad()
             inputs = torch.randn(64, 8)
-            loss = (replicated(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+            loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
             if Path(f"{log}.die").exists():
                 manager.wait_quorum()  # so the others count on this replica for the step
                 os.kill(os.getpid(), signal.SIGKILL)
             loss.backward()
+            for work in [manager.allreduce(parameter.grad) for parameter in model.parameters()]:
+                work.wait()
             error = manager.errored()
             optimizer.step()
             line = {
