@@ -6,9 +6,8 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   include(Standalone.cmake)
 endif()
 
-add_library(collectives_torch MODULE
-  src/backend.cc src/call_queue.cc src/engine.cc src/errors.cc src/interpreter.cc
-  src/lazy_tensors.cc src/module.cc src/operations.cc src/tensors.cc src/transfers.cc src/work.cc src/world.cc)
+file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
+add_library(collectives_torch MODULE ${sources})
 target_compile_features(collectives_torch PRIVATE cxx_std_20)
 target_compile_options(collectives_torch PRIVATE
   -Wall -Wextra -Wshadow $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-subobject-linkage>
@@ -31,13 +30,10 @@ target_link_libraries(collectives_torch PRIVATE collectives::collectives ${torch
 file(CONFIGURE OUTPUT .clang-tidy CONTENT
      "InheritParentConfig: true\nChecks: -bugprone-forward-declaration-namespace\n")
 
-# With these the build folder holds a package that can be imported.
 file(CONFIGURE OUTPUT "${package}/torch-version.txt" CONTENT "${torch_version}")
-foreach(file __init__.py _callbacks.py _conjugates.py _error_reports.py _groups.py _loader.py torch.py)
-  configure_file(collectives/${file} "${package}/${file}" COPYONLY)
-endforeach()
-
 if(SKBUILD)
   install(TARGETS collectives_torch LIBRARY DESTINATION collectives COMPONENT python)
   install(FILES "${package}/torch-version.txt" DESTINATION collectives COMPONENT python)
+else()
+  include(InPlace.cmake)
 endif()
