@@ -1,4 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
+# pip sets SKBUILD, but so it does for another package that adds this project.
+if(SKBUILD AND CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  set(collectives_builds_wheel ON)
+  include(python/Requirements.cmake)
+  collectives_require_compiler()
+endif()
 project(collectives VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "Process groups and collective communication for ML frameworks")
 
@@ -22,6 +28,9 @@ if(NOT DEFINED CMAKE_UNITY_BUILD)
 endif()
 
 include(cmake/Targets.cmake)
+if(collectives_builds_wheel)
+  collectives_require_packages()
+endif()
 
 find_package(Threads REQUIRED)
 find_package(OpenSSL 3.0 REQUIRED)
@@ -49,6 +58,9 @@ if(COLLECTIVES_BUILD_TOOLS)
   add_subdirectory(tools)
   add_subdirectory(apps/generate)
   add_subdirectory(bench)
+elseif(collectives_builds_wheel)
+  add_subdirectory(tools)
+  add_subdirectory(python)
 endif()
 
 # The harness is for users' tests too, so it exists wherever GoogleTest does.

@@ -1,10 +1,4 @@
-# The extension module. pip builds this folder as a project of its own, and tests/python adds it to the
-# checkout's build.
-cmake_minimum_required(VERSION 3.25)
-if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
-  project(collectives_python LANGUAGES CXX)
-  include(Standalone.cmake)
-endif()
+# The extension module. The top folder adds this one for pip, and tests/python adds it to the checkout's build.
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
 add_library(collectives_torch MODULE ${sources})
@@ -23,7 +17,7 @@ set_target_properties(collectives_torch PROPERTIES
   LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map")
 
 target_link_options(collectives_torch PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map")
-target_link_libraries(collectives_torch PRIVATE collectives::collectives ${torch_libraries})
+target_link_libraries(collectives_torch PRIVATE collectives::collectives collectives::checkpoint ${torch_libraries})
 
 # This check takes a stray declaration of Tensor in PyTorch's headers for one of ours. clang-tidy looks for its
 # settings above the unity file.
@@ -31,9 +25,8 @@ file(CONFIGURE OUTPUT .clang-tidy CONTENT
      "InheritParentConfig: true\nChecks: -bugprone-forward-declaration-namespace\n")
 
 file(CONFIGURE OUTPUT "${package}/torch-version.txt" CONTENT "${torch_version}")
-if(SKBUILD)
-  install(TARGETS collectives_torch LIBRARY DESTINATION collectives COMPONENT python)
-  install(FILES "${package}/torch-version.txt" DESTINATION collectives COMPONENT python)
+if(collectives_builds_wheel)
+  include(Wheel.cmake)
 else()
   include(InPlace.cmake)
 endif()

@@ -1,5 +1,6 @@
 # collectives_find_torch(PYTHON...): sets torch_python, torch_version, torch_module_suffix, torch_libraries and
-# torch_headers from the first of these interpreters that has PyTorch. Without one, torch_python is empty.
+# torch_headers from the first of these interpreters that has PyTorch. Without one, torch_python is empty, and
+# torch_lacks_python_headers tells whether one was passed over for want of Python.h.
 function(collectives_find_torch)
   set(torch_python "" PARENT_SCOPE)
   set(environment "")
@@ -19,6 +20,7 @@ function(collectives_find_torch)
     list(GET found -1 python_headers)
     if(NOT EXISTS "${python_headers}/Python.h")
       message(WARNING "${python} has PyTorch, but no ${python_headers}/Python.h. Install python3-dev.")
+      set(torch_lacks_python_headers ON PARENT_SCOPE)
       continue()
     endif()
     set(torch_python "${python}" PARENT_SCOPE)

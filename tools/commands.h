@@ -25,4 +25,7 @@ void add_analyze_command(CLI::App& app);
 
 void add_plan_command(CLI::App& app);
 
+/// A subcommand that this build lacks. Whatever its arguments, it fails and says where to get it.
+void add_absent_command(CLI::App& app, const std::string& name);
+
 }  // namespace collectives::tools

@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cstdio>
+#include <stdexcept>
 
 #include "base/thread.h"
 #include "commands.h"
@@ -49,6 +50,17 @@ int dispatch(std::vector<std::string> arguments) {
 }
 
 }  // namespace
+
+void add_absent_command(CLI::App& app, const std::string& name) {
+  CLI::App& command = *app.add_subcommand(name, "Not in the Python package");
+  command.set_help_flag();
+  command.prefix_command()->callback([name] {
+    throw std::runtime_error(
+        fmt::format("the Python package's program has no `{}`. Build the full program from the source, with "
+                    "CMake or as a Debian package: see docs/install.md there",
+                    name));
+  });
+}
 
 void say(std::string_view text) noexcept {
   // A closed stderr must not end a launcher whose ranks are still working.

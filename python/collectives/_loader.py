@@ -33,6 +33,6 @@ def load() -> None:
         importlib.import_module("collectives._c10d")
     except ImportError as error:
         raise ImportError(
-            f"collectives.torch cannot load its extension module: {error}. It needs the fmt and "
-            f"Highway libraries of the machine that built it. Install those, or build it here: {_REBUILD}"
+            f"collectives.torch cannot load its extension module: {error}. It needs a libc and a libstdc++ "
+            f"as new as those of the machine that built it. Build it here: {_REBUILD}"
         ) from error
