@@ -4,6 +4,18 @@
 option(COLLECTIVES_GLOO "Build the gloo backend, if Gloo is found" ON)
 if(COLLECTIVES_GLOO AND NOT TARGET gloo)
   find_package(Gloo CONFIG QUIET)
+  # A compiler with a sysroot of its own, such as conda's, does not see the system's headers.
+  if(TARGET gloo)
+    include(CheckIncludeFileCXX)
+    block()
+      get_target_property(CMAKE_REQUIRED_INCLUDES gloo INTERFACE_INCLUDE_DIRECTORIES)
+      set(CMAKE_REQUIRED_QUIET ON)
+      check_include_file_cxx(gloo/config.h COLLECTIVES_GLOO_COMPILES)
+    endblock()
+    if(NOT COLLECTIVES_GLOO_COMPILES)
+      set(COLLECTIVES_GLOO OFF)
+    endif()
+  endif()
 endif()
 
 # This target exists only where the gloo backend is built, which is how other folders tell.

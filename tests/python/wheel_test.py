@@ -28,16 +28,18 @@ def output(*command: str | Path) -> str:
 def bare_files() -> set[str]:
     runtime = output("dpkg-query", "--listfiles", "libc6", "libstdc++6", "libgcc-s1").split()
     files = {name for name in runtime if ".so" in name and "/gconv/" not in name}
-    interpreter = Path(sys.executable).resolve()
-    extensions = Path(sysconfig.get_config_var("DESTSHARED")).glob("*.so")
     torch = importlib.util.find_spec("torch")
     assert torch is not None and torch.origin is not None
     folders = {sys.prefix, sysconfig.get_path("stdlib"), str(Path(torch.origin).parents[1])}
     if Path(sys.base_prefix, "conda-meta").exists():
         return files | folders | {sys.base_prefix}
     # Any other Python takes libraries from the system.
-    files |= set(re.findall(r"=> (/\S+)", output("ldd", interpreter, *extensions)))
-    return files | folders | {str(interpreter), str(Path(sys.executable).readlink())}
+    extensions = Path(sysconfig.get_config_var("DESTSHARED")).glob("*.so")
+    files |= set(re.findall(r"=> (/\S+)", output("ldd", sys.executable, *extensions)))
+    interpreter = Path(sys.executable)
+    while interpreter.is_relative_to(sys.prefix):
+        interpreter = interpreter.parent / interpreter.readlink()
+    return files | folders | {str(interpreter)}
 
 
 def run_bare(*command: str | Path, setup: tuple[str | Path, ...] = ()) -> subprocess.CompletedProcess[str]:
