@@ -1,7 +1,6 @@
 """The `collectives` command. The program stays inside the package, where it finds its libraries."""
 
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -10,7 +9,4 @@ def main() -> None:
     # After `pip install -e`, the package has two folders, and the program is in the one that was built.
     programs = (Path(folder, "bin", "collectives") for folder in sys.modules["collectives"].__path__)
     program = next(path for path in programs if path.exists())
-    # Python ignores these two, which the program and its ranks would inherit.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
     os.execv(program, sys.argv)

@@ -63,8 +63,8 @@ class BareRoot(unittest.TestCase):
         return result.stdout
 
     def test_a_job_runs_across_hosts(self) -> None:
-        lines = self.succeeds(COMMAND, "run", "-n", "2", "--", sys.executable, JOB).splitlines()
-        self.assertEqual(sorted(lines), [f"rank {rank} got [3.0] over tcp" for rank in range(2)])
+        lines = self.succeeds(COMMAND, "run", "-n", "3", "--", sys.executable, JOB).splitlines()
+        self.assertEqual(sorted(lines), [f"rank {rank} got [6.0] over tcp" for rank in range(3)])
 
     def test_the_module_does_not_load_without_the_wheels_libraries(self) -> None:
         unbundled = ("--ro-bind", BUILD / "python/collectives" / MODULE, PACKAGE / MODULE)
@@ -86,10 +86,6 @@ class BareRoot(unittest.TestCase):
 
 
 class Contents(unittest.TestCase):
-    def test_ranks_ignore_the_signals_that_the_caller_does(self) -> None:
-        ignored = ("grep", "SigIgn", "/proc/self/status")
-        self.assertEqual(output(COMMAND, "run", "-n", "1", "--", *ignored), output(*ignored))
-
     def test_our_libraries_and_the_others_keep_apart(self) -> None:
         """The dynamic linker's log shows which library each symbol was bound to."""
         log = subprocess.run(
@@ -103,8 +99,9 @@ class Contents(unittest.TestCase):
         ours = {pair for pair in bindings if pair[0].startswith(str(PACKAGE))}
         self.assertEqual({pair for pair in bindings - ours if pair[1].startswith(str(PACKAGE))}, set())
         used = {Path(provider).name.partition(".so")[0] for _, provider in ours}
-        self.assertLessEqual({f"libcollectives-{name}" for name in ("crypto", "fmt", "hwy", "ssl")}, used)
-        self.assertEqual(used & {"libcrypto", "libfmt", "libhwy", "libisal", "libssl"}, set())
+        for name in ("crypto", "fmt", "hwy", "isal", "ssl"):
+            self.assertIn(f"libcollectives-{name}", used)
+            self.assertNotIn(f"lib{name}", used)
 
     def test_others_code_comes_with_its_licence(self) -> None:
         licenses = [path.name for path in (PACKAGE / "licenses").iterdir()]
