@@ -8,6 +8,7 @@ It ends with the same loss as a run without --kill.
 import argparse
 import os
 import signal
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -59,17 +60,19 @@ def main() -> None:
     parser.add_argument("--kill", nargs="*", default=[], metavar="RANK@STEP", help="where first ranks die")
     arguments = parser.parse_args()
 
-    dist.init_process_group("collectives")  # a newcomer waits here until repair() admits it
+    # A newcomer waits here until repair() admits it, and repair() waits this long for a newcomer.
+    dist.init_process_group("collectives", timeout=timedelta(minutes=2))
     kills = [] if collectives.torch.is_newcomer() else arguments.kill
     checkpoints = collectives.torch.Checkpointer()
     while True:
         try:
             loss = train(checkpoints, kills)
             break
-        except dist.DistBackendError as error:
-            if error.code not in ("peer_lost", "timeout"):
+        except RuntimeError as error:
+            cause = collectives.torch.cause_of(error)
+            if cause is None or cause.code not in ("peer_lost", "timeout"):
                 raise
-            print(f"rank {dist.get_rank()} has lost {error.culprits}\n", end="", flush=True)
+            print(f"rank {dist.get_rank()} has lost {cause.culprits}\n", end="", flush=True)
             collectives.torch.repair()
     if dist.get_rank() == 0:
         print(f"the last loss is {loss!r}", flush=True)

@@ -65,7 +65,7 @@ class Checkpointer:
     """Keeps the last version of every rank's state, erasure-coded across the ranks of the default group.
 
     It bears the loss of any `ranks` ranks, or else of any `hosts` hosts: by default of one, if the job is
-    large enough. Keep it across repair(), shrink() and grow(), and call restore() after each. A newcomer
+    large enough. Keep it across repair(), shrink() and grow(). A newcomer
     makes its own.
     """
 

@@ -1,6 +1,7 @@
 """Gives our DistBackendErrors the attributes `code` and `culprits`, which src/errors.h puts in their text."""
 
 import re
+from typing import Any
 
 import torch.distributed as dist
 
@@ -20,6 +21,14 @@ def _code(error: Exception) -> str:
 
 def _culprits(error: Exception) -> list[int]:
     return [int(rank) for rank in re.findall(r"\d+", _fields_of(error)[1])]
+
+
+def cause_of(error: BaseException) -> Any:
+    """The backend's DistBackendError behind `error`, or None.
+
+    PyTorch makes a plain RuntimeError of one that passes through a future's callback, as in DDP's comm hooks.
+    """
+    return dist.DistBackendError(str(error)) if _LAST_LINE.search(str(error)) else None
 
 
 def install() -> None:

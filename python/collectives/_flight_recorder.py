@@ -64,11 +64,10 @@ def _add_our_calls(dump: _Dump, with_entries: bool, only_active: bool) -> list[_
     """Returns the new entries."""
     configs, statuses = dump.setdefault("pg_config", {}), dump.setdefault("pg_status", {})
     first_id = max(map(int, statuses), default=-1) + 1
-    ids: dict[str, int] = {}
     added = []
     for call in _c10d.recorded_calls():
         name = call["group"]
-        group_id = ids.setdefault(name, first_id + len(ids))
+        group_id = first_id + call["serial"]
         configs[name] = {"name": name, "desc": call["description"], "ranks": str(call["ranks"])}
         stages = [f"last_{stage}_collective" for stage in ("enqueued", "started", "completed")]
         status = statuses.setdefault(str(group_id), dict.fromkeys(stages, -1))

@@ -1,37 +1,58 @@
-"""Gives torch.distributed a new default group, after ranks were lost or have come."""
+"""Gives torch.distributed its default group: at the start, and after ranks were lost or have come."""
 
+import os
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlparse
 
+import torch
 import torch.distributed as dist
 
 from collectives import _c10d
 from collectives._groups import backend_of, default_backend
 
-
-class _Job(NamedTuple):
-    world: _c10d.World
-    # Those of init_process_group() that stay the same.
-    arguments: dict[str, Any]
+_Succeed = Callable[[_c10d.World], _c10d.World]
 
 
-# The job, while forming its default group has failed and another call of repair() or shrink() must go on.
-_without_group: list[_Job] = []
+class _Meeting(NamedTuple):
+    """What init_process_group() takes from a rendezvous. The store brings the default group's backend."""
+
+    store: dist.Store
+    rank: int
+    world_size: int
 
 
-def _current_job() -> _Job:
-    if _without_group and not dist.is_initialized():
-        return _without_group[0]
-    backend = default_backend()
-    default: Any = dist.group.WORLD
-    arguments = {"backend": dist.get_backend(), "timeout": backend.options._timeout}
-    return _Job(backend.world, arguments | {"device_id": default.bound_device_id})
+def _meet(world: _c10d.World, timeout: timedelta, succeed: _Succeed | None) -> _Meeting:
+    """If yet another rank is lost meanwhile, all call `succeed` again."""
+    while True:
+        try:
+            return _Meeting(world.form_default_group(timeout.total_seconds()), world.rank, world.size)
+        except dist.DistBackendError as error:
+            if succeed is None or error.code not in ("peer_lost", "timeout"):
+                raise
+        world = succeed(world)
 
 
-def _discard_groups() -> None:
-    if not dist.is_initialized():
-        return
+def rendezvous(url: str, timeout: timedelta = dist.default_pg_timeout, **_: Any) -> Iterator[_Meeting]:
+    """The init_method "collectives://", in which the library reads the launcher's variables itself.
+
+    It stands in for PyTorch's under `collectives run`, whose port holds our store, and in a newcomer, which
+    learns its rank only when it is admitted.
+    """
+    world = _c10d.World(timeout.total_seconds())
+    # It would make a newcomer of any later world of this process, and of its children.
+    os.environ.pop("COLLECTIVES_JOIN", None)
+    given = dict(parse_qsl(urlparse(url).query))
+    for name, actual in (("rank", world.rank), ("world_size", world.size)):
+        if int(given.get(name, actual)) != actual and not world.is_newcomer:
+            raise ValueError(f"{name} is {given[name]}, but the launcher has made it {actual}")
+    return iter([_meet(world, timeout, _c10d.World.repair if world.is_replacement else None)])
+
+
+def _abort_all_groups() -> None:
     ours = [backend for group in dist.distributed_c10d._world.pg_map if (backend := backend_of(group))]
     dist.distributed_c10d._abort_process_group()
     # A model may still hold one, and would keep its threads and connections.
@@ -39,28 +60,24 @@ def _discard_groups() -> None:
         backend.shutdown()
 
 
-def _form_default_group(job: _Job) -> None:
-    _without_group[:] = [job]
+def _replace_groups(world: _c10d.World, succeed: _Succeed | None, discard: Callable[[], None]) -> None:
+    default: Any = dist.group.WORLD
+    backend, device, timeout = dist.get_backend(), default.bound_device_id, default_backend().options._timeout
+    store, rank, size = _meet(world, timeout, succeed)
+    discard()
+    # As init_process_group() does in a newcomer.
+    store.set_timeout(timeout)
+    store = dist.PrefixStore("default_pg", store)
     # Each call would put another "[rank0]: " before the lines of a traceback.
     hook = sys.excepthook
-    # In a newcomer, init_process_group() has put this prefix before the keys.
-    store = dist.PrefixStore("default_pg", job.world.make_store())
-    store.set_timeout(job.arguments["timeout"])
-    dist.init_process_group(store=store, rank=job.world.rank, world_size=job.world.size, **job.arguments)
+    dist.init_process_group(
+        backend, timeout=timeout, world_size=size, rank=rank, store=store, device_id=device
+    )
     sys.excepthook = hook
-    _without_group.clear()
 
 
-def _recover(succeed: Callable[[_c10d.World], _c10d.World]) -> None:
-    while True:
-        job = _current_job()
-        job = job._replace(world=succeed(job.world))
-        _discard_groups()
-        try:
-            return _form_default_group(job)
-        except dist.DistBackendError as error:
-            if getattr(error, "code", None) not in ("peer_lost", "timeout"):
-                raise
+def _recover(succeed: _Succeed) -> None:
+    _replace_groups(succeed(default_backend().world), succeed, _abort_all_groups)
 
 
 def shrink() -> None:
@@ -84,17 +101,34 @@ def grow() -> bool:
 
     If there are any, it destroys all process groups, makes a new default group, and returns True.
     """
-    job = _current_job()
-    if job.world.size != dist.get_world_size():
+    world = default_backend().world
+    if world.size != dist.get_world_size():
         raise RuntimeError("after shrink_group(), call collectives.torch.shrink() before grow()")
-    world = job.world.grow()
-    if world is None:
-        return False
-    dist.destroy_process_group()
-    _form_default_group(job._replace(world=world))
-    return True
+    if larger := world.grow():
+        _replace_groups(larger, None, dist.destroy_process_group)
+    return larger is not None
 
 
 def is_newcomer() -> bool:
     """Whether the default group is the one with which this process joined a running job."""
     return default_backend().world.is_newcomer
+
+
+def mend_shrink_group() -> None:
+    """PyTorch wraps a shrunk backend for CPUs in a group that it takes for gloo's, which crashes DDP.
+
+    It also connects to the store again, which may have gone with the lost rank, and which we do not need.
+    """
+    module = vars(dist.distributed_c10d)
+    original = module["_create_shrunk_process_group"]
+
+    def create(backend: Any, ranks: list[int], metadata: dict[str, Any], *more: Any, **options: Any) -> Any:
+        if not isinstance(backend, _c10d.Backend):
+            return original(backend, ranks, metadata, *more, **options)
+        same_store = types.SimpleNamespace(clone=lambda: metadata["store"])
+        group = original(backend, ranks, metadata | {"store": same_store}, *more, **options)
+        group._register_backend(torch.device("cpu"), group.BackendType.CUSTOM, backend)
+        group._set_default_backend(group.BackendType.CUSTOM)
+        return group
+
+    module["_create_shrunk_process_group"] = create

@@ -17,20 +17,20 @@ _loader.load()
 import torch.distributed as dist  # noqa: E402 - the loader explains a missing or a wrong PyTorch
 
 from collectives import (  # noqa: E402
+    _autoload,
     _c10d,
     _callbacks,
     _conjugates,
     _error_reports,
     _errors,
     _flight_recorder,
-    _rendezvous,
 )
-from collectives._autoload import NAME  # noqa: E402
 from collectives._checkpoint import Checkpointer, Restored  # noqa: E402
+from collectives._errors import cause_of  # noqa: E402
 from collectives._groups import backend_of  # noqa: E402
-from collectives._recovery import grow, is_newcomer, repair, shrink  # noqa: E402
+from collectives._recovery import grow, is_newcomer, mend_shrink_group, repair, shrink  # noqa: E402
 
-__all__ = ["Checkpointer", "Restored", "grow", "is_newcomer", "repair", "shrink"]
+__all__ = ["Checkpointer", "Restored", "cause_of", "grow", "is_newcomer", "repair", "shrink"]
 
 
 def _create(request: Any, _options: object) -> _c10d.Backend:
@@ -99,7 +99,7 @@ def _prepare_for_exit() -> None:
     atexit.register(lambda: _c10d.prepare_for_exit(hasattr(sys, "last_value") or status not in (None, 0)))
 
 
-dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+dist.Backend.register_backend(_autoload.NAME, _create, extended_api=True, devices=["cpu"])
 _extend_monitored_barrier()
 _extend_sequence_numbers()
 _callbacks.install()
@@ -107,5 +107,6 @@ _conjugates.install()
 _error_reports.install()
 _errors.install()
 _flight_recorder.install()
-_rendezvous.install()
+_autoload.install()
+mend_shrink_group()
 _prepare_for_exit()

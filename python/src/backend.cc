@@ -52,7 +52,8 @@ void TorchBackend::shutdown() {
 // PyTorch names a backend only after it has made it.
 const std::shared_ptr<const flight_recorder::Group>& TorchBackend::recorded_group() {
   std::call_once(describe_once_, [this] {
-    flight_recorder::Group group{getGroupUid(), getGroupDesc(), engine().ranks()};
+    static std::atomic<int> described = 0;
+    flight_recorder::Group group{getGroupUid(), getGroupDesc(), engine().ranks(), described++};
     for (int& rank : group.global_ranks) rank = engine().global_ranks().of(rank);
     recorded_group_ = std::make_shared<const flight_recorder::Group>(std::move(group));
   });

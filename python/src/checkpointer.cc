@@ -32,14 +32,29 @@ class TorchCheckpointer : public std::enable_shared_from_this<TorchCheckpointer>
       tensors.push_back(tensor_of(object));
       state.push_back({std::to_string(state.size()), bytes_of(tensors.back())});
     }
-    run(backend, [=, this, keep_alive = tensors](const MakeGroup& make_group) {
-      if (!checkpoints_) checkpoints_.emplace(make_group(), to_bear_);
-      in_background ? checkpoints_->save_in_background(version, state) : checkpoints_->save(version, state);
+    run(backend, [this](const DefaultGroup& current) {
+      if (checkpoints_ && saves_for_.lock() == current.engine) return checkpoints_->wait();
+      try {
+        move_to(current);
+      } catch (const Error& error) {
+        // The old checkpoint is not needed to make a new one.
+        if (error.code() != ErrorCode::unavailable) throw;
+        saves_for_ = current.engine;
+      }
     });
+    // The copy is not interrupted, since the caller could then change the tensors under it.
+    try {
+      const WithoutGil released;
+      const std::lock_guard lock(mutex_);
+      checkpoints_->save_in_background(version, state);
+    } catch (const Error& error) {
+      backend.engine().global_ranks().raise(error);
+    }
+    if (!in_background) wait(backend);
   }
 
   void wait(const TorchBackend& backend) {
-    run(backend, [this](const MakeGroup&) {
+    run(backend, [this](const DefaultGroup&) {
       if (checkpoints_) checkpoints_->wait();
     });
   }
@@ -47,10 +62,8 @@ class TorchCheckpointer : public std::enable_shared_from_this<TorchCheckpointer>
   /// This rank's own state comes first, and then those that it inherits. Empty if there is no checkpoint.
   std::vector<SavedState> restore(const TorchBackend& backend) {
     const auto states = std::make_shared<std::vector<SavedState>>();
-    run(backend, [this, states](const MakeGroup& make_group) {
-      const GroupCoordinator group = make_group();
-      if (!checkpoints_) checkpoints_.emplace(group, to_bear_);
-      const std::optional<checkpoint::Restored> restored = checkpoints_->restore(group);
+    run(backend, [this, states](const DefaultGroup& current) {
+      const std::optional<checkpoint::Restored> restored = move_to(current);
       if (!restored) return;
       states->push_back(restored->own);
       for (const auto& [lost, state] : restored->inherited) states->push_back(state);
@@ -59,25 +72,38 @@ class TorchCheckpointer : public std::enable_shared_from_this<TorchCheckpointer>
   }
 
  private:
-  /// Forms a group of the default group's members, so that saving neither waits for its calls nor fails it.
-  using MakeGroup = std::function<GroupCoordinator()>;
+  struct DefaultGroup {
+    std::shared_ptr<Engine> engine;
+    std::shared_ptr<World> world;
+    std::chrono::milliseconds timeout;
+  };
 
-  void run(const TorchBackend& backend, std::function<void(const MakeGroup&)> task) {
+  /// Restores over a new group of the same members, in which saving neither waits for their calls nor fails
+  /// them.
+  std::optional<checkpoint::Restored> move_to(const DefaultGroup& current) {
+    const GroupCoordinator group =
+        current.world->new_group(current.engine->ranks(), "checkpoints", current.timeout);
+    if (!checkpoints_) checkpoints_ = std::make_unique<checkpoint::Checkpointer>(group, to_bear_);
+    auto restored = checkpoints_->restore(group);
+    saves_for_ = current.engine;
+    return restored;
+  }
+
+  void run(const TorchBackend& backend, std::function<void(const DefaultGroup&)> task) {
     Engine& engine = backend.engine();
-    const MakeGroup make_group = [world = engine.world(), ranks = engine.ranks(),
-                                  timeout = backend.timeout()] {
-      return world->new_group(ranks, "checkpoints", library_timeout(timeout));
-    };
-    interruptibly(engine.global_ranks(), [self = shared_from_this(), task = std::move(task), make_group] {
+    const DefaultGroup current{engine.shared_from_this(), engine.world(), library_timeout(backend.timeout())};
+    interruptibly(engine.global_ranks(), [self = shared_from_this(), task = std::move(task), current] {
       const std::lock_guard lock(self->mutex_);  // an interrupted task may still be running
-      task(make_group);
+      task(current);
       return true;
     });
   }
 
   checkpoint::Losses to_bear_;
   std::mutex mutex_;
-  std::optional<checkpoint::Checkpointer> checkpoints_;
+  std::unique_ptr<checkpoint::Checkpointer> checkpoints_;
+  /// The default group whose members the saves go to.
+  std::weak_ptr<Engine> saves_for_;
 };
 
 std::vector<std::size_t> sizes_of(const SavedState& state) {

@@ -139,13 +139,13 @@ pybind11::list dump() {
   std::ranges::sort(entries, {}, &Entry::id);
   pybind11::list calls;
   for (const Entry& entry : entries) {
-    calls.append(pybind11::dict("group"_a = entry.group->name, "description"_a = entry.group->description,
-                                "ranks"_a = entry.group->global_ranks, "title"_a = entry.title,
-                                "sequence"_a = entry.sequence, "timeout_ms"_a = entry.timeout.count(),
-                                "created_ns"_a = entry.created_ns, "completed_ns"_a = entry.completed_ns,
-                                "retired"_a = entry.is_retired, "thread"_a = entry.thread,
-                                "inputs"_a = unpack(entry.inputs), "outputs"_a = unpack(entry.outputs),
-                                "frames"_a = frames_of(entry.stack.get())));
+    calls.append(pybind11::dict(
+        "group"_a = entry.group->name, "serial"_a = entry.group->serial,
+        "description"_a = entry.group->description, "ranks"_a = entry.group->global_ranks,
+        "title"_a = entry.title, "sequence"_a = entry.sequence, "timeout_ms"_a = entry.timeout.count(),
+        "created_ns"_a = entry.created_ns, "completed_ns"_a = entry.completed_ns,
+        "retired"_a = entry.is_retired, "thread"_a = entry.thread, "inputs"_a = unpack(entry.inputs),
+        "outputs"_a = unpack(entry.outputs), "frames"_a = frames_of(entry.stack.get())));
   }
   return calls;
 }

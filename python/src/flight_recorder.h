@@ -19,6 +19,8 @@ struct Group {
   std::string name;
   std::string description;
   std::vector<int> global_ranks;
+  /// Names come again after a recovery, and this does not.
+  int serial = 0;
 };
 
 /// Stands for a recorded call until it has ended. One that is dropped before that has failed.

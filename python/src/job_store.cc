@@ -2,7 +2,6 @@
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include "backend.h"
 #include "interpreter.h"
 
 namespace collectives::pytorch {
@@ -22,11 +21,11 @@ auto ask_store(const Request& request) {
 
 }  // namespace
 
-std::shared_ptr<World> JobStore::take_world_from(const c10::intrusive_ptr<c10d::Store>& store) {
+c10::intrusive_ptr<TorchBackend> JobStore::take_backend_from(const c10::intrusive_ptr<c10d::Store>& store) {
   auto* const prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
   auto* const ours =
       dynamic_cast<JobStore*>((prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store).get());
-  return ours != nullptr ? std::exchange(ours->world_, nullptr) : nullptr;
+  return ours != nullptr ? std::exchange(ours->backend_, {}) : c10::intrusive_ptr<TorchBackend>();
 }
 
 c10::intrusive_ptr<c10d::Store> JobStore::clone() {

@@ -4,19 +4,19 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "world.h"
+#include "backend.h"
 
 namespace collectives::pytorch {
 
-/// PyTorch's store, on the library's. It serves a job that has no TCPStore, and brings the world that the
-/// rendezvous has joined to the default group.
+/// PyTorch's store, on the library's. It serves a job that has no TCPStore, and brings the backend that the
+/// rendezvous has formed to the default group.
 class JobStore final : public c10d::Store {
  public:
-  explicit JobStore(const std::shared_ptr<World>& world) : keys_(world->root()), world_(world) {}
-  explicit JobStore(const GroupStore& keys) : keys_(keys) {}
+  explicit JobStore(const GroupStore& keys, c10::intrusive_ptr<TorchBackend> backend = {})
+      : keys_(keys), backend_(std::move(backend)) {}
 
-  /// Null unless `store` is a JobStore under any prefixes, whose world has not been taken yet.
-  static std::shared_ptr<World> take_world_from(const c10::intrusive_ptr<c10d::Store>& store);
+  /// Null unless `store` is a JobStore under any prefixes, whose backend has not been taken yet.
+  static c10::intrusive_ptr<TorchBackend> take_backend_from(const c10::intrusive_ptr<c10d::Store>& store);
 
   c10::intrusive_ptr<c10d::Store> clone() override;
   void set(const std::string& key, const std::vector<std::uint8_t>& value) override;
@@ -34,7 +34,7 @@ class JobStore final : public c10d::Store {
   std::string await_key(const std::string& key, std::chrono::milliseconds timeout);
 
   GroupStore keys_;
-  std::shared_ptr<World> world_;
+  c10::intrusive_ptr<TorchBackend> backend_;
 };
 
 }  // namespace collectives::pytorch

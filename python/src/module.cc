@@ -23,19 +23,30 @@ std::chrono::milliseconds from_seconds(double seconds) {
 }
 
 /// `global_ranks` are empty for the default group.
+c10::intrusive_ptr<TorchBackend> form_whole(World& world, const std::vector<int>& global_ranks,
+                                            const std::string& name, std::chrono::milliseconds timeout) {
+  const std::vector<int>& everyone = world.root().ranks();
+  const bool is_default = global_ranks.empty();
+  const auto names =
+      is_default ? GlobalRanks::of_default_group(everyone) : GlobalRanks::of_subgroup(global_ranks);
+  return c10::make_intrusive<TorchBackend>(
+      world.form(everyone, name, library_timeout(timeout), names), timeout,
+      is_default ? TorchBackend::Role::default_group : TorchBackend::Role::subgroup);
+}
+
 c10::intrusive_ptr<TorchBackend> join(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                       const std::vector<int>& global_ranks, const std::string& name,
                                       double seconds) {
+  if (auto formed = global_ranks.empty() ? JobStore::take_backend_from(store) : nullptr) return formed;
   const std::chrono::milliseconds timeout = from_seconds(seconds);
-  const bool is_default = global_ranks.empty();
-  GlobalRanks names = GlobalRanks::of_subgroup(global_ranks);
-  std::shared_ptr<World> world = is_default ? JobStore::take_world_from(store) : nullptr;
-  if (!world) world = World::join(store, rank, size, names, name, library_timeout(timeout));
-  const std::vector<int>& everyone = world->root().ranks();
-  if (is_default) names = GlobalRanks::of_default_group(everyone);
-  return c10::make_intrusive<TorchBackend>(
-      world->form(everyone, name, library_timeout(timeout), names), timeout,
-      is_default ? TorchBackend::Role::default_group : TorchBackend::Role::subgroup);
+  const auto world =
+      World::join(store, rank, size, GlobalRanks::of_subgroup(global_ranks), name, library_timeout(timeout));
+  return form_whole(*world, global_ranks, name, timeout);
+}
+
+c10::intrusive_ptr<JobStore> form_default_group(World& world, double seconds) {
+  return c10::make_intrusive<JobStore>(GroupStore(world.root()),
+                                       form_whole(world, {}, "world", from_seconds(seconds)));
 }
 
 c10::intrusive_ptr<TorchBackend> reconfigurable(const c10::intrusive_ptr<c10d::Store>& store, int rank,
@@ -56,14 +67,17 @@ void await(const ErrorReport& report, const pybind11::function& subscribe) {
 }
 
 void define_world(pybind11::module_& module) {
-  using Pointer = std::shared_ptr<World>;
-  pybind11::class_<World, Pointer>(module, "World")
+  pybind11::class_<World, std::shared_ptr<World>>(module, "World")
       .def(pybind11::init(
           [](double seconds) { return World::join_launched(library_timeout(from_seconds(seconds))); }))
       .def_property_readonly("rank", [](const World& self) { return self.root().rank(); })
       .def_property_readonly("size", [](const World& self) { return self.root().size(); })
-      .def_property_readonly("is_newcomer", [](const World& self) { return self.root().is_newcomer(); })
-      .def("make_store", [](const Pointer& self) { return c10::make_intrusive<JobStore>(self); })
+      .def_property_readonly("is_newcomer", &World::is_newcomer)
+      .def_property_readonly("is_replacement",
+                             [](const World& self) {
+                               return !self.root().shrink_report().lost_ranks.empty() && self.is_newcomer();
+                             })
+      .def("form_default_group", form_default_group)
       .def("shrink", &World::shrink)
       .def("repair", &World::repair)
       .def("grow", &World::grow);
@@ -97,7 +111,8 @@ void define(pybind11::module_& module) {
   define_world(module);
   pybind11::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
       .def("subgroup", subgroup)
-      .def_property_readonly("world", [](const TorchBackend& self) { return self.engine().world(); })
+      .def_property_readonly("world",
+                             [](const TorchBackend& self) { return self.engine().world()->latest(); })
       .def_property_readonly("sequence", &TorchBackend::getSequenceNumberForGroup)
       .def_property_readonly("options", &TorchBackend::getBackendOptions)
       .def_property_readonly("transport", [](const TorchBackend& self) { return self.engine().transport(); });

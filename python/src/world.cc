@@ -107,9 +107,19 @@ void World::fail_engines(const std::string& reason) {
 }
 
 std::shared_ptr<World> World::succeed(GroupCoordinator (GroupCoordinator::*call)()) {
-  return interruptibly(GlobalRanks::of_default_group(root_.ranks()), [self = shared_from_this(), call] {
-    return std::make_shared<World>((self->root_.*call)());
+  return interruptibly(GlobalRanks::of_default_group(root_.ranks()), [this, self = shared_from_this(), call] {
+    const GroupCoordinator next = (root_.*call)();
+    if (call == &GroupCoordinator::grow && next.size() == root_.size()) return std::shared_ptr<World>();
+    const std::lock_guard lock(engines_mutex_);
+    successor_ = std::make_shared<World>(next);
+    successor_->is_newcomer_ = is_newcomer_ && engines_.empty();
+    return successor_;
   });
+}
+
+std::shared_ptr<World> World::latest() {
+  const std::lock_guard lock(engines_mutex_);
+  return successor_ ? successor_->latest() : shared_from_this();
 }
 
 std::shared_ptr<World> World::shrink() {
@@ -122,9 +132,6 @@ std::shared_ptr<World> World::repair() {
   return succeed(&GroupCoordinator::repair);
 }
 
-std::shared_ptr<World> World::grow() {
-  auto next = succeed(&GroupCoordinator::grow);
-  return next->root_.size() > root_.size() ? next : nullptr;
-}
+std::shared_ptr<World> World::grow() { return succeed(&GroupCoordinator::grow); }
 
 }  // namespace collectives::pytorch

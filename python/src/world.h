@@ -19,7 +19,7 @@ class Engine;
 /// default group does not stop the survivors from forming another.
 class World : public std::enable_shared_from_this<World> {
  public:
-  explicit World(const GroupCoordinator& root) : root_(root) {}
+  explicit World(const GroupCoordinator& root) : root_(root), is_newcomer_(root.is_newcomer()) {}
 
   static std::shared_ptr<World> join(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                      const GlobalRanks& global_ranks, const std::string& name,
@@ -28,6 +28,10 @@ class World : public std::enable_shared_from_this<World> {
   static std::shared_ptr<World> join_launched(std::chrono::milliseconds timeout);
 
   const GroupCoordinator& root() const { return root_; }
+  /// Whether this is the first world in which a newcomer has a group.
+  bool is_newcomer() const { return is_newcomer_; }
+  /// The last world that has followed from this one. Its default group may have failed to form.
+  std::shared_ptr<World> latest();
 
   /// Called by the members alone, whose timeouts may differ. `ranks` are world ranks.
   std::shared_ptr<Engine> form(const std::vector<int>& ranks, const std::string& name,
@@ -43,6 +47,7 @@ class World : public std::enable_shared_from_this<World> {
   std::shared_ptr<World> grow();
 
  private:
+  /// Null if it was grow() and nobody came.
   std::shared_ptr<World> succeed(GroupCoordinator (GroupCoordinator::*call)());
   void fail_engines(const std::string& reason);
 
@@ -51,7 +56,10 @@ class World : public std::enable_shared_from_this<World> {
   std::mutex mutex_;
   /// How many groups these ranks have formed, which they all know, and which so makes a key.
   std::map<std::vector<int>, int> formed_;
+  bool is_newcomer_;
+  /// For what follows.
   std::mutex engines_mutex_;
+  std::shared_ptr<World> successor_;
   std::vector<std::weak_ptr<Engine>> engines_;
 };
 

@@ -26,8 +26,9 @@ def launched() -> None:
     for backend in (
         ("gloo", "collectives") if "COLLECTIVES_LAUNCHER_STORE" in os.environ else ("collectives",)
     ):
-        dist.init_process_group(backend)
-        rank = dist.get_rank()
+        rank = int(os.environ["RANK"])
+        address = f"tcp://127.0.0.1:{os.environ['MASTER_PORT']}?rank={rank}&world_size=2"
+        dist.init_process_group(backend, address if backend == "gloo" else None)
         totals += [
             total(),
             total(dist.new_group(backend="collectives")),

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 import unittest
 from collections import OrderedDict
@@ -18,8 +19,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import DistBackendError
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-from collectives.torch import Checkpointer, grow, is_newcomer, repair, shrink
+from collectives import _c10d
+from collectives.torch import Checkpointer, cause_of, grow, is_newcomer, repair, shrink
 from torch_jobs import PATIENCE, join, meet, on_ranks, reserved_port, run_ranks, same
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "ddp_recovery.py")
@@ -69,6 +72,18 @@ class Errors(unittest.TestCase):
         for call in calls:
             self.assertEqual(failure_of(call), ("peer_lost", [2]))
 
+    @on_ranks(2, killed=1)
+    def test_the_cause_is_found_behind_a_comm_hook(self, rank: int) -> None:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        model.register_comm_hook(None, fp16_compress_hook)
+        loss = model(torch.ones(2)).sum()
+        lose(1)
+        with self.assertRaises(RuntimeError) as caught:
+            loss.backward()
+        cause = cause_of(caught.exception)
+        self.assertEqual((cause.code, cause.culprits), ("peer_lost", [1]))
+        self.assertIsNone(cause_of(RuntimeError("of another kind")))
+
     @on_ranks(3)
     def test_other_codes(self, rank: int) -> None:
         self.assertEqual(
@@ -91,6 +106,22 @@ class Errors(unittest.TestCase):
 
 
 class Shrinking(unittest.TestCase):
+    def test_ddp_goes_on_after_shrink_group_has_left_out_the_stores_rank(self) -> None:
+        def body(rank: int, _: Path) -> None:
+            dist.init_process_group("collectives", f"tcp://127.0.0.1:{port}", PATIENCE, 3, rank)
+            if rank == 0:
+                for peer in (1, 2):
+                    dist.recv(torch.ones(1), peer)
+                die()
+            dist.send(torch.ones(1), 0)
+            dist.shrink_group(failure_of(dist.barrier)[1])
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+            model(torch.tensor([float(rank)])).backward()
+            same(model.module.weight.grad, [[1.5]])
+
+        with reserved_port() as port:
+            run_ranks(3, body, killed=0)
+
     @on_ranks(4, killed=0)
     def test_shrink_group_numbers_the_ranks_anew(self, rank: int) -> None:
         lose(0)
@@ -175,11 +206,27 @@ class Newcomers(unittest.TestCase):
 
         run_job(3, 1, body, killed=1)
 
+    def test_another_rank_is_lost_while_the_new_group_forms(self) -> None:
+        def body(number: int, _: Path) -> None:
+            if number == 2:
+                vars(_c10d)["World"].form_default_group = lambda *_: die()
+            if number == 1:
+                return
+            if number < 3:
+                self.assertEqual(failure_of(dist.barrier), ("peer_lost", [1]))
+                repair()
+            else:
+                dist.init_process_group("collectives")
+            self.assertEqual(gathered(is_newcomer(), dist.new_group()), [False, True, True])
+
+        run_job(3, 2, body, killed=2)
+
     def test_grow(self) -> None:
         def body(number: int, folder: Path) -> None:
-            checkpoints = Checkpointer()
+            checkpoints, others = Checkpointer(), Checkpointer()
             if number < 2:
                 checkpoints.save(1, number)
+                others.save(1, number)
                 default = dist.group.WORLD
                 self.assertFalse(grow())
                 self.assertIs(dist.group.WORLD, default)
@@ -193,6 +240,8 @@ class Newcomers(unittest.TestCase):
                 dist.init_process_group("collectives")
             self.assertEqual(gathered(number), [0, 1, 2])
             self.assertEqual(checkpoints.restore(), (1, number if number < 2 else None, {}))
+            others.save(2, number)
+            self.assertEqual(others.restore(), (2, number, {}))
             dist.barrier()
 
         run_job(2, 1, body)
@@ -264,6 +313,20 @@ class Checkpoints(unittest.TestCase):
             self.assertIsInstance(restored.state["nested"][1][0], torch.nn.Parameter)
             same(restored.state["nested"][1][0].detach(), before)
             self.assertEqual(restored.state["nested"][1][1:], (None, "text"))
+
+    @on_ranks(2)
+    def test_an_interrupted_save_never_stores_later_values(self, rank: int) -> None:
+        checkpoints, tensor = Checkpointer(), torch.zeros(4)
+        checkpoints.save(0, tensor)
+        if rank == 0:
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            self.assertRaises(KeyboardInterrupt, checkpoints.save, 1, tensor)
+            tensor += 7
+        meet("interrupted")
+        checkpoints.save(1, tensor) if rank == 1 else checkpoints.wait()
+        restored = checkpoints.restore()
+        assert restored is not None
+        same((restored.version, restored.state), (1, torch.zeros(4)))
 
     @on_ranks(2)
     def test_more_losses_than_the_group_can_bear_are_refused(self, rank: int) -> None:
