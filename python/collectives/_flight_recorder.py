@@ -64,11 +64,10 @@ def _add_our_calls(dump: _Dump, with_entries: bool, only_active: bool) -> list[_
     """Returns the new entries."""
     configs, statuses = dump.setdefault("pg_config", {}), dump.setdefault("pg_status", {})
     first_id = max(map(int, statuses), default=-1) + 1
-    ids: dict[str, int] = {}
     added = []
     for call in _c10d.recorded_calls():
         name = call["group"]
-        group_id = ids.setdefault(name, first_id + len(ids))
+        group_id = first_id + call["serial"]
         configs[name] = {"name": name, "desc": call["description"], "ranks": str(call["ranks"])}
         stages = [f"last_{stage}_collective" for stage in ("enqueued", "started", "completed")]
         status = statuses.setdefault(str(group_id), dict.fromkeys(stages, -1))
@@ -85,10 +84,14 @@ def _add_our_calls(dump: _Dump, with_entries: bool, only_active: bool) -> list[_
 
 
 def install() -> None:
-    if hasattr(dist.distributed_c10d, "_maybe_attach_flight_recorder"):
-        return
     size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
-    _c10d.start_recording(max(int(size or 2000), 0), bool(size))
+    capacity = int(size or 2000)
+    if capacity <= 0:
+        return
+    if hasattr(dist.distributed_c10d, "_maybe_attach_flight_recorder"):
+        _c10d.leave_recording_to_pytorch()
+        return
+    _c10d.start_recording(capacity, bool(size))
     module = vars(torch._C._distributed_c10d)
     as_pickle, as_json = module["_dump_fr_trace"], module["_dump_fr_trace_json"]
 

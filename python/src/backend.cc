@@ -52,7 +52,8 @@ void TorchBackend::shutdown() {
 // PyTorch names a backend only after it has made it.
 const std::shared_ptr<const flight_recorder::Group>& TorchBackend::recorded_group() {
   std::call_once(describe_once_, [this] {
-    flight_recorder::Group group{getGroupUid(), getGroupDesc(), engine().ranks()};
+    static std::atomic<int> described = 0;
+    flight_recorder::Group group{getGroupUid(), getGroupDesc(), engine().ranks(), described++};
     for (int& rank : group.global_ranks) rank = engine().global_ranks().of(rank);
     recorded_group_ = std::make_shared<const flight_recorder::Group>(std::move(group));
   });
@@ -91,7 +92,11 @@ Result TorchBackend::start(OpType type, const char* title, const CallOpts& opts,
   if (!opts.asyncOp && !is_watched && !c10d::allow_inflight_collective_as_graph_input()) {
     runner.call(std::move(call), options);
     ticket.retire(true);
-    return {};
+    if (!flight_recorder::is_pytorchs()) return {};
+    auto finished = c10::make_intrusive<TorchWork>(rank_, type, nullptr, results.vec());
+    finished->sequence = sequence;
+    finished->complete(nullptr);
+    return finished;
   }
   auto work = c10::make_intrusive<TorchWork>(rank_, type, title, results.vec(),
                                              is_watched ? std::optional(flatten(inputs)) : std::nullopt);

@@ -35,6 +35,7 @@ struct Ring {
 
 std::size_t ring_capacity = 0;
 bool keeps_stacks = false;
+bool pytorch_records = false;
 
 /// Never destroyed. A forked child starts afresh, since another thread may have held the lock.
 Ring& ring() {
@@ -92,6 +93,10 @@ void start(std::size_t capacity, bool with_stacks) {
 
 bool is_on() { return ring_capacity != 0; }
 
+void leave_to_pytorch() { pytorch_records = true; }
+
+bool is_pytorchs() { return pytorch_records; }
+
 Ticket record(const std::shared_ptr<const Group>& group, const char* title, std::uint64_t sequence,
               std::chrono::milliseconds timeout, c10::ArrayRef<Tensors> inputs,
               c10::ArrayRef<Tensors> outputs) {
@@ -134,13 +139,13 @@ pybind11::list dump() {
   std::ranges::sort(entries, {}, &Entry::id);
   pybind11::list calls;
   for (const Entry& entry : entries) {
-    calls.append(pybind11::dict("group"_a = entry.group->name, "description"_a = entry.group->description,
-                                "ranks"_a = entry.group->global_ranks, "title"_a = entry.title,
-                                "sequence"_a = entry.sequence, "timeout_ms"_a = entry.timeout.count(),
-                                "created_ns"_a = entry.created_ns, "completed_ns"_a = entry.completed_ns,
-                                "retired"_a = entry.is_retired, "thread"_a = entry.thread,
-                                "inputs"_a = unpack(entry.inputs), "outputs"_a = unpack(entry.outputs),
-                                "frames"_a = frames_of(entry.stack.get())));
+    calls.append(pybind11::dict(
+        "group"_a = entry.group->name, "serial"_a = entry.group->serial,
+        "description"_a = entry.group->description, "ranks"_a = entry.group->global_ranks,
+        "title"_a = entry.title, "sequence"_a = entry.sequence, "timeout_ms"_a = entry.timeout.count(),
+        "created_ns"_a = entry.created_ns, "completed_ns"_a = entry.completed_ns,
+        "retired"_a = entry.is_retired, "thread"_a = entry.thread, "inputs"_a = unpack(entry.inputs),
+        "outputs"_a = unpack(entry.outputs), "frames"_a = frames_of(entry.stack.get())));
   }
   return calls;
 }

@@ -19,6 +19,8 @@ struct Group {
   std::string name;
   std::string description;
   std::vector<int> global_ranks;
+  /// Names come again after a recovery, and this does not.
+  int serial = 0;
 };
 
 /// Stands for a recorded call until it has ended. One that is dropped before that has failed.
@@ -42,6 +44,9 @@ class Ticket {
 /// Keeps the last `capacity` calls from now on. Their Python stacks cost each call some microseconds.
 void start(std::size_t capacity, bool with_stacks);
 bool is_on();
+/// Says that PyTorch records the calls. It takes one that returns no work for one that hangs.
+void leave_to_pytorch();
+bool is_pytorchs();
 Ticket record(const std::shared_ptr<const Group>& group, const char* title, std::uint64_t sequence,
               std::chrono::milliseconds timeout, c10::ArrayRef<Tensors> inputs,
               c10::ArrayRef<Tensors> outputs);
