@@ -87,10 +87,7 @@ def stock_tokens(case: Case) -> list[list[int]]:
 
 
 def traced_calls(job: Job) -> list[str]:
-    """Those that world rank 0 has made."""
-    (path,) = job.folder.glob("traces/*-rank-0.json")
-    return [
-        event["args"]["call"]
-        for event in json.loads(path.read_text())["traceEvents"]
-        if "call" in event["args"]
-    ]
+    """Those that rank 0 has made, in the model's world and the watchdog's."""
+    traces = (json.loads(path.read_text()) for path in job.folder.glob("traces/*-rank-0.json"))
+    events = (event for trace in traces for event in trace["traceEvents"])
+    return [event["args"]["call"] for event in events if "call" in event["args"]]
