@@ -108,12 +108,12 @@ class Watching(unittest.TestCase):
     def test_a_death_ends_idle_workers_and_reaches_the_server(self) -> None:
         codes, error = self.run_workers(lambda _: os.kill(os.getpid(), signal.SIGKILL))
         self.assertEqual(codes, [1, -signal.SIGKILL, 1])
-        self.assertRegex(error, r"^Dead\. A worker reported: .*world rank 1 \(pid \d+ on .*\) died")
+        self.assertRegex(error, r"^Dead\. The cause: .*world rank 1 \(pid \d+ on .*\) died")
 
     def test_a_shutdown_is_passed_on_as_one(self) -> None:
         codes, error = self.run_workers(Watchdog.stop)
         self.assertEqual(codes, [-signal.SIGTERM, 0, -signal.SIGTERM])
-        self.assertEqual(error, "Dead. A worker reported: world rank 1 has shut down")
+        self.assertEqual(error, "Dead. The cause: world rank 1 has shut down")
 
     @on_ranks(2, environment=lambda rank: {"COLLECTIVES_HOST_ID": str(rank)})
     def test_traffic_between_hosts_wakes_no_other_thread(self, rank: int) -> None:
@@ -131,18 +131,29 @@ class Watching(unittest.TestCase):
         dist.barrier()
         watchdog.stop()
 
+    def test_the_server_names_its_hosts_only_worker(self) -> None:
+        class EngineDeadError(Exception):
+            pass
+
+        with mock.patch.dict(os.environ):
+            causes.add_to(EngineDeadError)
+            worker = multiprocessing.get_context("fork").Process(target=causes.promise, args=(3,))
+            worker.start()
+            worker.join()
+            self.assertIn(f"world rank 3 (pid {worker.pid} on ", str(EngineDeadError("Dead.")))
+
     def test_the_server_waits_for_a_promised_cause_once(self) -> None:
         class EngineDeadError(Exception):
             pass
 
         with mock.patch.dict(os.environ):
             causes.add_to(EngineDeadError)
-            causes.promise()
+            causes.promise(0)
             threading.Timer(0.05, causes.record, ["late"]).start()
-            self.assertEqual(str(EngineDeadError("Dead.")), "Dead. A worker reported: late")
+            self.assertEqual(str(EngineDeadError("Dead.")), "Dead. The cause: late")
 
             causes.forget()
-            causes.promise()
+            causes.promise(0)
             self.assertEqual(str(EngineDeadError("Dead.")), "Dead.")
             with mock.patch("time.sleep", side_effect=AssertionError("it waits again")):
                 self.assertEqual(str(EngineDeadError("Dead.")), "Dead.")

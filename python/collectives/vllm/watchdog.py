@@ -37,7 +37,7 @@ class Watchdog:
         store = dist.PrefixStore("watchdog", dist.distributed_c10d._get_default_store())
         everyone = list(range(self._size))
         self._backend: Any = _c10d.join(store, self._rank, self._size, everyone, "watchdog", _JOIN_SECONDS)
-        causes.promise()
+        causes.promise(self._rank)
         self._leaver = torch.zeros(1, dtype=torch.int64)
         self._stopping = threading.Event()
         self._may_send = threading.Lock()
