@@ -9,7 +9,7 @@ jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 # Debian 12's two Boosts conflict with each other, so the one that is there stays.
 build_packages=(g++ cmake ninja-build ccache 'libboost1.81-dev|libboost-dev' libcli11-dev libfmt-dev
   libfabric-dev libgloo-dev libhwy-dev libisal-dev nlohmann-json3-dev
-  pkgconf libcurl4-openssl-dev libpcre2-dev libssl-dev libutf8proc-dev libsimdjson-dev zlib1g-dev)
+  pkgconf libcurl4-openssl-dev libonig-dev libssl-dev libutf8proc-dev libsimdjson-dev zlib1g-dev)
 # shellcheck disable=SC2034 # read by the scripts that source this file
 test_packages=("${build_packages[@]}" 'libboost-context1.81-dev|libboost-context-dev' libgmock-dev libgtest-dev python3)
 

@@ -144,6 +144,10 @@ def variants(base: Json) -> Iterator[tuple[str, Json]]:
     }
     yield "every other option", base | other
 
+    # Other engines read this differently, and it matches an empty text.
+    pattern = r"\p{Han}+|[\p{L}&&[^a-f]]{1,2}+|\h+|(?m:\s.)|[[:^punct:]&&[^\x00-\x7f]]{2}|[[:punct:]]*"
+    yield "Oniguruma's own syntax", base | {"pre_tokenizer": split_by(pattern)}
+
 
 def random_text(rng: random.Random, added: list[str]) -> str:
     def piece() -> str:

@@ -84,20 +84,43 @@ TEST(Tokenizer, FollowsTheFlagsOfAddedTokens) {
   EXPECT_EQ(tokenizer.decode(ids, SpecialTokens::skip), "<l>a");
 }
 
-TEST(Tokenizer, KnowsTheLettersAndDigitsOfUnicode16) {
-  // A space that is added to each part shows where the text is split.
-  const auto parts = [](std::string_view step, std::string_view text) {
-    const Tokenizer tokenizer =
-        tiny_tokenizer(Style::llama, fmt::format(R"({{"pre_tokenizer": {{"pretokenizers":
+/// The text with a space added to each part that the pre-tokenizer's `step` makes.
+std::string parts_by_step(std::string_view step, std::string_view text) {
+  const Tokenizer tokenizer =
+      tiny_tokenizer(Style::llama, fmt::format(R"({{"pre_tokenizer": {{"pretokenizers":
       [{}, {{"type": "ByteLevel", "add_prefix_space": true, "use_regex": false}}]}}}})",
-                                                 step));
-    return tokenizer.decode(tokenizer.encode(text), SpecialTokens::skip);
-  };
-  EXPECT_EQ(
-      parts(R"({"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "\\p{L}+|[^\\p{L}\\p{N}]+"}})",
-            "x\U00031350.\U00011F50"),
-      " x\U00031350 . \U00011F50");
-  EXPECT_EQ(parts(R"({"type": "Digits", "individual_digits": false})", "x1\U00011F50"), " x 1\U00011F50");
+                                               step));
+  return tokenizer.decode(tokenizer.encode(text), SpecialTokens::skip);
+}
+
+std::string parts_by_pattern(std::string_view pattern, std::string_view text) {
+  return parts_by_step(
+      fmt::format(R"({{"type": "Split", "behavior": "Isolated", "pattern": {{"Regex": "{}"}}}})", pattern),
+      text);
+}
+
+TEST(Tokenizer, KnowsTheLettersAndDigitsOfUnicode16) {
+  EXPECT_EQ(parts_by_pattern(R"(\\p{L}+|[^\\p{L}\\p{N}]+)", "x\U00031350.\U00011F50"),
+            " x\U00031350 . \U00011F50");
+  EXPECT_EQ(parts_by_step(R"({"type": "Digits", "individual_digits": false})", "x1\U00011F50"),
+            " x 1\U00011F50");
+}
+
+TEST(Tokenizer, ReadsPatternsAsOnigurumaDoes) {
+  EXPECT_EQ(parts_by_pattern(R"(\\h+)", "xf0g"), " x f0 g");
+  EXPECT_EQ(parts_by_pattern(R"([\\p{L}&&[^\\p{Han}]]+)", "ab日本c"), " ab 日本 c");
+  EXPECT_EQ(parts_by_pattern("a{1,2}+", "aaab"), " aaa b");
+  EXPECT_EQ(parts_by_pattern("a*", "éaabc"), " é aa b c");
+}
+
+TEST(Tokenizer, RefusesBrokenPatternsAndEndlessSearches) {
+  for (const BadInput& bad : std::initializer_list<BadInput>{
+           {"(a", "parenthesis"}, {R"(\\p{Novel})", "{Novel}"}, {R"(a\\)", "escape"}}) {
+    expect_refusal([&] { parts_by_pattern(bad.input, "a"); },
+                   {"pre_tokenizer.pretokenizers[0].pattern.Regex", bad.complaint});
+  }
+  expect_refusal([] { parts_by_pattern("(a|aa)+$", std::string(80, 'a') + "b"); },
+                 {"cannot split this text"});
 }
 
 TEST(Tokenizer, RefusesTextThatIsNotUtf8) {
@@ -171,17 +194,6 @@ TEST(Tokenizer, RefusesOtherOptions) {
            {misnumbered, "added_tokens[0].id is 300"},
        }) {
     expect_refusal([&] { tiny_tokenizer(Style::llama, bad.input); }, {"tokenizer.json: ", bad.complaint});
-  }
-}
-
-TEST(Tokenizer, RefusesPatternsThatWouldSplitDifferently) {
-  for (const char* pattern :
-       {"(a", "a*", R"(\\h)", R"(\\p{Han})", "[a-z&&[^b]]", "a{1,3}+", "(?m:.)", R"(a\\)"}) {
-    const std::string patch = fmt::format(R"({{"pre_tokenizer": {{"pretokenizers": [
-      {{"type": "Split", "behavior": "Isolated", "pattern": {{"Regex": "{}"}}}}]}}}})",
-                                          pattern);
-    expect_refusal([&] { tiny_tokenizer(Style::llama, patch); },
-                   {"pre_tokenizer.pretokenizers[0].pattern.Regex"});
   }
 }
 

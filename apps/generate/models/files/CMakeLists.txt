@@ -1,7 +1,6 @@
 find_package(OpenSSL 3.0 REQUIRED)
 find_package(PkgConfig REQUIRED)
-# 10.40 added the properties White_Space and Alphabetic.
-pkg_check_modules(COLLECTIVES_UNICODE REQUIRED QUIET IMPORTED_TARGET GLOBAL libpcre2-8>=10.40 libutf8proc)
+pkg_check_modules(COLLECTIVES_UNICODE REQUIRED QUIET IMPORTED_TARGET GLOBAL oniguruma>=6.9 libutf8proc)
 # Only its headers are needed to build. The library is loaded for a download.
 pkg_check_modules(COLLECTIVES_DOWNLOAD REQUIRED QUIET libcurl)
 

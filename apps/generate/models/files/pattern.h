@@ -7,19 +7,20 @@
 
 #include "models/files/json_file.h"
 
+struct re_pattern_buffer;
+
 namespace collectives::detail {
 
 using TextVisitor = std::function<void(std::string_view)>;
 
-/// A regular expression over valid UTF-8, which cannot match an empty text. Threads can share it.
+/// A regular expression in Oniguruma's syntax, over valid UTF-8. Threads can share it.
 class Pattern {
  public:
-  /// One of our own, in PCRE2's syntax.
   explicit Pattern(std::string_view source);
-  /// One from tokenizer.json, written for Oniguruma. Syntax that PCRE2 would read differently is refused.
+  /// One from tokenizer.json. A mistake in it is invalid_argument.
   explicit Pattern(const JsonField& field);
 
-  /// Visits the matches and the text between them, in order.
+  /// Visits the matches and the text between them, in order. No part is empty.
   void split(std::string_view text, const TextVisitor& visit) const;
   bool matches_start(std::string_view text) const;
 
@@ -27,7 +28,7 @@ class Pattern {
   /// Returns what is wrong with it, if anything.
   std::string compile(std::string_view source);
 
-  std::shared_ptr<void> code_;
+  std::shared_ptr<re_pattern_buffer> regex_;
 };
 
 }  // namespace collectives::detail

@@ -18,8 +18,7 @@ constexpr std::size_t most_splits = 32;  // each is a level of recursion
 
 /// What ByteLevel splits by, which is GPT-2's pattern.
 constexpr std::string_view byte_level_pattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\p{White_Space}\p{L}\p{N}]+)"
-    R"(|\p{White_Space}+(?!\P{White_Space})|\p{White_Space}+)";
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 /// Appends a step of the pipeline, or the steps of a Sequence, which lists them under `list_key`.
 void flatten_steps(const JsonField& step, std::string_view list_key, std::vector<JsonField>& steps) {
