@@ -132,8 +132,8 @@ class ComputeDevice {
   void rms_norm(ConstMatrix in, ConstBuffer scale, float epsilon, Matrix out);
   /// Rotary positions, in place. A row is a run of heads of 2 x frequencies.count() columns. In each head,
   /// columns i and i + frequencies.count() turn by the float32 product of positions[row] and frequencies[i].
-  /// Positions are int32 and frequencies float32.
-  void rotate(Matrix heads, ConstBuffer positions, ConstBuffer frequencies);
+  /// Positions are int32 and frequencies float32. The result is multiplied by `scale`, as YaRN needs.
+  void rotate(Matrix heads, ConstBuffer positions, ConstBuffer frequencies, float scale = 1);
   /// Stores each row's keys and values at positions[row] of sequences[row], both int32. Then each row's query
   /// heads attend to that sequence up to and including that position, scaled by 1 / sqrt(head_size).
   void attend(ConstMatrix queries, ConstMatrix keys, ConstMatrix values, ConstBuffer sequences,

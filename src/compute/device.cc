@@ -212,7 +212,7 @@ void ComputeDevice::rms_norm(ConstMatrix in, ConstBuffer scale, float epsilon, M
   if (in.rows() > 0) engine_->rms_norm(in, static_cast<const float*>(scale.data()), epsilon, out);
 }
 
-void ComputeDevice::rotate(Matrix heads, ConstBuffer positions, ConstBuffer frequencies) {
+void ComputeDevice::rotate(Matrix heads, ConstBuffer positions, ConstBuffer frequencies, float scale) {
   const ArgumentChecks check("rotate", device());
   check.matrix("heads", heads);
   check.vector("positions", positions, DataType::int32, heads.rows(), "row");
@@ -226,7 +226,8 @@ void ComputeDevice::rotate(Matrix heads, ConstBuffer positions, ConstBuffer freq
   check.apart("heads", heads, "positions", positions);
   check.apart("heads", heads, "frequencies", frequencies);
   if (heads.rows() == 0) return;
-  engine_->rotate(heads, indices_in(positions), static_cast<const float*>(frequencies.data()), head_size);
+  engine_->rotate(heads, indices_in(positions), static_cast<const float*>(frequencies.data()), head_size,
+                  scale);
 }
 
 void ComputeDevice::attend(ConstMatrix queries, ConstMatrix keys, ConstMatrix values, ConstBuffer sequences,

@@ -56,7 +56,7 @@ class Engine {
   virtual void embed(ConstBuffer table, const std::int32_t* ids, Matrix out) = 0;
   virtual void rms_norm(ConstMatrix in, const float* scale, float epsilon, Matrix out) = 0;
   virtual void rotate(Matrix heads, const std::int32_t* positions, const float* frequencies,
-                      std::size_t head_size) = 0;
+                      std::size_t head_size, float scale) = 0;
   virtual void attend(ConstMatrix queries, ConstMatrix keys, ConstMatrix values,
                       const std::int32_t* sequences, const std::int32_t* positions, CacheStore& cache,
                       Matrix out) = 0;

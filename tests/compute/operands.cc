@@ -148,15 +148,15 @@ Answers slow_rms_norm(const Floats& in, const Floats& scale, float epsilon) {
   return answers;
 }
 
-Answers slow_rotate(const Floats& heads, const Indices& positions, const Floats& frequencies) {
+Answers slow_rotate(const Floats& heads, const Indices& positions, const Floats& frequencies, float scale) {
   Answers answers(heads.size());
   const std::size_t pairs = frequencies.size();
   for (std::size_t start = 0; start < heads.size(); start += 2 * pairs) {
     const auto position = static_cast<float>(positions[start / (heads.size() / positions.size())]);
     for (std::size_t at = 0; at < pairs; ++at) {
       const double angle = position * frequencies[at];
-      const double x = heads[start + at];
-      const double y = heads[start + pairs + at];
+      const double x = double{scale} * heads[start + at];
+      const double y = double{scale} * heads[start + pairs + at];
       const double slack = 8 * unit * (std::abs(x) + std::abs(y));
       answers[start + at] = {x * std::cos(angle) - y * std::sin(angle), slack};
       answers[start + pairs + at] = {x * std::sin(angle) + y * std::cos(angle), slack};

@@ -70,7 +70,7 @@ void expect_refused(std::string_view text, const std::function<void()>& call);
 Answers slow_multiply(const Floats& in, const Floats& weights, std::size_t inputs, const Floats& bias,
                       const Floats& before, double input_error);
 Answers slow_rms_norm(const Floats& in, const Floats& scale, float epsilon);
-Answers slow_rotate(const Floats& heads, const Indices& positions, const Floats& frequencies);
+Answers slow_rotate(const Floats& heads, const Indices& positions, const Floats& frequencies, float scale);
 Answers slow_gated_activation(const Floats& gate, const Floats& up);
 
 class SlowCache {

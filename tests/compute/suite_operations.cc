@@ -148,8 +148,9 @@ TEST_P(ComputeSuite, Rotates) {
     const Tensor at = upload(device(), positions);
     const Tensor rates = upload(device(), frequencies);
     const Guarded heads(device(), positions.size(), columns, pick_gap(random), x);
-    device().rotate(heads.view, at.data, rates.data);
-    expect_near(heads.read(), slow_rotate(x, positions, frequencies));
+    const float scale = pairs == 32 ? 1 : 1.14F;
+    device().rotate(heads.view, at.data, rates.data, scale);
+    expect_near(heads.read(), slow_rotate(x, positions, frequencies, scale));
   }
 }
 

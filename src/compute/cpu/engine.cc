@@ -144,8 +144,8 @@ class CpuEngine final : public Engine {
   }
 
   /// The angles are libm's work, because they reach millions of radians.
-  void rotate(Matrix heads, const std::int32_t* positions, const float* frequencies,
-              std::size_t head_size) override {
+  void rotate(Matrix heads, const std::int32_t* positions, const float* frequencies, std::size_t head_size,
+              float scale) override {
     const std::size_t pairs = head_size / 2;
     for_each_row(heads, [&](std::size_t row) {
       std::array<float, 64> cosines;
@@ -154,6 +154,8 @@ class CpuEngine final : public Engine {
         const std::size_t count = std::min(sines.size(), pairs - first);
         for (std::size_t at = 0; at < count; ++at) {
           ::sincosf(static_cast<float>(positions[row]) * frequencies[first + at], &sines[at], &cosines[at]);
+          sines[at] *= scale;
+          cosines[at] *= scale;
         }
         for (std::size_t column = first; column < heads.columns(); column += head_size) {
           float* const x = row_of(heads, row) + column;

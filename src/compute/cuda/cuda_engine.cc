@@ -85,9 +85,9 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
   void rms_norm(ConstMatrix in, const float* scale, float epsilon, Matrix out) override {
     operations_.rms_norm(in, scale, epsilon, out);
   }
-  void rotate(Matrix heads, const std::int32_t* positions, const float* frequencies,
-              std::size_t head_size) override {
-    operations_.rotate(heads, positions, frequencies, head_size);
+  void rotate(Matrix heads, const std::int32_t* positions, const float* frequencies, std::size_t head_size,
+              float scale) override {
+    operations_.rotate(heads, positions, frequencies, head_size, scale);
   }
   void attend(ConstMatrix queries, ConstMatrix keys, ConstMatrix values, const std::int32_t* sequences,
               const std::int32_t* positions, CacheStore& cache, Matrix out) override {

@@ -39,7 +39,7 @@ inline constexpr int arg_max_threads = 1024;
 COLLECTIVES_KERNEL embed(Table table, int table_rows, const std::int32_t* ids, Output out, int columns,
                          Fault fault);
 COLLECTIVES_KERNEL rotate(Output heads, int pairs, const std::int32_t* positions, const float* frequencies,
-                          int pairs_per_head);
+                          int pairs_per_head, float scale);
 COLLECTIVES_KERNEL gated_activation(Input gate, Input up, Output out, int columns);
 /// out (+)= (products[row] + products[rows + row] / low_part_gain) * scales[row] + bias. With null `scales`,
 /// there is only products[row]. `bias` may be null.

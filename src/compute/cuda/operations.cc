@@ -173,10 +173,10 @@ void GpuOperations::rms_norm(ConstMatrix in, const float* scale, float epsilon, 
 }
 
 void GpuOperations::rotate(Matrix heads, const std::int32_t* positions, const float* frequencies,
-                           std::size_t head_size) {
+                           std::size_t head_size, float scale) {
   const Turn turn(queue_);
   kernels_.rotate(by_elements(turn, heads, heads.columns() / 2), output(heads), columns_in(heads) / 2,
-                  positions, frequencies, static_cast<int>(head_size / 2));
+                  positions, frequencies, static_cast<int>(head_size / 2), scale);
 }
 
 void GpuOperations::attend(ConstMatrix queries, ConstMatrix keys, ConstMatrix values,

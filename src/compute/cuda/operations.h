@@ -34,7 +34,8 @@ class GpuOperations {
                 const compute::MultiplyOptions& options);
   void embed(ConstBuffer table, const std::int32_t* ids, Matrix out);
   void rms_norm(ConstMatrix in, const float* scale, float epsilon, Matrix out);
-  void rotate(Matrix heads, const std::int32_t* positions, const float* frequencies, std::size_t head_size);
+  void rotate(Matrix heads, const std::int32_t* positions, const float* frequencies, std::size_t head_size,
+              float scale);
   void attend(ConstMatrix queries, ConstMatrix keys, ConstMatrix values, const std::int32_t* sequences,
               const std::int32_t* positions, const GpuCache& cache, Matrix out);
   void gated_activation(ConstMatrix gate, ConstMatrix up, Matrix out);

@@ -19,7 +19,7 @@ COLLECTIVES_KERNEL embed(Table table, int table_rows, const std::int32_t* ids, O
 }
 
 COLLECTIVES_KERNEL rotate(Output heads, int pairs, const std::int32_t* positions, const float* frequencies,
-                          int pairs_per_head) {
+                          int pairs_per_head, float scale) {
   const auto position = static_cast<float>(positions[blockIdx.x]);
   for (int pair = first_column(); pair < pairs; pair += column_step()) {
     const int in_head = pair % pairs_per_head;
@@ -29,6 +29,8 @@ COLLECTIVES_KERNEL rotate(Output heads, int pairs, const std::int32_t* positions
     float sine = 0;
     float cosine = 0;
     sincosf(position * frequencies[in_head], &sine, &cosine);
+    sine *= scale;
+    cosine *= scale;
     first[0] = x * cosine - y * sine;
     first[pairs_per_head] = y * cosine + x * sine;
   }
