@@ -10,7 +10,7 @@ target_compile_options(tokenize_lines PRIVATE -O0)
 target_link_libraries(tokenize_lines PRIVATE collectives_model_files)
 
 collectives_add_test(model_files_tests
-  SOURCES config_test.cc hub_test.cc mock_hub.cc safetensors_test.cc tokenizer_config_test.cc tokenizer_test.cc
-          ../fuzz/weights_script.cc
+  SOURCES byte_fallback_test.cc config_test.cc hub_test.cc mock_hub.cc safetensors_test.cc tokenizer_config_test.cc
+          tokenizer_test.cc ../fuzz/weights_script.cc
   LIBRARIES collectives_model_files collectives_tiny_model)
 target_compile_options(model_files_tests PRIVATE -O0)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import byte_fallback
 from tokenizers import Tokenizer  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
 Json = dict[str, Any]
@@ -60,7 +61,19 @@ FRAGMENTS = [
     "2024",
     "\u0301",
     "\u00a0",
+    "▁",
+    "<0x41>",
 ]
+FLAGGED = {
+    "<left>": ["lstrip"],
+    "<right>": ["rstrip", "special"],
+    "<both>": ["lstrip", "rstrip", "normalized"],
+    "zzword": ["single_word"],
+    "zzw": [],
+    "zzé!": ["normalized"],
+    "two words é": [],
+    "zz\u212b": ["normalized"],
+}
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -125,18 +138,8 @@ def variants(base: Json) -> Iterator[tuple[str, Json]]:
     }
     yield "Qwen2 style", base | qwen2
 
-    flagged = {
-        "<left>": ["lstrip"],
-        "<right>": ["rstrip", "special"],
-        "<both>": ["lstrip", "rstrip", "normalized"],
-        "zzword": ["single_word"],
-        "zzw": [],
-        "zzé!": ["normalized"],
-        "two words é": [],
-        "zz\u212b": ["normalized"],
-    }
     other = {
-        "added_tokens": with_added(base, flagged),
+        "added_tokens": with_added(base, FLAGGED),
         "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}]},
         "pre_tokenizer": before_byte_level(
             {"type": "Digits", "individual_digits": False}, prefix=True, regex=True
@@ -147,6 +150,19 @@ def variants(base: Json) -> Iterator[tuple[str, Json]]:
     # Other engines read this differently, and it matches an empty text.
     pattern = r"\p{Han}+|[\p{L}&&[^a-f]]{1,2}+|\h+|(?m:\s.)|[[:^punct:]&&[^\x00-\x7f]]{2}|[[:punct:]]*"
     yield "Oniguruma's own syntax", base | {"pre_tokenizer": split_by(pattern)}
+
+
+def byte_fallback_variants() -> Iterator[tuple[str, Json]]:
+    base = byte_fallback.train(SAMPLES[:-1])
+    flagged = base | {"added_tokens": with_added(base, FLAGGED | {"▁<mid>": [], "<0x4a>": []})}
+    yield "Llama 2 style", flagged
+    yield "Mistral style", flagged | byte_fallback.metaspace("first")
+    unstripped = {"decoder": base["decoder"] | {"decoders": base["decoder"]["decoders"][:-1]}}
+    yield "no prefix space", base | byte_fallback.metaspace("never", split=True) | unstripped
+    oldest = {"type": "Metaspace", "replacement": "▁", "add_prefix_space": True}
+    whole_words = base["model"] | {"ignore_merges": True, "merges": base["model"]["merges"][::2]}
+    other = {"normalizer": {"type": "NFC"}, "pre_tokenizer": oldest, "model": whole_words}
+    yield "the oldest Metaspace", flagged | other
 
 
 def random_text(rng: random.Random, added: list[str]) -> str:
@@ -201,7 +217,8 @@ def main() -> int:
     arguments = parser.parse_args()
 
     failed = False
-    for name, definition in variants(json.loads((arguments.folder / "tokenizer.json").read_bytes())):
+    published = json.loads((arguments.folder / "tokenizer.json").read_bytes())
+    for name, definition in [*variants(published), *byte_fallback_variants()]:
         found = list(differences(arguments.program, definition, arguments.seed, arguments.texts))
         print(f"tokenizer, {name}: {len(found)} differences on {len(SAMPLES) + arguments.texts} texts")
         for difference in found[:5]:

@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import byte_fallback
+
 # Imported by name, so that the type checker needs neither.
 tokenizers, transformers = map(importlib.import_module, ("tokenizers", "transformers"))
 
@@ -18,7 +20,8 @@ Json = dict[str, Any]
 TOKENS = ["<|endoftext|>", "<a>", "<b>", "<c>", "<d>", "<e>", "<a>x", "[PAD]", "z"]
 FLAGS = ["single_word", "lstrip", "rstrip", "normalized", "special"]
 CLASSES = ["GPT2Tokenizer", "GPT2TokenizerFast", "LlamaTokenizerFast", "PreTrainedTokenizerFast", None]
-TEXTS = ["a b,c", " a", *(f"{token}a{token}b {token} c" for token in TOKENS)]
+TEXTS = ["a b,c", " a", *(f"{token}a{token}b {token} c" for token in TOKENS), "<s>a</s> b"]
+TRAINED = byte_fallback.train(["a b a c a", "z"])
 
 
 def some(rng: random.Random, settings: Json) -> Json:
@@ -60,27 +63,48 @@ def definition(rng: random.Random, *, qwen: bool) -> Json:
     return dict(json.loads(made.to_str()))
 
 
+def byte_fallback_definition(rng: random.Random) -> Json:
+    form = rng.choice([{}, *map(byte_fallback.metaspace, ("first", "always", "never"))])
+    made = tokenizers.Tokenizer.from_str(json.dumps(TRAINED | form))
+    made.add_tokens([tokenizers.AddedToken(**flagged(rng, content)) for content in rng.sample(TOKENS, 3)])
+    return dict(json.loads(made.to_str()))
+
+
 def random_files(rng: random.Random) -> Json:
-    qwen = rng.random() < 0.3
+    if rng.random() < 0.3:
+        model_type = rng.choice(["llama", "llama", "mistral"])
+        tokenizer, classes = byte_fallback_definition(rng), ["LlamaTokenizer", *CLASSES[2:]]
+    else:
+        model_type = rng.choice(["llama", "llama", "llama", "mistral", "qwen2", "qwen3"])
+        tokenizer, classes = definition(rng, qwen="qwen" in model_type), CLASSES
+    if model_type == "qwen3":
+        classes = ["Qwen2Tokenizer", *CLASSES[2:]]
     switches = ["add_prefix_space", "split_special_tokens", "add_bos_token", "clean_up_tokenization_spaces"]
-    ids = rng.sample(range(256, 264), 4)
+    switches += ["legacy"]
+    size = len(tokenizer["model"]["vocab"])
+    ids = rng.sample(range(size, size + 8), 4)
     listed = dict(zip(rng.sample(TOKENS, 4), ids, strict=True))
     config = special_tokens(rng, typed=True) | some(rng, {name: rng.random() < 0.7 for name in switches})
     config |= some(rng, {"added_tokens_decoder": {at: flagged(rng, text) for text, at in listed.items()}})
     older = {"added_tokens.json": listed, "special_tokens_map.json": special_tokens(rng, typed=False)}
     return some(rng, older) | {
-        "config.json": {"model_type": "qwen2" if qwen else "llama"},
-        "tokenizer.json": definition(rng, qwen=qwen),
-        "tokenizer_config.json": config | {"tokenizer_class": rng.choice(CLASSES)},
+        "config.json": {"model_type": model_type},
+        "tokenizer.json": tokenizer,
+        "tokenizer_config.json": config | {"tokenizer_class": rng.choice(classes)},
     }
 
 
 def difference(program: Path, files: Json) -> str | None:
-    ids = [ord("z") - ord("!"), *range(256, 270)]
+    vocabulary = files["tokenizer.json"]["model"]["vocab"]
+    ids = [vocabulary.get("▁a", 0), vocabulary["z"], 1, 2, *range(len(vocabulary), len(vocabulary) + 14)]
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             (Path(folder) / name).write_text(json.dumps(content))
         theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        # `tokenizers` neither skips a token that Prepend has respelled, nor forgets that spelling when the
+        # token is added again with other flags. We do both.
+        spelled = theirs.backend_tokenizer.id_to_token
+        ids = [at for at in ids if at not in theirs.added_tokens_decoder or spelled(at)[0] != "▁"]
         lines = [*(f"text {text.encode().hex()}" for text in TEXTS), f"ids {' '.join(map(str, ids))}"]
         result = subprocess.run(
             [program, folder], input="\n".join(lines).encode(), capture_output=True, check=False

@@ -11,6 +11,7 @@
 namespace {
 
 using collectives::detail::SpecialTokens;
+using collectives::detail::TextPlace;
 using collectives::detail::TextStream;
 using collectives::detail::Tokenizer;
 
@@ -26,7 +27,7 @@ std::string as_json(std::string_view text) {
 
 std::string streamed(const Tokenizer& tokenizer, const std::vector<std::int32_t>& ids,
                      SpecialTokens special) {
-  TextStream stream(tokenizer, special);
+  TextStream stream(tokenizer, special, TextPlace::start);
   std::string text;
   for (const std::int32_t id : ids) stream.push(id, text);
   stream.finish(text);
@@ -51,7 +52,7 @@ void answer(const Tokenizer& tokenizer, const std::string& line) {
   for (std::int32_t id = 0; words >> id;) ids.push_back(id);
   std::vector<std::string> texts;
   for (const SpecialTokens special : {SpecialTokens::keep, SpecialTokens::skip}) {
-    texts.push_back(as_json(tokenizer.decode(ids, special)));
+    texts.push_back(as_json(tokenizer.decode(ids, special, TextPlace::start)));
     texts.push_back(as_json(streamed(tokenizer, ids, special)));
   }
   fmt::print("[{}]\n", fmt::join(texts, ", "));

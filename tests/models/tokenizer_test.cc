@@ -167,7 +167,9 @@ TEST(TextStream, AgreesWithDecodingAtOnceAndUndoesEncoding) {
       stream.push(ids.emplace_back(static_cast<std::int32_t>(mix(seed, at) % 280)), text);
     }
     stream.finish(text);
-    ASSERT_EQ(text, tokenizer.decode(ids, SpecialTokens::keep));
+    std::string bytes;
+    for (const std::int32_t id : ids) bytes += tokenizer.bytes_of(id, SpecialTokens::keep);
+    ASSERT_EQ(text, repair_utf8(bytes));
     ASSERT_EQ(text, tokenizer.decode(tokenizer.encode(text, SpecialTokens::skip), SpecialTokens::keep));
   }
 }
@@ -186,7 +188,7 @@ TEST(Tokenizer, RefusesOtherOptions) {
            {R"({"model": {"vocab": {"zz": 5}}})", "another token has that id"},
            {R"({"model": {"vocab": {"zz": 4000000000}}})", "model.vocab.zz is 4000000000"},
            {R"({"normalizer": {"type": "NFKC"}})", "normalizer.type"},
-           {R"({"pre_tokenizer": null})", "only byte-level BPE"},
+           {R"({"pre_tokenizer": null})", "must end with ByteLevel"},
            {R"({"pre_tokenizer": {"type": "Metaspace"}})", "pre_tokenizer.type"},
            {R"({"post_processor": {"type": "RobertaProcessing"}})", "post_processor.type"},
            {R"({"post_processor": {"single": []}})", "post_processor.single"},

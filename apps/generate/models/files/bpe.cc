@@ -22,10 +22,13 @@ constexpr auto byte_of_character = [] {
   return bytes;
 }();
 
-std::string_view take_line(std::string_view& lines) {
-  const std::string_view line = lines.substr(0, lines.find('\n'));
-  lines.remove_prefix(line.size() + 1);
-  return line;
+/// UTF-8 never has this byte.
+constexpr char end_of_part = '\xFF';
+
+std::string_view take_part(std::string_view& parts) {
+  const std::string_view part = parts.substr(0, parts.find(end_of_part));
+  parts.remove_prefix(part.size() + 1);
+  return part;
 }
 
 }  // namespace
@@ -51,8 +54,9 @@ void Bpe::add_token(const JsonField& field) {
   if (token.exists) field.reject("another token has that id");
   token.exists = true;
   token.offset = bytes_.size();
-  token.spelled = append_spelled_bytes(field.key(), bytes_);
-  token.length = bytes_.size() - token.offset;
+  token.spelled = true;
+  token.length = field.key().size();
+  bytes_ += field.key();
   ++count_;
 }
 
@@ -69,25 +73,35 @@ void Bpe::add_merge(const JsonField& field) {
     right = pair[1].text();
   }
   for (const std::string_view part : {left, right}) {
-    if (part.empty() || part.find('\n') != std::string_view::npos) {
-      field.reject("it must be two tokens of a byte-level vocabulary");
-    }
-    (spelled_merges_ += part) += '\n';
+    if (part.empty()) field.reject("it must be two tokens");
+    (spelled_merges_ += part) += end_of_part;
   }
 }
 
 void Bpe::finish(const JsonField& model) {
   model.allow_only({"type", "dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix",
                     "fuse_unk", "byte_fallback", "ignore_merges", "vocab", "merges"});
-  for (const char* option : {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"}) {
+  for (const char* option : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     model[option].require_off();
   }
   ignore_merges_ = model["ignore_merges"].boolean_or(false);
+  byte_fallback_ = model["byte_fallback"].boolean_or(false);
+  if (!byte_fallback_) respell_as_bytes();
   index_tokens(model["vocab"]);
   if (model["unk_token"] && std::ranges::find(byte_tokens_, no_token) != byte_tokens_.end()) {
     model["unk_token"].reject("that is supported only where every byte has a token");
   }
   index_merges(model["merges"]);
+}
+
+void Bpe::respell_as_bytes() {
+  const std::string spellings = std::exchange(bytes_, {});
+  for (Token& token : tokens_) {
+    const std::string_view spelling = std::string_view(spellings).substr(token.offset, token.length);
+    token.offset = bytes_.size();
+    token.spelled = append_spelled_bytes(spelling, bytes_);
+    token.length = bytes_.size() - token.offset;
+  }
 }
 
 void Bpe::index_tokens(const JsonField& vocabulary) {
@@ -104,14 +118,18 @@ void Bpe::index_tokens(const JsonField& vocabulary) {
     if (twin != no_token) vocabulary.reject("it lists one token twice, as {} and {}", twin, id);
   }
   for (std::size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
-    byte_tokens_[byte] = find(std::string(1, static_cast<char>(byte)));
+    const std::string text =
+        byte_fallback_ ? fmt::format("<0x{:02X}>", byte) : std::string(1, static_cast<char>(byte));
+    byte_tokens_[byte] = find(text);
+    if (byte_fallback_ && byte_tokens_[byte] == no_token)
+      vocabulary.reject("byte_fallback needs {} in it", text);
   }
 }
 
 void Bpe::index_merges(const JsonField& merges) {
   if (!merges.is(JsonKind::list)) merges.reject("it must be a list");
   const std::string spelled = std::move(spelled_merges_);
-  const std::size_t count = std::ranges::count(spelled, '\n') / 2;
+  const std::size_t count = std::ranges::count(spelled, end_of_part) / 2;
   merges_.reserve(count);
   merge_table_ = IndexTable(count);
   const auto id_of = [&](std::string_view spelling) {
@@ -122,8 +140,8 @@ void Bpe::index_merges(const JsonField& merges) {
     return id;
   };
   for (std::string_view rest = spelled; !rest.empty();) {
-    const std::string_view left = take_line(rest);
-    const std::string_view right = take_line(rest);
+    const std::string_view left = take_part(rest);
+    const std::string_view right = take_part(rest);
     const Merge merge{id_of(left), id_of(right), id_of(std::string(left).append(right))};
     const auto is_same = [&](std::int32_t rank) {
       return merges_[rank].left == merge.left && merges_[rank].right == merge.right;
@@ -141,6 +159,7 @@ std::int32_t Bpe::find(std::string_view bytes, bool spelled) const {
 }
 
 std::int32_t Bpe::find_spelled(std::string_view spelling) const {
+  if (byte_fallback_) return find(spelling);
   std::string bytes;
   const bool spelled = append_spelled_bytes(spelling, bytes);
   return find(bytes, spelled);
@@ -155,6 +174,22 @@ std::int32_t Bpe::rank_of(std::int32_t left, std::int32_t right) const {
   return merge_table_.find(mix(left, right), [&](std::int32_t rank) {
     return merges_[rank].left == left && merges_[rank].right == right;
   });
+}
+
+template <class Visitor>
+void Bpe::visit_symbols(std::string_view word, Visitor visit) const {
+  while (!word.empty()) {
+    const std::string_view part = byte_fallback_ ? word.substr(0, first_character(word).bytes) : word;
+    word.remove_prefix(part.size());
+    if (const std::int32_t token = byte_fallback_ ? find(part) : no_token; token != no_token) {
+      visit(token);
+      continue;
+    }
+    for (const unsigned char byte : part) {
+      // `tokenizers` drops a byte that has no token, and models were trained on what it gives.
+      if (byte_tokens_[byte] != no_token) visit(byte_tokens_[byte]);
+    }
+  }
 }
 
 // A linked list of the word's tokens, and a heap of the merges between neighbours, take O(n log n).
@@ -173,10 +208,7 @@ void Bpe::encode(std::string_view word, std::vector<std::int32_t>& tokens) const
     links.push_back({token, links.size() - 1, links.size() + 1});
   };
   append(no_token);  // no merge takes either end
-  for (const unsigned char byte : word) {
-    // `tokenizers` drops a byte that has no token, and models were trained on what it gives.
-    if (byte_tokens_[byte] != no_token) append(byte_tokens_[byte]);
-  }
+  visit_symbols(word, append);
   append(no_token);
 
   using Candidate = std::pair<std::int32_t, std::size_t>;  // rank, left link

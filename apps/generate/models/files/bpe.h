@@ -17,8 +17,8 @@ inline constexpr std::int32_t no_token = -1;
 /// Bounds the memory that one large id in a file can claim.
 inline constexpr std::int32_t largest_token = (1 << 22) - 1;
 
-/// The file spells each byte as one printable character. Appends the bytes that `spelling` stands for; if it
-/// has any other character, appends it as it is and returns false.
+/// A byte-level file spells each byte as one printable character. Appends the bytes that `spelling` stands
+/// for; if it has any other character, appends it as it is and returns false.
 bool append_spelled_bytes(std::string_view spelling, std::string& bytes);
 
 /// A hash table of indexes into an array that holds the keys.
@@ -61,7 +61,7 @@ class Bpe {
   std::size_t size() const noexcept { return tokens_.size(); }
   std::size_t count() const noexcept { return count_; }
   std::int32_t find_spelled(std::string_view spelling) const;
-  /// Empty if there is no such token.
+  /// Empty if there is no such token. With byte fallback it is the spelling.
   std::string_view bytes_of(std::int32_t token) const noexcept;
 
   void encode(std::string_view word, std::vector<std::int32_t>& tokens) const;
@@ -80,6 +80,10 @@ class Bpe {
   std::int32_t find(std::string_view bytes, bool spelled = true) const;
   /// The pair's index in merges_, or no_token.
   std::int32_t rank_of(std::int32_t left, std::int32_t right) const;
+  /// Visits a token for each byte of the word or, with byte fallback, for each character that has one.
+  template <class Visitor>
+  void visit_symbols(std::string_view word, Visitor visit) const;
+  void respell_as_bytes();
   void index_tokens(const JsonField& vocabulary);
   void index_merges(const JsonField& merges);
 
@@ -89,10 +93,11 @@ class Bpe {
   IndexTable token_table_;
   std::array<std::int32_t, 256> byte_tokens_{};
 
-  std::string spelled_merges_;  // until finish(): two lines for each merge
+  std::string spelled_merges_;  // until finish(): two parts for each merge
   std::vector<Merge> merges_;
   IndexTable merge_table_;
   bool ignore_merges_ = false;
+  bool byte_fallback_ = false;
 };
 
 }  // namespace collectives::detail

@@ -4,10 +4,13 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "base/errors.h"
 #include "models/files/added_tokens.h"
 #include "models/files/bpe.h"
+#include "models/files/normalizer.h"
+#include "models/files/sentencepiece.h"
 #include "models/files/tokenizer_config.h"
 #include "models/files/unicode.h"
 
@@ -41,14 +44,15 @@ void check_byte_level_fields(const JsonField& step) {
 }  // namespace
 
 struct Tokenizer::Parts {
-  struct AddedBytes {
-    std::string bytes;
+  struct Decoding {
+    DecodedToken token;
     bool special = false;
   };
 
   explicit Parts(const std::filesystem::path& folder);
-  void read_normalizer(const JsonField& field);
-  void read_pre_tokenizer(const JsonField& field);
+  void read_byte_level_steps(const JsonField& root);
+  void read_byte_fallback_steps(const JsonField& root);
+  void apply_config(const TokenizerConfig& config);
   void check_added_ids(const JsonField& field);
   void add_tokens(const TokenizerConfig& config);
   void read_post_processor(const JsonField& field);
@@ -62,15 +66,19 @@ struct Tokenizer::Parts {
 
   // In the order in which a text meets them.
   AddedTokenFinder raw_tokens;
-  bool nfc = false;
+  Normalizer normalizer;
   AddedTokenFinder normalized_tokens;
   std::vector<Pattern> splits;
   PrefixSpace prefix_space = PrefixSpace::none;
   std::optional<Pattern> byte_level_split;
+  std::optional<Metaspace> metaspace;
   Bpe bpe;
   std::vector<std::int32_t> before, after;
 
-  std::map<std::int32_t, AddedBytes> added;
+  /// Unset for byte-level BPE.
+  std::optional<ByteFallbackDecoder> fallback;
+  /// The tokens that do not decode to what `bpe` holds.
+  std::map<std::int32_t, Decoding> decodings;
   std::size_t size = 0;
 };
 
@@ -95,10 +103,12 @@ Tokenizer::Parts::Parts(const std::filesystem::path& folder) {
                    "post_processor", "decoder", "model"});
   if (root["version"]) root["version"].choice({"1.0"});
   if (root["model"]["type"]) root["model"]["type"].choice({"BPE"});
-  read_normalizer(root["normalizer"]);
-  read_pre_tokenizer(root["pre_tokenizer"]);
-  root["decoder"]["type"].choice({"ByteLevel"});
-  check_byte_level_fields(root["decoder"]);
+  for (const JsonField& step : steps_of(root["normalizer"], "normalizers")) normalizer.add_step(step);
+  if (root["model"]["byte_fallback"].boolean_or(false)) {
+    read_byte_fallback_steps(root);
+  } else {
+    read_byte_level_steps(root);
+  }
 
   if (bad_element) std::rethrow_exception(bad_element);
   bpe.finish(root["model"]);
@@ -106,20 +116,35 @@ Tokenizer::Parts::Parts(const std::filesystem::path& folder) {
   if (root["added_tokens"]) check_added_ids(root["added_tokens"]);
   read_post_processor(root["post_processor"]);
 
-  const TokenizerConfig config = read_tokenizer_config(folder, root);
+  apply_config(read_tokenizer_config(folder, root));
+}
+
+void Tokenizer::Parts::apply_config(const TokenizerConfig& config) {
   prefix_space = config.prefix_space.value_or(prefix_space);
+  if (config.llama_prepend) {
+    normalizer = {};
+    metaspace = Metaspace{.prepend = *config.llama_prepend};
+    fallback = ByteFallbackDecoder{.strips_first_space = config.llama_prepend != Metaspace::Prepend::never};
+  }
+  for (std::int32_t id = 0; fallback && std::cmp_less(id, bpe.size()); ++id) {
+    DecodedToken token = fallback->decode(bpe.bytes_of(id));
+    if (token.bytes != bpe.bytes_of(id)) decodings[id].token = std::move(token);
+  }
   add_tokens(config);
 }
 
-void Tokenizer::Parts::read_normalizer(const JsonField& field) {
-  for (const JsonField& step : steps_of(field, "normalizers")) {
-    step["type"].choice({"NFC", "Sequence"});
-    step.allow_only({"type"});
-    nfc = true;
+void Tokenizer::Parts::read_byte_fallback_steps(const JsonField& root) {
+  fallback = ByteFallbackDecoder::read(root["decoder"], steps_of(root["decoder"], "decoders"));
+  for (const JsonField& step : steps_of(root["pre_tokenizer"], "pretokenizers")) {
+    if (metaspace || step["type"].text() != "Metaspace") {
+      step["type"].reject("with model.byte_fallback only one Metaspace is supported");
+    }
+    metaspace = Metaspace::read(step);
   }
 }
 
-void Tokenizer::Parts::read_pre_tokenizer(const JsonField& field) {
+void Tokenizer::Parts::read_byte_level_steps(const JsonField& root) {
+  const JsonField field = root["pre_tokenizer"];
   bool byte_level = false;
   for (const JsonField& step : steps_of(field, "pretokenizers")) {
     const std::string& type = step["type"].choice({"ByteLevel", "Digits", "Split", "Sequence"});
@@ -141,7 +166,9 @@ void Tokenizer::Parts::read_pre_tokenizer(const JsonField& field) {
       splits.emplace_back(step["pattern"]["Regex"]);
     }
   }
-  if (!byte_level) field.reject("it must end with ByteLevel: only byte-level BPE is supported");
+  if (!byte_level) field.reject("it must end with ByteLevel, unless model.byte_fallback is true");
+  root["decoder"]["type"].choice({"ByteLevel"});
+  check_byte_level_fields(root["decoder"]);
 }
 
 std::int32_t Tokenizer::Parts::number_token(const std::string& content, std::int32_t& next_id) const {
@@ -172,15 +199,18 @@ void Tokenizer::Parts::add_tokens(const TokenizerConfig& config) {
   auto next_id = static_cast<std::int32_t>(bpe.count());
   for (const TokenDefinition& token : config.added_tokens) {
     std::vector<AddedToken>& group = token.normalized ? normalized : raw;
-    group.push_back({.text = token.normalized && nfc ? to_nfc(token.content) : token.content,
+    group.push_back({.text = token.normalized ? normalizer.apply(token.content) : token.content,
                      .id = number_token(token.content, next_id),
                      .single_word = token.single_word,
                      .strip_left = token.strip_left,
                      .strip_right = token.strip_right,
                      .stays_text = token.special && config.splits_special_tokens});
-    AddedBytes decoded{.bytes = {}, .special = token.special};
-    append_spelled_bytes(group.back().text, decoded.bytes);
-    added[group.back().id] = std::move(decoded);
+    Decoding& decoding = decodings[group.back().id] = {.token = {}, .special = token.special};
+    if (fallback) {
+      decoding.token = fallback->decode(group.back().text);
+    } else {
+      append_spelled_bytes(group.back().text, decoding.token.bytes);
+    }
   }
   raw_tokens = AddedTokenFinder(std::move(raw));
   normalized_tokens = AddedTokenFinder(std::move(normalized));
@@ -244,29 +274,60 @@ std::vector<std::int32_t> Tokenizer::encode(std::string_view text, SpecialTokens
   const Parts& parts = *parts_;
   std::vector<std::int32_t> tokens;
   if (around == SpecialTokens::keep) tokens = parts.before;
-  const TextVisitor encode_plain = [&](std::string_view plain) { parts.encode_from(0, plain, tokens); };
+  const std::size_t tokens_before = tokens.size();
+  const TextVisitor encode_word = [&](std::string_view word) { parts.encode_from(0, word, tokens); };
+  const TextVisitor encode_plain = [&](std::string_view plain) {
+    if (!parts.metaspace) return encode_word(plain);
+    parts.metaspace->split(plain, tokens.size() == tokens_before, encode_word);
+  };
   parts.raw_tokens.split(text, tokens, [&](std::string_view raw) {
-    parts.normalized_tokens.split(parts.nfc ? std::string_view(to_nfc(raw)) : raw, tokens, encode_plain);
+    parts.normalized_tokens.split(parts.normalizer.apply(raw), tokens, encode_plain);
   });
   if (around == SpecialTokens::keep) tokens.insert(tokens.end(), parts.after.begin(), parts.after.end());
   return tokens;
 }
 
 std::string_view Tokenizer::bytes_of(std::int32_t token, SpecialTokens special) const noexcept {
-  const auto found = parts_->added.find(token);
-  if (found == parts_->added.end()) return parts_->bpe.bytes_of(token);
+  const auto found = parts_->decodings.find(token);
+  if (found == parts_->decodings.end()) return parts_->bpe.bytes_of(token);
   if (found->second.special && special == SpecialTokens::skip) return {};
-  return found->second.bytes;
+  return found->second.token.bytes;
 }
 
-std::string Tokenizer::decode(std::span<const std::int32_t> tokens, SpecialTokens special) const {
-  std::string bytes;
-  for (const std::int32_t token : tokens) bytes += bytes_of(token, special);
-  return repair_utf8(bytes);
+std::string Tokenizer::decode(std::span<const std::int32_t> tokens, SpecialTokens special,
+                              TextPlace place) const {
+  TextStream stream(*this, special, place);
+  std::string text;
+  for (const std::int32_t token : tokens) stream.push(token, text);
+  stream.finish(text);
+  return text;
+}
+
+TextStream::TextStream(const Tokenizer& tokenizer, SpecialTokens special, TextPlace place) noexcept
+    : tokenizer_(&tokenizer), special_(special) {
+  const std::optional<ByteFallbackDecoder>& fallback = tokenizer.parts_->fallback;
+  strips_space_ = place == TextPlace::start && fallback && fallback->strips_first_space;
+}
+
+void TextStream::append(std::string_view whole, std::string& text) {
+  if (std::exchange(strips_space_, false) && whole.starts_with(' ')) whole.remove_prefix(1);
+  text += whole;
 }
 
 void TextStream::push(std::int32_t token, std::string& text) {
-  for (const char byte : tokenizer_->bytes_of(token, special_)) {
+  const Tokenizer::Parts& parts = *tokenizer_->parts_;
+  const std::string_view bytes = tokenizer_->bytes_of(token, special_);
+  if (parts.fallback && !bytes.empty()) {
+    const auto found = parts.decodings.find(token);
+    if (found != parts.decodings.end() && found->second.token.is_fallback) {
+      held_ += bytes;
+    } else {
+      finish(text);
+      append(bytes, text);
+    }
+    return;
+  }
+  for (const char byte : bytes) {
     held_ += byte;
     while (!held_.empty()) {
       const Utf8Start start = first_character(held_);
@@ -278,7 +339,13 @@ void TextStream::push(std::int32_t token, std::string& text) {
 }
 
 void TextStream::finish(std::string& text) {
-  if (!held_.empty()) text += replacement_character;
+  if (held_.empty()) return;
+  if (find_invalid_utf8(held_) == std::string_view::npos) {
+    append(held_, text);
+  } else {
+    const std::size_t count = tokenizer_->parts_->fallback ? held_.size() : 1;
+    for (std::size_t at = 0; at < count; ++at) append(replacement_character, text);
+  }
   held_.clear();
 }
 

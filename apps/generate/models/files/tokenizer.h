@@ -1,4 +1,4 @@
-// Byte-level BPE from tokenizer.json. docs/models.md lists the options.
+// Byte-level or byte-fallback BPE from tokenizer.json. docs/models.md lists the options.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,9 @@
 namespace collectives::detail {
 
 enum class SpecialTokens { keep, skip };
+/// Where some tokens lie in their text. Llama 2's and Mistral's tokenizers put a space before a text, and
+/// take it off again only at the start.
+enum class TextPlace { start, continuation };
 
 /// Threads can share one.
 class Tokenizer {
@@ -30,12 +33,14 @@ class Tokenizer {
   /// <|begin_of_text|>. Throws invalid_argument if the text is not UTF-8.
   std::vector<std::int32_t> encode(std::string_view text, SpecialTokens around = SpecialTokens::keep) const;
   /// Always valid UTF-8: bytes that are not become U+FFFD.
-  std::string decode(std::span<const std::int32_t> tokens, SpecialTokens special) const;
+  std::string decode(std::span<const std::int32_t> tokens, SpecialTokens special,
+                     TextPlace place = TextPlace::continuation) const;
 
   /// Empty for a skipped token, and for an id that has no token.
   std::string_view bytes_of(std::int32_t token, SpecialTokens special) const noexcept;
 
  private:
+  friend class TextStream;
   struct Parts;
   std::unique_ptr<const Parts> parts_;
 };
@@ -44,19 +49,23 @@ class Tokenizer {
 class TextStream {
  public:
   /// The tokenizer must outlive it.
-  TextStream(const Tokenizer& tokenizer, SpecialTokens special) noexcept
-      : tokenizer_(&tokenizer), special_(special) {}
+  TextStream(const Tokenizer& tokenizer, SpecialTokens special,
+             TextPlace place = TextPlace::continuation) noexcept;
 
-  /// Appends whole characters to `text`, and holds back the start of one. It allocates only if `text`
-  /// must grow.
+  /// Appends whole characters to `text`, and holds back the start of one. A run of fallback bytes is held
+  /// back to its end, because one bad byte turns all of it into U+FFFD. It allocates only if `text` must
+  /// grow, or for a long run.
   void push(std::int32_t token, std::string& text);
-  /// Appends U+FFFD if anything is held back.
+  /// Appends what is held back.
   void finish(std::string& text);
 
  private:
+  void append(std::string_view whole, std::string& text);
+
   const Tokenizer* tokenizer_;
   SpecialTokens special_;
-  std::string held_;  // at most 4 bytes, which a string stores in itself
+  bool strips_space_ = false;
+  std::string held_;
 };
 
 }  // namespace collectives::detail

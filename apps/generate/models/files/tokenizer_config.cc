@@ -11,27 +11,31 @@ namespace {
 
 using Definitions = std::vector<TokenDefinition>;
 
-/// GPT2Tokenizer and Qwen2Tokenizer build a tokenizer from their settings. The others load tokenizer.json.
-enum class TokenizerClass { generic, gpt2, qwen2 };
+/// The generic class loads tokenizer.json. The others build a tokenizer from its vocabulary and their
+/// settings.
+enum class TokenizerClass { generic, gpt2, qwen2, llama };
 
 constexpr auto standard_token_names = std::to_array<std::string_view>(
     {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"});
 
-TokenizerClass choose_class(const JsonField& model, const JsonField& config) {
-  // A Qwen2 model gets its own class, whichever the files name.
-  if (model["model_type"] && model["model_type"].text() == "qwen2") return TokenizerClass::qwen2;
+TokenizerClass choose_class(const JsonField& model, const JsonField& config, bool byte_fallback) {
+  const std::string type = model["model_type"] ? model["model_type"].text() : "";
+  // A Qwen2 model gets its own class, whichever the files name, and a Mistral model the generic one.
+  if (type == "qwen2") return TokenizerClass::qwen2;
   config["auto_map"].require_off();
   const JsonField field = (config["tokenizer_class"] ? config : model)["tokenizer_class"];
-  if (!field) return TokenizerClass::generic;
+  if (!field) return type == "qwen3" ? TokenizerClass::qwen2 : TokenizerClass::generic;
   const std::string& name = field.choice(
       {"TokenizersBackend", "PreTrainedTokenizer", "PreTrainedTokenizerFast", "LlamaTokenizer",
        "LlamaTokenizerFast", "GPT2Tokenizer", "GPT2TokenizerFast", "Qwen2Tokenizer", "Qwen2TokenizerFast"});
+  if (type == "mistral") return TokenizerClass::generic;
+  if (name.starts_with("Llama") && byte_fallback) return TokenizerClass::llama;
   if (name.starts_with("GPT2")) return TokenizerClass::gpt2;
   return name.starts_with("Qwen2") ? TokenizerClass::qwen2 : TokenizerClass::generic;
 }
 
 TokenDefinition special_token(std::string content) {
-  return {.content = std::move(content), .special = true};
+  return {.content = std::move(content), .special = true, .is_bare_text = true};
 }
 
 bool has_content(const Definitions& tokens, const std::string& content) {
@@ -44,6 +48,11 @@ std::optional<std::string> default_token(TokenizerClass kind, std::string_view n
   if (kind == TokenizerClass::generic) {
     if (name != "pad_token" || !tokenizer["padding"]) return std::nullopt;
     return tokenizer["padding"]["pad_token"].text();
+  }
+  if (kind == TokenizerClass::llama) {
+    if (name == "bos_token") return "<s>";
+    if (name == "eos_token") return "</s>";
+    return name == "unk_token" ? std::optional<std::string>("<unk>") : std::nullopt;
   }
   const std::string_view third = kind == TokenizerClass::gpt2 ? "bos_token" : "pad_token";
   if (name != "unk_token" && name != "eos_token" && name != third) return std::nullopt;
@@ -87,10 +96,12 @@ SpecialTokenSettings::SpecialTokenSettings(TokenizerClass kind, const JsonField&
            std::ranges::count(standard_token_names, field.key()) == 0;
   };
   for (const JsonField& field : config.members()) {
-    if (is_custom(field, JsonKind::object)) add_named(field.key(), custom);
+    // A null keeps the name's place for what the older file gives.
+    if (is_custom(field, JsonKind::object) || is_custom(field, JsonKind::null))
+      add_named(field.key(), custom);
   }
   for (const JsonField& field : older.members()) {
-    if (config[field.key()].is(JsonKind::object)) continue;
+    if (config[field.key()].is(JsonKind::object) || config[field.key()].is(JsonKind::null)) continue;
     if (!is_custom(field, JsonKind::object) && !is_custom(field, JsonKind::text)) continue;
     // Here a string in the config wins over the older file.
     custom.push_back(read(config[field.key()].is(JsonKind::text) ? config[field.key()] : field, true));
@@ -184,9 +195,10 @@ Definitions combine_tokens(TokenizerClass kind, const JsonField& tokenizer, cons
     mentioned.insert(mentioned.end(), list->begin(), list->end());
   }
   Definitions added = listed;
-  std::ranges::copy_if(mentioned, std::back_inserter(added), [&](const TokenDefinition& token) {
-    return !vocabulary.contains(token.content) && !has_content(listed, token.content);
-  });
+  for (const TokenDefinition& token : mentioned) {
+    const bool is_known = vocabulary.contains(token.content) || has_content(listed, token.content);
+    if (!is_known && std::ranges::count(added, token) == 0) added.push_back(token);
+  }
   for (TokenDefinition& token : added) {
     token.special |=
         has_content(special.standard, token.content) || has_content(special.custom, token.content);
@@ -215,7 +227,13 @@ TokenDefinition read_token_definition(const JsonField& field, bool always_specia
 TokenizerConfig read_tokenizer_config(const std::filesystem::path& folder, const JsonField& tokenizer) {
   const JsonFile file = JsonFile::or_empty(folder / tokenizer_config_name);
   const JsonField config = file.root();
-  const TokenizerClass kind = choose_class(JsonFile::or_empty(folder / "config.json").root(), config);
+  const JsonField byte_fallback = tokenizer["model"]["byte_fallback"];
+  const TokenizerClass kind =
+      choose_class(JsonFile::or_empty(folder / "config.json").root(), config, !byte_fallback.is_off());
+  const bool is_byte_level_class = kind == TokenizerClass::gpt2 || kind == TokenizerClass::qwen2;
+  if (is_byte_level_class && !byte_fallback.is_off()) {
+    byte_fallback.reject("the model's tokenizer class is GPT-2's or Qwen2's, which have no byte fallback");
+  }
   config["fast_tokenizer_files"].require_off();
   config["init_inputs"].require_off();
   if (!config["clean_up_tokenization_spaces"].is_off()) {
@@ -229,8 +247,13 @@ TokenizerConfig read_tokenizer_config(const std::filesystem::path& folder, const
   const Definitions listed = listed_tokens(folder, tokenizer, config, special);
   TokenizerConfig result{.added_tokens = combine_tokens(kind, tokenizer, listed, special),
                          .prefix_space = std::nullopt,
+                         .llama_prepend = std::nullopt,
                          .splits_special_tokens = config["split_special_tokens"].boolean_or(false)};
-  if (kind != TokenizerClass::generic) {
+  if (kind == TokenizerClass::llama) {
+    using enum Metaspace::Prepend;
+    const Metaspace::Prepend wanted = config["legacy"].boolean_or(false) ? always : first;
+    result.llama_prepend = config["add_prefix_space"].boolean_or(true) ? wanted : never;
+  } else if (is_byte_level_class) {
     const PrefixSpace wanted = kind == TokenizerClass::gpt2 ? PrefixSpace::each_text : PrefixSpace::each_part;
     result.prefix_space = config["add_prefix_space"].boolean_or(false) ? wanted : PrefixSpace::none;
   }

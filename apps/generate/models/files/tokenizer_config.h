@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "models/files/json_file.h"
+#include "models/files/sentencepiece.h"
 
 namespace collectives::detail {
 
@@ -22,6 +23,9 @@ struct TokenDefinition {
   bool strip_right = false;
   bool normalized = false;
   bool special = false;
+  bool is_bare_text = false;  ///< To transformers a string never equals an object, whatever its flags.
+
+  bool operator==(const TokenDefinition&) const = default;
 };
 
 /// Reads an object with "content" and any of the flags.
@@ -39,6 +43,8 @@ struct TokenizerConfig {
   std::vector<TokenDefinition> added_tokens;
   /// Unset if tokenizer.json decides.
   std::optional<PrefixSpace> prefix_space;
+  /// Set if the class replaces the normalizer, the pre-tokenizer and the decoder of a byte-fallback file.
+  std::optional<Metaspace::Prepend> llama_prepend;
   /// Whether a special token that is written in a text is encoded as plain text.
   bool splits_special_tokens = false;
 };
