@@ -14,6 +14,9 @@ from typing import Any
 hub, numpy, torch, transformers = map(
     importlib.import_module, ("huggingface_hub", "numpy", "torch", "transformers")
 )
+TOKENIZER_CHECKS = Path(__file__).parents[1] / "models"
+sys.path.append(str(TOKENIZER_CHECKS))
+byte_fallback = importlib.import_module("byte_fallback")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_ERROR = 1e-3
@@ -31,6 +34,7 @@ PROMPTS = [
     "<|im_start|>user\nExplain how a rainbow forms.<|im_end|>\n<|im_start|>assistant\n",
     LONG_PROMPT,
 ]
+YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 64}
 
 
 class Checker:
@@ -65,7 +69,15 @@ class Checker:
         ]
         return json.loads(self.generate(model, prompts, "--json", *flags))["sequences"], logits
 
-    def compare(self, name: str, folder: Path, tokenizer: Any, prompts: list[str], tokens: int) -> None:
+    def compare(
+        self,
+        name: str,
+        folder: Path,
+        tokenizer: Any,
+        prompts: list[str],
+        tokens: int,
+        splits: tuple[int, ...] = (2, 3, 5),
+    ) -> None:
         model = load(folder)
         model.generation_config.eos_token_id = None
         sequences, logits = self.sequences(folder, prompts, tokens, stages=1)
@@ -73,7 +85,9 @@ class Checker:
         errors = []
         for prompt, ours, our_logits in zip(prompts, sequences, numpy.load(logits), strict=True):
             prompt_tokens, new_tokens, their_logits = continue_greedily(model, tokenizer, prompt, tokens)
-            text = tokenizer.decode(new_tokens, skip_special_tokens=True)
+            # After a word, the first new token keeps its space.
+            word = tokenizer.convert_tokens_to_ids("a")
+            text = tokenizer.decode([word, *new_tokens], skip_special_tokens=True).removeprefix("a")
             same += (ours["prompt_tokens"], ours["tokens"], ours["text"]) == (prompt_tokens, new_tokens, text)
             errors.append(abs(our_logits - their_logits).max(axis=1) / abs(their_logits).max(axis=1))
         self.report(
@@ -82,11 +96,32 @@ class Checker:
         error = numpy.max(errors)
         self.report(error < MOST_ERROR, f"{name}: the logits' largest relative error is {error:.1e}")
 
-        for stages in (2, 3, 5):
+        for stages in splits:
             split_sequences, split_logits = self.sequences(folder, prompts, tokens, stages)
             equal = split_sequences == sequences and filecmp.cmp(logits, split_logits, shallow=False)
             split_logits.unlink()
             self.report(equal, f"{name}: {stages} stages give the bits that 1 does")
+
+    def compare_yarn(self, folder: Path, tokenizer: Any) -> None:
+        """Tries each of YaRN's options, in the spelling of transformers 4."""
+        config = json.loads((folder / "config.json").read_text())
+        del config["rope_parameters"]
+        for options in (
+            {"attention_factor": 0.8, "beta_fast": 4, "beta_slow": 0.1},
+            {"mscale": 2.0, "mscale_all_dim": 0.5, "beta_fast": 4, "truncate": False},
+            {"mscale": 2.0, "factor": None, "beta_fast": 64, "beta_slow": 16, "finetuned": True},
+        ):
+            (folder / "config.json").write_text(json.dumps(config | {"rope_scaling": YARN | options}))
+            self.compare(f"YaRN with {options}", folder, tokenizer, [LONG_PROMPT], 2, splits=())
+
+    def compare_window(self, folder: Path, tokenizer: Any) -> None:
+        """A sequence goes on for as long as a sliding window changes nothing."""
+        config = json.loads((folder / "config.json").read_text())
+        window = len(tokenizer(PROMPTS[0]).input_ids) + 5
+        (folder / "config.json").write_text(json.dumps(config | {"sliding_window": window}))
+        self.compare("a sliding window", folder, tokenizer, PROMPTS[:1], 6, splits=())
+        (ours,) = json.loads(self.generate(folder, PROMPTS[:1], "--json", "--ignore-eos"))["sequences"]
+        self.report((len(ours["tokens"]), ours["end"]) == (6, "context_length"), "the window ends the text")
 
     def compare_rules(self, folder: Path, tokenizer: Any) -> None:
         """Tries each setting of generation_config.json that changes the greedy tokens."""
@@ -126,9 +161,8 @@ def continue_greedily(
     return given, made.sequences[0, len(given) :].tolist(), torch.cat(made.logits).numpy()
 
 
-def random_models(vocabulary: int) -> dict[str, tuple[Any, Any]]:
-    """What the real model does not exercise, with the type to store each in."""
-    sizes = {
+def random_sizes(vocabulary: int) -> dict[str, int]:
+    return {
         "vocab_size": vocabulary,
         "hidden_size": 64,
         "intermediate_size": 104,
@@ -138,6 +172,11 @@ def random_models(vocabulary: int) -> dict[str, tuple[Any, Any]]:
         "max_position_embeddings": 512,
         "tie_word_embeddings": False,
     }
+
+
+def random_models(vocabulary: int) -> dict[str, tuple[Any, Any]]:
+    """What the real model does not exercise, with the type to store each in."""
+    sizes = random_sizes(vocabulary)
     scaling = {
         "rope_type": "llama3",
         "rope_theta": 500000.0,
@@ -156,6 +195,10 @@ def random_models(vocabulary: int) -> dict[str, tuple[Any, Any]]:
             torch.float32,
         ),
         "random Qwen2": (transformers.Qwen2Config(**sizes), torch.float16),
+        "random Qwen3 with YaRN": (
+            transformers.Qwen3Config(**sizes, head_dim=32, rope_parameters=YARN | {"factor": 8.0}),
+            torch.bfloat16,
+        ),
     }
 
 
@@ -166,6 +209,25 @@ def save_random(config: Any, dtype: Any, folder: Path) -> None:
     for name, weights in model.named_parameters():
         weights.data.normal_(1 if "norm" in name else 0, 0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size="7MB")
+
+
+def check_byte_fallback_families(checker: Checker, scratch: Path) -> None:
+    trained = byte_fallback.train(PROMPTS)
+    sizes = random_sizes(len(trained["model"]["vocab"])) | {"max_position_embeddings": 8192}
+    # Both name LlamaTokenizer. transformers rebuilds the tokenizer for Llama 2, and not for Mistral.
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": True}
+    for name, config in {
+        "random Llama 2": transformers.LlamaConfig(**sizes | {"num_key_value_heads": 4}),
+        "random Mistral": transformers.MistralConfig(**sizes, head_dim=24, sliding_window=None),
+    }.items():
+        folder = scratch / name
+        save_random(config, torch.float16, folder)
+        (folder / "tokenizer.json").write_text(json.dumps(trained))
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        prompts = [" [INST] Hi [/INST] Hello</s><s>[INST] ☃", PROMPTS[0], LONG_PROMPT]
+        checker.compare(name, folder, tokenizer, prompts, 16, splits=(2,))
+    checker.compare_window(folder, tokenizer)
 
 
 def check_all(build: Path, scratch: Path) -> bool:
@@ -186,8 +248,10 @@ def check_all(build: Path, scratch: Path) -> bool:
         shutil.copy(real / "tokenizer.json", scratch / name)
         checker.compare(name, scratch / name, tokenizer, [PROMPTS[0], LONG_PROMPT], 16)
     checker.compare_rules(scratch / "random Llama 3", tokenizer)
+    checker.compare_yarn(scratch / "random Qwen2", tokenizer)
+    check_byte_fallback_families(checker, scratch)
 
-    scripts, program = Path(__file__).parents[1] / "models", build / "tests/bin/tokenize_lines"
+    scripts, program = TOKENIZER_CHECKS, build / "tests/bin/tokenize_lines"
     result = subprocess.run([sys.executable, scripts / "check_tokenizer.py", program, real], check=False)
     checker.report(result.returncode == 0, "the tokenizer agrees with `tokenizers`")
     result = subprocess.run([sys.executable, scripts / "check_tokenizer_config.py", program], check=False)

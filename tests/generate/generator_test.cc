@@ -55,7 +55,8 @@ TEST(Generator, AgreesWithASlowModel) {
   using Style = TinyModel::Style;
   for (const TinyModel& shape :
        {TinyModel{Style::llama, DataType::bfloat16, true}, TinyModel{Style::llama, DataType::float32, false},
-        TinyModel{Style::qwen2, DataType::float16, false, 3}}) {
+        TinyModel{Style::qwen2, DataType::float16, false, 3},
+        TinyModel{.style = Style::qwen3, .layers = 2}}) {
     const SlowModel slow(shape);
     const GenerationRequest request = mixed_request();
     const Generated made = generate_on(lone_rank(), slow, request);

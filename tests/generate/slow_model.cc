@@ -34,10 +34,16 @@ SlowModel::Vector SlowModel::linear(const std::string& name, const Vector& in) c
 }
 
 SlowModel::Vector SlowModel::norm(const std::string& name, Vector in) const {
-  const TinyTensor& scale = *find(name + ".weight");
-  double mean_square = 0;
-  for (const double value : in) mean_square += value * value / static_cast<double>(in.size());
-  for (std::size_t at = 0; at < in.size(); ++at) in[at] *= scale.values[at] / std::sqrt(mean_square + 1e-5);
+  const TinyTensor* const found = find(name + ".weight");
+  if (found == nullptr) return in;
+  const TinyTensor& scale = *found;
+  const std::size_t size = scale.values.size();  // of the whole vector, or of a head
+  for (std::size_t first = 0; first < in.size(); first += size) {
+    const std::span part(&in[first], size);
+    double mean_square = 0;
+    for (const double value : part) mean_square += value * value / static_cast<double>(size);
+    for (std::size_t at = 0; at < size; ++at) part[at] *= scale.values[at] / std::sqrt(mean_square + 1e-5);
+  }
   return in;
 }
 
@@ -51,10 +57,16 @@ SlowModel::Vector SlowModel::rotate(Vector heads, std::size_t position) const {
       const double kept = std::clamp((32 * frequency / (2 * std::numbers::pi) - 1) / 3, 0.0, 1.0);
       frequency *= kept + (1 - kept) / 8;
     }
+    double gain = 1;
+    if (shape_.style == TinyModel::Style::qwen3) {
+      // With heads of 16, pair 2 is the first that turns less than once in the original 32 positions.
+      frequency *= 1 - 0.75 * std::min(static_cast<double>(pair) / 2, 1.0);
+      gain += 0.1 * std::log(4.0);
+    }
     const double angle = static_cast<double>(position) * frequency;
     for (std::size_t at = pair; at < heads.size(); at += shape_.head_size) {
-      const double x = heads[at];
-      const double y = heads[at + half];
+      const double x = gain * heads[at];
+      const double y = gain * heads[at + half];
       heads[at] = x * std::cos(angle) - y * std::sin(angle);
       heads[at + half] = x * std::sin(angle) + y * std::cos(angle);
     }
@@ -95,9 +107,11 @@ std::vector<SlowModel::Vector> SlowModel::logits(const std::vector<std::int32_t>
     for (Vector& state : states) {
       const std::size_t position = keys.size();
       Vector in = norm(prefix + "input_layernorm", state);
-      keys.push_back(rotate(linear(prefix + "self_attn.k_proj", in), position));
+      keys.push_back(
+          rotate(norm(prefix + "self_attn.k_norm", linear(prefix + "self_attn.k_proj", in)), position));
       values.push_back(linear(prefix + "self_attn.v_proj", in));
-      const Vector query = rotate(linear(prefix + "self_attn.q_proj", in), position);
+      const Vector query =
+          rotate(norm(prefix + "self_attn.q_norm", linear(prefix + "self_attn.q_proj", in)), position);
       add_vector(state, linear(prefix + "self_attn.o_proj", attend(query, keys, values)));
 
       in = norm(prefix + "post_attention_layernorm", state);

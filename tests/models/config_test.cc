@@ -66,6 +66,41 @@ TEST_F(ModelConfigFile, GivesTheFrequenciesOfTransformersInBothSpellings) {
   EXPECT_EQ(linear.rotary_frequencies, (std::vector{0.25F, 0.0025F}));
 }
 
+TEST_F(ModelConfigFile, GivesQwen3ItsNormsAndHeads) {
+  const ModelConfig plain = patched(R"({"head_dim": null})", TinyModel::Style::qwen3);
+  EXPECT_TRUE(plain.query_key_norm && plain.head_size == 128 && !plain.qkv_bias);
+  const ModelConfig biased =
+      patched(R"({"attention_bias": true, "mlp_bias": true})", TinyModel::Style::qwen3);
+  EXPECT_TRUE(biased.qkv_bias && biased.output_bias && !biased.mlp_bias);
+}
+
+TEST_F(ModelConfigFile, LengthensTheContextWithYarn) {
+  const ModelConfig config = patched(R"({"rope_scaling": {"factor": 8}})", TinyModel::Style::qwen3);
+  EXPECT_EQ(config.context_length, 256U);
+  EXPECT_FLOAT_EQ(config.rotary_scale, 1.2079442F);
+  EXPECT_EQ(patched(R"({"rope_scaling": {"factor": 2}})", TinyModel::Style::qwen3).context_length, 128U);
+  expect_refusal([&] { patched(R"({"rope_theta": 1})", TinyModel::Style::qwen3); }, {"rope_theta is 1"});
+}
+
+TEST_F(ModelConfigFile, EndsTheContextAtASlidingWindow) {
+  const auto context = [&](const std::string& fields) {
+    return patched(R"({"architectures": null, "max_position_embeddings": 9000, )" + fields + "}")
+        .context_length;
+  };
+  const std::string mistral = R"("model_type": "mistral")";
+  EXPECT_EQ(context(mistral), 4096U);
+  EXPECT_EQ(context(mistral + R"(, "sliding_window": 64)"), 64U);
+  EXPECT_EQ(context(mistral + R"(, "sliding_window": 10000)"), 9000U);
+  EXPECT_EQ(context(mistral + R"(, "layer_types": ["full_attention", "full_attention"])"), 9000U);
+  const std::string qwen = R"("model_type": "qwen2", "sliding_window": 16)";
+  EXPECT_EQ(context(qwen + R"(, "max_window_layers": 1)"), 9000U);
+  const std::string enabled = qwen + R"(, "use_sliding_window": true)";
+  EXPECT_EQ(context(enabled + R"(, "max_window_layers": 1)"), 16U);
+  EXPECT_EQ(context(enabled + R"(, "max_window_layers": 2)"), 9000U);
+  EXPECT_EQ(context(enabled + R"(, "layer_types": ["full_attention", "sliding_attention"])"), 16U);
+  EXPECT_EQ(patched(R"({"sliding_window": 64})").context_source, "sliding_window");
+}
+
 TEST_F(ModelConfigFile, PrefersTheEndTokensOfTheGenerationConfig) {
   EXPECT_EQ(patched("{}").generation.rules.end_tokens, std::vector{test::tiny_end_token});
   const auto path = folder / "generation_config.json";
@@ -103,21 +138,23 @@ TEST_F(ModelConfigFile, RefusesOtherWaysOfDecoding) {
 
 TEST_F(ModelConfigFile, RefusesWhatItCannotCompute) {
   for (const BadInput& bad : std::initializer_list<BadInput>{
-           {R"({"model_type": "gpt2"})", R"(model_type is "gpt2", but only "llama", "qwen2" are)"},
+           {R"({"model_type": "gpt2"})",
+            R"(model_type is "gpt2", but only "llama", "mistral", "qwen2", "qwen3" are)"},
            {R"({"architectures": ["LlamaForSequenceClassification"]})", "architectures[0]"},
            {R"({"hidden_act": "gelu"})", "hidden_act"},
            {R"({"is_causal": false})", "is_causal"},
            {R"({"quantization_config": {"bits": 4}})", "quantization_config"},
            {R"({"rope_interleaved": true})", "rope_interleaved"},
            {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor is 0.5"},
-           {R"({"rope_scaling": {"rope_type": "yarn"}})", R"(rope_scaling.rope_type is "yarn")"},
+           {R"({"rope_scaling": {"rope_type": "dynamic"}})", R"(rope_scaling.rope_type is "dynamic")"},
            {R"({"rope_scaling": {"beta_fast": 32}})", "rope_scaling.beta_fast"},
            {R"({"rope_scaling": {"factor": null}})", "rope_scaling.factor is missing"},
            {R"({"rope_scaling": {"high_freq_factor": 1}})", "rope_scaling.high_freq_factor"},
            {R"({"rope_theta": null, "rope_parameters": {"rope_theta": 5}})", "rope_scaling is an object"},
            {R"({"rope_theta": 0})", "rope_theta is 0"},
-           {R"({"sliding_window": 64})", "sliding_window is 64"},
-           {R"({"layer_types": ["full_attention", "sliding_attention"]})", "layer_types[1]"},
+           {R"({"rope_scaling": {"rope_type": "yarn"}})", "rope_scaling.high_freq_factor"},
+           {R"({"sliding_window": 0})", "sliding_window is 0"},
+           {R"({"layer_types": ["full_attention", "chunked_attention"]})", "layer_types[1]"},
            {R"({"num_key_value_heads": 3})", "num_key_value_heads is 3"},
            {R"({"head_dim": 15})", "head_dim is 15"},
            {R"({"head_dim": null, "hidden_size": 50})", "hidden_size is 50"},
@@ -127,9 +164,6 @@ TEST_F(ModelConfigFile, RefusesWhatItCannotCompute) {
        }) {
     expect_refusal([&] { patched(bad.input); }, {"config.json: ", bad.complaint});
   }
-  expect_refusal(
-      [&] { patched(R"({"use_sliding_window": true, "max_window_layers": 1})", TinyModel::Style::qwen2); },
-      {"config.json: use_sliding_window is true"});
 }
 
 TEST(ModelJson, EveryReaderRefusesWhatIsNoPlainObject) {

@@ -48,6 +48,11 @@ std::vector<TinyTensor> tiny_weights(const TinyModel& model) {
     add_matrix(prefix + "self_attn.q_proj", model.heads * model.head_size, model.hidden_size, bias);
     add_matrix(prefix + "self_attn.k_proj", model.kv_heads * model.head_size, model.hidden_size, bias);
     add_matrix(prefix + "self_attn.v_proj", model.kv_heads * model.head_size, model.hidden_size, bias);
+    if (model.style == TinyModel::Style::qwen3) {
+      for (const char* name : {"self_attn.q_norm.weight", "self_attn.k_norm.weight"}) {
+        tensors.push_back(random_tensor(prefix + name, {model.head_size}, model.seed, 0.25F, 1));
+      }
+    }
     add_matrix(prefix + "self_attn.o_proj", model.hidden_size, model.heads * model.head_size);
     add_norm(prefix + "post_attention_layernorm");
     add_matrix(prefix + "mlp.gate_proj", model.intermediate_size, model.hidden_size);
@@ -82,12 +87,15 @@ std::string tiny_config(const TinyModel& model) {
                      "original_max_position_embeddings": 32})";
   constexpr std::string_view qwen2 = R"("model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"],
     "sliding_window": 16, "use_sliding_window": false)";
+  constexpr std::string_view qwen3 = R"("model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"],
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32})";
+  constexpr std::array by_style = {llama, qwen2, qwen3};
   return fmt::format(R"({{{},
     "num_hidden_layers": {}, "hidden_size": {}, "intermediate_size": {}, "num_attention_heads": {},
     "num_key_value_heads": {}, "head_dim": {}, "vocab_size": {}, "max_position_embeddings": {},
     "tie_word_embeddings": {}, "bos_token_id": {}, "eos_token_id": {},
     "hidden_act": "silu", "rms_norm_eps": 1e-05, "rope_theta": 10000.0}})",
-                     model.style == TinyModel::Style::llama ? llama : qwen2, model.layers, model.hidden_size,
+                     by_style.at(static_cast<std::size_t>(model.style)), model.layers, model.hidden_size,
                      model.intermediate_size, model.heads, model.kv_heads, model.head_size,
                      model.vocabulary_size, model.context_length, model.tied_embeddings, tiny_begin_token,
                      tiny_end_token);

@@ -18,8 +18,9 @@ inline constexpr std::int32_t tiny_begin_token = 270;  ///< <|begin|>, which Lla
 inline constexpr std::int32_t tiny_end_token = 271;    ///< <|end|>
 
 struct TinyModel {
-  /// Llama has llama3 rope scaling and no biases; Qwen2 has biases on queries, keys and values.
-  enum class Style { llama, qwen2 };
+  /// Llama has llama3 rope scaling and no biases; Qwen2 has biases on queries, keys and values; Qwen3 has
+  /// norms on queries and keys, and YaRN.
+  enum class Style { llama, qwen2, qwen3 };
 
   Style style = Style::llama;
   DataType type = DataType::float32;

@@ -255,8 +255,9 @@ class GenerateSession {
     }
     for (std::size_t number = 1; const detail::Sequence& sequence : outcome.report.sequences) {
       if (sequence.ending == detail::Ending::context_length) {
-        say(fmt::format("prompt {} filled the context after {} new tokens (max_position_embeddings is {})",
-                        number, sequence.tokens.size(), inputs_.model.config.context_length));
+        say(fmt::format("prompt {} filled the context after {} new tokens ({} is {})", number,
+                        sequence.tokens.size(), inputs_.model.config.context_source,
+                        inputs_.model.config.context_length));
       }
       ++number;
     }

@@ -185,8 +185,8 @@ void check_prompts(const ModelConfig& config, std::span<const Tokens> prompts) {
   for (std::size_t number = 1; const Tokens& prompt : prompts) {
     if (prompt.empty()) throw_invalid("prompt {} has no tokens, but needs at least one", number);
     if (prompt.size() > config.context_length) {
-      throw_invalid("prompt {} has {} tokens, but max_position_embeddings is {} in {}", number, prompt.size(),
-                    config.context_length, config.path);
+      throw_invalid("prompt {} has {} tokens, but {} is {} in {}", number, prompt.size(),
+                    config.context_source, config.context_length, config.path);
     }
     for (const std::int32_t token : prompt) {
       if (token < 0 || static_cast<std::size_t>(token) >= config.vocabulary_size) {

@@ -71,6 +71,10 @@ StoredDecoder find_decoder(TensorFinder& tensors, const ModelConfig& config, std
                                             {name("self_attn.k_proj"), keys},
                                             {name("self_attn.v_proj"), keys}},
                                            hidden, config.qkv_bias);
+  if (config.query_key_norm) {
+    decoder.query_key_norms = {tensors.get(name("self_attn.q_norm.weight"), {config.head_size}),
+                               tensors.get(name("self_attn.k_norm.weight"), {config.head_size})};
+  }
   decoder.attention_output =
       tensors.linear({{name("self_attn.o_proj"), hidden}}, queries, config.output_bias);
   decoder.mlp_norm = tensors.get(name("post_attention_layernorm.weight"), {hidden});
@@ -132,6 +136,7 @@ std::uint64_t LlamaFiles::fingerprint(Progress& progress) const {
   for (const float frequency : config.rotary_frequencies) {
     hash = mix(hash, std::bit_cast<std::uint32_t>(frequency));
   }
+  hash = mix(hash, std::bit_cast<std::uint32_t>(config.rotary_scale));
   const auto add = [&](const StoredTensor& tensor) {
     hash = mix_sample(hash, tensor);
     progress.advance();
@@ -144,6 +149,7 @@ std::uint64_t LlamaFiles::fingerprint(Progress& progress) const {
   for (const StoredDecoder& decoder : decoders) {
     add(decoder.attention_norm);
     add_linear(decoder.query_key_value);
+    std::ranges::for_each(decoder.query_key_norms, add);
     add_linear(decoder.attention_output);
     add(decoder.mlp_norm);
     add_linear(decoder.gate_up);

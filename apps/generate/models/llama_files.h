@@ -22,6 +22,8 @@ struct StoredLinear {
 struct StoredDecoder {
   StoredTensor attention_norm;
   StoredLinear query_key_value;
+  /// q_norm and k_norm, or none.
+  std::vector<StoredTensor> query_key_norms;
   StoredLinear attention_output;
   StoredTensor mlp_norm;
   StoredLinear gate_up;

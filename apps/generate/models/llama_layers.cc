@@ -1,5 +1,6 @@
 #include "models/llama_layers.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <numeric>
@@ -77,7 +78,11 @@ class DecoderLayer final : public LlamaLayer {
         cache_(space_.device.make_kv_cache({.sequences = space_.limits.slots,
                                             .capacity = space_.limits.positions,
                                             .kv_heads = space_.config.kv_heads,
-                                            .head_size = space_.config.head_size})) {}
+                                            .head_size = space_.config.head_size})) {
+    for (const StoredTensor& norm : stored.query_key_norms) {
+      query_key_norms_.push_back(load_vectors(space_.device, {norm}));
+    }
+  }
 
   void compute(BatchSize size) override {
     add_attention(size.rows);
@@ -97,6 +102,20 @@ class DecoderLayer final : public LlamaLayer {
                            {.bias = linear.bias.data, .accumulate = true});
   }
 
+  /// One matrix can view the heads of a row, or one head in every row. This takes the way with fewer calls.
+  void normalize_heads(Matrix heads, const Tensor& norm) {
+    const std::size_t size = space_.config.head_size;
+    const std::size_t count = heads.columns() / size;
+    const auto heads_of_row = [&](std::size_t row) {
+      return Matrix({heads.row_range(row, 1).data(), heads.columns(), DataType::float32, heads.device()},
+                    count, size);
+    };
+    for (std::size_t at = 0; at < std::min(heads.rows(), count); ++at) {
+      const Matrix part = heads.rows() < count ? heads_of_row(at) : heads.column_range(at * size, size);
+      space_.device.rms_norm(part, norm.data, space_.config.norm_epsilon, part);
+    }
+  }
+
   void add_attention(std::size_t rows) {
     const std::size_t queries = space_.config.heads * space_.config.head_size;
     const std::size_t keys = space_.config.kv_heads * space_.config.head_size;
@@ -104,7 +123,12 @@ class DecoderLayer final : public LlamaLayer {
     const Matrix attended = first_rows(space_.attended, rows);
     const Buffer positions = first_elements(space_.positions, rows);
     project_hidden(attention_norm_, query_key_value_, all);
-    space_.device.rotate(all.column_range(0, queries + keys), positions, space_.rotary_frequencies.data);
+    if (space_.config.query_key_norm) {
+      normalize_heads(all.column_range(0, queries), query_key_norms_[0]);
+      normalize_heads(all.column_range(queries, keys), query_key_norms_[1]);
+    }
+    space_.device.rotate(all.column_range(0, queries + keys), positions, space_.rotary_frequencies.data,
+                         space_.config.rotary_scale);
     space_.device.attend(all.column_range(0, queries), all.column_range(queries, keys),
                          all.column_range(queries + keys, keys), first_elements(space_.slots, rows),
                          positions, cache_, attended);
@@ -122,6 +146,7 @@ class DecoderLayer final : public LlamaLayer {
 
   Tensor attention_norm_;
   Linear query_key_value_;
+  std::vector<Tensor> query_key_norms_;
   Linear attention_output_;
   Tensor mlp_norm_;
   Linear gate_up_;

@@ -4,13 +4,23 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "models/files/generation_config.h"
+#include "models/files/json_file.h"
 
 namespace collectives::detail {
 
-/// Every size is at least 1 and at most 2^24, so a product of two cannot overflow.
+/// A product of two sizes cannot overflow.
+inline constexpr std::int64_t largest_dimension = 1 << 24;
+
+inline std::size_t dimension(const JsonField& field) { return field.integer(1, largest_dimension); }
+inline std::size_t dimension_or(const JsonField& field, std::size_t otherwise) {
+  return field ? dimension(field) : otherwise;
+}
+
+/// Every size is at least 1 and at most largest_dimension.
 struct ModelConfig {
   std::string path;  ///< Of config.json, for messages.
 
@@ -21,16 +31,21 @@ struct ModelConfig {
   std::size_t kv_heads = 0;   ///< Divides `heads`.
   std::size_t head_size = 0;  ///< Even.
   std::size_t vocabulary_size = 0;
-  std::size_t context_length = 0;  ///< max_position_embeddings
+  std::size_t context_length = 0;
+  /// What sets context_length, for messages.
+  std::string_view context_source = "max_position_embeddings";
   float norm_epsilon = 0;
 
   bool tied_embeddings = false;
-  bool qkv_bias = false;     ///< q_proj, k_proj and v_proj
-  bool output_bias = false;  ///< o_proj
-  bool mlp_bias = false;     ///< gate_proj, up_proj and down_proj
+  bool qkv_bias = false;        ///< q_proj, k_proj and v_proj
+  bool output_bias = false;     ///< o_proj
+  bool mlp_bias = false;        ///< gate_proj, up_proj and down_proj
+  bool query_key_norm = false;  ///< q_norm and k_norm, on each head
 
   /// head_size / 2 of them, in radians per position, with any scaling applied.
   std::vector<float> rotary_frequencies;
+  /// YaRN's attention factor, which multiplies both queries and keys.
+  float rotary_scale = 1;
 
   GenerationConfig generation;
 };
