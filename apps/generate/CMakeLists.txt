@@ -1,3 +1,4 @@
+add_subdirectory(jinja)
 add_subdirectory(models)
 
 # The subcommand is compiled with the program that holds it, so that CLI11 is parsed once.

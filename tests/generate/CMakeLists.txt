@@ -1,11 +1,12 @@
 collectives_add_program(generate_tests
   allocations.cc command_test.cc decoding_test.cc ending_test.cc generator_test.cc gpu_test.cc parts_test.cc
-  planning_test.cc slow_model.cc startup_test.cc ../launch/process.cc)
+  planning_test.cc slow_model.cc startup_test.cc ../launch/process.cc jinja_test.cc)
 set_target_properties(generate_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 target_include_directories(generate_tests PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 # Optimising GoogleTest and the JSON library would take longer than these tests run.
 target_compile_options(generate_tests PRIVATE -O0)
-target_compile_definitions(generate_tests PRIVATE COLLECTIVES_PROGRAM="$<TARGET_FILE:collectives_cli>")
+target_compile_definitions(generate_tests PRIVATE COLLECTIVES_PROGRAM="$<TARGET_FILE:collectives_cli>"
+  COLLECTIVES_JINJA_CASES="${CMAKE_CURRENT_SOURCE_DIR}/jinja_cases.json")
 target_link_libraries(generate_tests PRIVATE
   collectives_models collectives_tiny_model collectives::testing GTest::gtest_main nlohmann_json::nlohmann_json)
 add_dependencies(generate_tests collectives_cli)

@@ -267,6 +267,11 @@ TEST_F(Hub, AddsTheTokenizersSettingsToACacheThatLacksThem) {
               is_present(folder / "special_tokens_map.json") && is_present(folder / "added_tokens.json"));
 }
 
+TEST_F(Hub, DownloadsTheChatTemplate) {
+  test::write_file(source / "chat_template.jinja", "{{ messages[0].content }}");
+  EXPECT_EQ(test::read_file(locate() / "chat_template.jinja"), "{{ messages[0].content }}");
+}
+
 TEST_F(Hub, ReadsATokenFileWithAByteOrderMark) {
   test::write_file(home / "token", "\uFEFFsecret\r\n");
   EXPECT_EQ(HubOptions::from_environment().token, "secret");

@@ -6,6 +6,7 @@ pkg_check_modules(COLLECTIVES_UNICODE REQUIRED QUIET IMPORTED_TARGET GLOBAL libp
 pkg_check_modules(COLLECTIVES_DOWNLOAD REQUIRED QUIET libcurl)
 
 collectives_add_layer(collectives_model_files
+  chat_config.cc
   added_tokens.cc bpe.cc checksum.cc generation_config.cc http.cc hub.cc hub_cache.cc hub_client.cc hub_options.cc
   input_file.cc json_field.cc json_file.cc model_config.cc pattern.cc progress_bar.cc safetensors.cc tokenizer.cc
   tokenizer_config.cc unicode.cc)

@@ -9,6 +9,7 @@
 
 #include "base/errors.h"
 #include "base/text.h"
+#include "models/files/chat_config.h"
 #include "models/files/checksum.h"
 #include "models/files/hub_cache.h"
 #include "models/files/model_config.h"
@@ -72,6 +73,7 @@ class ModelDownload {
     std::filesystem::path snapshot = cache_.snapshot(commit_);
     if (!cache_.holds(commit_, config.name)) store(config);
     fetch(generation_config_name);
+    fetch(chat_template_name);
     // A model that cannot run is refused before its weights are downloaded.
     const bool is_new =
         !cache_.holds(commit_, single_weights_name) && !cache_.holds(commit_, weights_index_name);
