@@ -3,5 +3,6 @@ add_subdirectory(models)
 
 # The subcommand is compiled with the program that holds it, so that CLI11 is parsed once.
 target_sources(collectives_cli PRIVATE
-  command/flags.cc command/job.cc command/output.cc command/prompts.cc command/transcript.cc)
+  command/conversation.cc command/flags.cc command/inputs.cc command/job.cc command/output.cc
+  command/prompt_progress.cc command/prompts.cc command/transcript.cc)
 target_link_libraries(collectives_cli PRIVATE collectives_models)

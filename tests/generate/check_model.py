@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from check_chat import check_chat
+
 # Imported by name, so that the type checker needs none of them.
 hub, numpy, torch, transformers = map(
     importlib.import_module, ("huggingface_hub", "numpy", "torch", "transformers")
@@ -179,6 +181,8 @@ def check_all(build: Path, scratch: Path) -> bool:
         answer[-1] == tokenizer.eos_token_id and streamed == tokenizer.decode(answer[:-1]) + "\n",
         f"SmolLM2: 2 stages stream {streamed!r} and stop at the end token",
     )
+    for passed, text in check_chat(checker.program, real, load(real), tokenizer):
+        checker.report(passed, text)
     checker.compare("SmolLM2", real, tokenizer, PROMPTS, 64)
 
     for name, (config, dtype) in random_models(len(tokenizer)).items():

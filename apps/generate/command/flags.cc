@@ -8,31 +8,56 @@
 #include "base/errors.h"
 #include "base/text.h"
 #include "command/program.h"
+#include "models/files/unicode.h"
 
 namespace collectives::tools {
 namespace {
 
 /// CLI11 would split a text such as "[a,b]", and take one that starts with a dash for a flag.
-void take_prompts(std::vector<std::string>& arguments, GenerateFlags& flags) {
+void take_texts(std::vector<std::string>& arguments, GenerateFlags& flags) {
   std::vector<std::string> rest;
+  std::vector<std::string> systems;
   std::vector<std::string>* list = &rest;
   for (auto word = arguments.begin(); word != arguments.end(); ++word) {
     const std::string flag = word->substr(0, word->find('='));
-    if (flag != "--prompt" && flag != "--prompt-file") {
+    std::vector<std::string>* const texts = flag == "--prompt"        ? &flags.prompts
+                                            : flag == "--prompt-file" ? &flags.prompt_files
+                                            : flag == "--stop"        ? &flags.stop_strings
+                                            : flag == "--system"      ? &systems
+                                                                      : nullptr;
+    if (texts == nullptr) {
       if (word->starts_with("--") || *word == "-h") list = &rest;
       list->push_back(*word);
       continue;
     }
-    list = flag == "--prompt" ? &flags.prompts : &flags.prompt_files;
     if (*word != flag) {
-      list->push_back(word->substr(flag.size() + 1));
+      texts->push_back(word->substr(flag.size() + 1));
     } else if (++word != arguments.end()) {
-      list->push_back(*word);
+      texts->push_back(*word);
     } else {
-      detail::throw_invalid("{} needs a {}", flag, flag == "--prompt" ? "text" : "file");
+      detail::throw_invalid("{} needs a {}", flag, flag == "--prompt-file" ? "file" : "text");
     }
+    list = flag.starts_with("--prompt") ? texts : &rest;
   }
   arguments = std::move(rest);
+  if (systems.size() > 1)
+    detail::throw_invalid("--system is given {} times, but may be given once", systems.size());
+  if (!systems.empty()) flags.system = detail::skip_byte_order_marks(systems[0]);
+}
+
+void check_flags(const GenerateFlags& flags) {
+  if (!flags.has_prompts() && !flags.chat) {
+    detail::throw_invalid(
+        "there is no prompt; give --prompt TEXT or --prompt-file FILE, or --chat to converse");
+  }
+  if (flags.is_conversation() && !flags.logits_file.empty()) {
+    detail::throw_invalid("--logits needs a prompt, since the length of a conversation is not known");
+  }
+  for (const std::string& stop : flags.stop_strings) {
+    if (stop.empty()) detail::throw_invalid("--stop is empty, but needs a text");
+    if (detail::find_invalid_utf8(stop) != std::string::npos)
+      detail::throw_invalid("--stop is not valid UTF-8");
+  }
 }
 
 /// Anything that is not a number fails every comparison.
@@ -108,18 +133,26 @@ void add_decoding_flags(CLI::App& command, DecodingFlags& flags) {
 
 void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
   const auto flags = std::make_shared<GenerateFlags>();
-  if (!arguments.empty() && arguments.front() == "generate") take_prompts(arguments, *flags);
+  if (!arguments.empty() && arguments.front() == "generate") take_texts(arguments, *flags);
   flags->arguments = arguments;
+  if (flags->system) flags->arguments.insert(flags->arguments.end(), {"--system", *flags->system});
+  for (const std::string& stop : flags->stop_strings)
+    flags->arguments.insert(flags->arguments.end(), {"--stop", stop});
 
   CLI::App& command =
       *app.add_subcommand("generate", "Continue prompts with a language model split over stages");
   command.add_option("--model", flags->model, "A Hugging Face folder, or a name on the Hub to download")
       ->type_name("DIR_OR_HUB_NAME")
       ->required();
-  command.add_option("--prompt", "The texts to continue, as they are, with no chat template")
+  command.add_option("--prompt", "The texts to continue, or with --chat the messages to answer")
       ->type_name("TEXT...");
   command.add_option("--prompt-file", "Files or pipes that each hold one more prompt; - is standard input")
       ->type_name("FILE...");
+  command.add_flag("--chat", flags->chat,
+                   "Apply the model's chat template; without a prompt, answer each line of standard input");
+  command.add_option("--system", "The system message; implies --chat")->type_name("TEXT");
+  command.add_option("--stop", "End a sequence before this text; may be given several times")
+      ->type_name("TEXT");
   add_count(command, "--max-tokens", "K", 1, std::numeric_limits<std::int32_t>::max(), flags->max_tokens,
             "The most new tokens for each prompt (default: 128)");
   command.add_flag("--ignore-eos", flags->ignore_eos, "Go on after the model's end token");
@@ -147,9 +180,8 @@ void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
   command.add_option("--transcript", flags->transcript)->group("");  // hidden
 
   command.callback([flags] {
-    if (flags->prompts.empty() && flags->prompt_files.empty()) {
-      detail::throw_invalid("there is no prompt; give --prompt TEXT or --prompt-file FILE");
-    }
+    flags->chat |= flags->system.has_value();
+    check_flags(*flags);
     run_generate(*flags);
   });
 }

@@ -33,6 +33,9 @@ struct GenerateFlags {
   std::string model;
   std::vector<std::string> prompts;
   std::vector<std::string> prompt_files;
+  bool chat = false;
+  std::optional<std::string> system;
+  std::vector<std::string> stop_strings;
   std::size_t max_tokens = 128;
   bool ignore_eos = false;
   DecodingFlags decoding;
@@ -50,9 +53,13 @@ struct GenerateFlags {
   std::optional<int> transcript;
   /// All but the prompts and their files, for starting the ranks.
   std::vector<std::string> arguments;
+
+  bool has_plan_file() const noexcept { return !plan.empty() && plan != "auto" && plan != "even"; }
+  bool has_prompts() const noexcept { return !prompts.empty() || !prompt_files.empty(); }
+  bool is_conversation() const noexcept { return chat && !has_prompts(); }
 };
 
-/// Takes its prompts out of `arguments`, the command line that is about to be parsed.
+/// Takes its texts out of `arguments`, the command line that is about to be parsed.
 void add_generate_command(CLI::App& app, std::vector<std::string>& arguments);
 
 /// Starts the stages, or is one of them.

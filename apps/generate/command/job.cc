@@ -1,28 +1,27 @@
 // Starts the stages of `collectives generate`, and is each of them.
 #include <collectives/init.h>
 #include <fcntl.h>
-#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <csignal>
-#include <cstdio>
 
 #include "base/config.h"
 #include "base/errors.h"
 #include "base/limits.h"
 #include "base/text.h"
-#include "base/thread.h"
 #include "base/wire.h"
+#include "command/conversation.h"
 #include "command/flags.h"
+#include "command/inputs.h"
 #include "command/output.h"
 #include "command/program.h"
+#include "command/prompt_progress.h"
 #include "command/prompts.h"
 #include "cuda/runtime.h"
-#include "models/files/hub.h"
+#include "models/files/unicode.h"
 #include "models/memory_use.h"
-#include "models/split.h"
 #include "models/together.h"
 
 namespace collectives::tools {
@@ -52,113 +51,6 @@ void catch_termination() {
     if (before.sa_handler != SIG_IGN) catch_signal(signal, SA_RESTART);
   }
 }
-
-bool has_plan_file(const GenerateFlags& flags) {
-  return !flags.plan.empty() && flags.plan != "auto" && flags.plan != "even";
-}
-
-/// `ranks` is the size of the job, if it has been started.
-pipeline::Plan first_plan(const GenerateFlags& flags, const detail::LlamaFiles& model,
-                          std::optional<int> ranks, std::vector<std::string>& notes) {
-  if (ranks && flags.stages && ranks != flags.stages) {
-    detail::throw_invalid("--stages is {}, but the launcher started {} ranks", *flags.stages, *ranks);
-  }
-  const std::optional<int> wanted = ranks ? ranks : flags.stages;
-  const int stages = wanted.value_or(static_cast<int>(flags.devices.size()));
-  pipeline::Plan plan = has_plan_file(flags)   ? detail::plan_from_file(model, flags.plan, notes)
-                        : flags.plan == "even" ? detail::plan_even_layers(model, stages)
-                                               : detail::plan_even_bytes(model, stages);
-  if (wanted && std::ssize(plan.layers) != stages) {
-    detail::throw_invalid("{}: \"stages\" has {} entries, but the job has {} stages", flags.plan,
-                          plan.layers.size(), stages);
-  }
-  if (flags.devices.size() > 1 && flags.devices.size() != plan.layers.size()) {
-    detail::throw_invalid("--device has {} entries, but must have 1 or one for each of the {} stages",
-                          flags.devices.size(), plan.layers.size());
-  }
-  plan.micro_batches = flags.micro_batches.value_or(plan.micro_batches);
-  return plan;
-}
-
-/// Decoding is greedy unless a flag asks for sampling. The model's settings then fill in the other flags.
-detail::Sampling choose_sampling(const DecodingFlags& flags, const detail::GenerationConfig& model,
-                                 std::vector<std::string>& notes) {
-  std::vector<const char*> given;
-  if (flags.top_k) given.push_back("--top-k");
-  if (flags.top_p) given.push_back("--top-p");
-  if (flags.seed) given.push_back("--seed");
-  if (flags.temperature == 0) {
-    for (const char* flag : given) {
-      notes.push_back(fmt::format("{} has no effect, since --temperature 0 is greedy", flag));
-    }
-    return {};
-  }
-  if (!flags.temperature && given.empty()) {
-    if (model.do_sample)
-      notes.emplace_back("decoding is greedy; give --seed to sample with the model's settings");
-    return {};
-  }
-  if (!model.sampling_refusal.empty()) detail::throw_invalid("{}", model.sampling_refusal);
-  return {.temperature = flags.temperature.value_or(model.temperature > 0 ? model.temperature : 1),
-          .top_k = flags.top_k.value_or(model.top_k),
-          .top_p = flags.top_p.value_or(model.top_p),
-          .min_p = model.min_p,
-          .seed = flags.seed.value_or(0)};
-}
-
-std::vector<detail::Tokens> encode_prompts(const std::vector<Prompt>& texts,
-                                           const detail::Tokenizer& tokenizer) {
-  std::vector<detail::Tokens> prompts;
-  for (const Prompt& prompt : texts) {
-    const std::string name = fmt::format("prompt {} ({})", prompts.size() + 1, prompt.source);
-    if (prompt.text.empty()) detail::throw_invalid("{} is empty", name);
-    try {
-      prompts.push_back(tokenizer.encode(prompt.text));
-    } catch (const Error& error) {
-      detail::throw_error(error.code(), "{}: {}", name, error.what());
-    }
-  }
-  return prompts;
-}
-
-std::filesystem::path fetch_model(const std::string& name, detail::Progress& progress) {
-  // A download that stalls ends by itself.
-  progress.excuse();
-  std::filesystem::path folder = detail::locate_model(name, detail::HubOptions::from_environment());
-  progress.advance();
-  return folder;
-}
-
-/// All that can be checked without loading a weight. Only the first stage has `texts`.
-struct GenerateInputs {
-  GenerateInputs(const GenerateFlags& flags, std::optional<int> ranks, const std::vector<Prompt>& texts,
-                 detail::Progress& progress)
-      : folder(fetch_model(flags.model, progress)),
-        model(folder),
-        plan(first_plan(flags, model, ranks, notes)) {
-    if (texts.empty()) return;
-    sampling = choose_sampling(flags.decoding, model.config.generation, notes);
-    progress.advance();
-    tokenizer.emplace(folder);
-    if (tokenizer->size() > model.config.vocabulary_size) {
-      detail::throw_invalid("{} has ids up to {}, but vocab_size is {} in {}",
-                            (folder / "tokenizer.json").string(), tokenizer->size() - 1,
-                            model.config.vocabulary_size, model.config.path);
-    }
-    prompts = encode_prompts(texts, *tokenizer);
-    detail::check_prompts(model.config, prompts);
-    // What parsing the tokenizer left free would otherwise stay resident beside the weights.
-    ::malloc_trim(0);
-  }
-
-  std::filesystem::path folder;
-  detail::LlamaFiles model;
-  std::vector<std::string> notes;
-  pipeline::Plan plan;
-  detail::Sampling sampling;
-  std::optional<detail::Tokenizer> tokenizer;
-  std::vector<detail::Tokens> prompts;
-};
 
 /// A thread for each physical core, shared among the ranks that a launcher has left on the same cores or
 /// under the same CPU quota.
@@ -203,18 +95,30 @@ compute::ComputeDevice open_stage_device(const StageDevice& wanted, Device of_gr
 }
 
 /// Prints what a job that failed had produced and not yet printed.
-void print_rest(const GenerateFlags& flags, const GenerateInputs& inputs, Transcript& transcript,
-                std::string_view error) {
+void print_rest(const GenerateFlags& flags, const GenerateInputs& inputs,
+                const std::vector<detail::Tokens>& prompts, Transcript& transcript, std::string_view error) {
   const std::vector<detail::NewToken> tokens = transcript.tokens();
   if (tokens.empty()) return;
   StandardOutput output(transcript);
   if (!flags.json) {
-    TextPrinter printer(*inputs.tokenizer, inputs.prompts.size(), output);
+    TextPrinter printer(inputs.answer_format(), inputs.prompts.size(), output);
     for (const detail::NewToken& token : tokens) printer.add(token);
     printer.finish();
   } else if (transcript.printed_bytes() == 0) {
-    output.write(format_failure_json(error, tokens, inputs.prompts, *inputs.tokenizer));
+    output.write(format_failure_json(error, tokens, prompts, inputs.answer_format()));
   }
+}
+
+/// A model made for chat often takes a bare question for a whole turn, and ends it.
+void suggest_chat(const GenerateInputs& inputs, std::span<const detail::Sequence> sequences) {
+  const auto empty = std::ranges::find_if(sequences, [&](const detail::Sequence& sequence) {
+    return sequence.ending == detail::Ending::end_token &&
+           detail::trim_spaces(detail::decode_answer(inputs.answer_format(), sequence.tokens)).empty();
+  });
+  if (empty == sequences.end() || inputs.chat || !detail::has_chat_template(inputs.folder)) return;
+  say(fmt::format(
+      "the model added no text to prompt {}; it is made for chat, so give --chat to get an answer",
+      empty - sequences.begin() + 1));
 }
 
 /// The first stage's dealings with the user.
@@ -225,12 +129,11 @@ class GenerateSession {
         inputs_(inputs),
         transcript_(flags.transcript ? Transcript(*flags.transcript) : Transcript()),
         output_(transcript_) {
-    const detail::ModelConfig& config = inputs.model.config;
     std::ranges::for_each(inputs.notes, say);
-    const std::size_t most_tokens = std::min(flags.max_tokens, config.context_length);
-    if (!flags.json) printer_.emplace(*inputs.tokenizer, inputs.prompts.size(), most_tokens, output_);
+    if (flags.is_conversation()) conversation_.emplace(inputs);
     if (!flags.logits_file.empty()) {
-      logits_.emplace(flags.logits_file, inputs.prompts.size(), most_tokens, config.vocabulary_size);
+      logits_.emplace(flags.logits_file, inputs.prompts.size(), most_tokens(),
+                      inputs.model.config.vocabulary_size);
     }
   }
 
@@ -238,56 +141,104 @@ class GenerateSession {
     request.prompts = inputs_.prompts;
     request.sampling = inputs_.sampling;
     request.returns_logits = logits_.has_value();
-    request.should_stop = [this] { return was_interrupted || output_.has_failed(); };
+    request.should_stop = [this] { return should_stop(); };
+    if (inputs_.chat) request.more_end_tokens = inputs_.chat->end_of_turn_tokens(*inputs_.tokenizer);
+    if (conversation_) {
+      request.next_prompt = [this](detail::Progress& progress) { return next_turn(progress); };
+    } else {
+      begin_answers(inputs_.prompts.size());
+    }
+    if (!inputs_.stop_strings.empty()) {
+      request.reaches_stop = [this](std::size_t sequence, std::int32_t token) {
+        discarded_.clear();
+        stop_finders_[sequence].push(token, discarded_);
+        return stop_finders_[sequence].has_stopped();
+      };
+    }
+    request.on_prompt_progress = [this](std::size_t done, std::size_t total) { progress_.show(done, total); };
     request.on_token = [this](const detail::NewToken& token) {
       if (!std::exchange(has_text_, true)) catch_termination();
       transcript_.add(token);
-      if (printer_) printer_->add(token);
+      if (conversation_) conversation_->add(token);
+      if (printer_) {
+        progress_.close();
+        printer_->add(
+            {.sequence = conversation_ ? 0 : token.sequence, .token = token.token, .ending = token.ending});
+      }
       if (logits_) logits_->add(token);
     };
   }
 
   void finish(const GenerateOutcome& outcome) {
-    if (printer_) {
-      printer_->finish();
-    } else {
-      output_.write(format_generation_json(outcome, inputs_.prompts, *inputs_.tokenizer));
-    }
-    for (std::size_t number = 1; const detail::Sequence& sequence : outcome.report.sequences) {
+    end_answers();
+    if (flags_.json) output_.write(format_generation_json(outcome, prompts(), inputs_.answer_format()));
+    // A conversation has said how each of its answers ended.
+    const auto unexplained = std::span(outcome.report.sequences).first(inputs_.prompts.size());
+    for (std::size_t number = 1; const detail::Sequence& sequence : unexplained) {
       if (sequence.ending == detail::Ending::context_length) {
         say(fmt::format("prompt {} filled the context after {} new tokens (max_position_embeddings is {})",
                         number, sequence.tokens.size(), inputs_.model.config.context_length));
       }
       ++number;
     }
-    {
-      const detail::SigpipeGuard guard;
-      (void)std::fputs(format_generation_table(outcome.report).c_str(), stderr);
-    }
+    write_to_stderr(format_generation_table(outcome.report));
+    suggest_chat(inputs_, unexplained);
     if (was_interrupted) throw std::runtime_error("interrupted");
     output_.check();
   }
 
   void fail(std::string_view error) {
-    if (printer_) {
-      printer_->finish();
-    } else {
-      print_rest(flags_, inputs_, transcript_, error);
-    }
+    end_answers();
+    if (flags_.json) print_rest(flags_, inputs_, prompts(), transcript_, error);
   }
 
  private:
+  std::size_t most_tokens() const { return std::min(flags_.max_tokens, inputs_.model.config.context_length); }
+  bool should_stop() const { return was_interrupted || output_.has_failed(); }
+  const std::vector<detail::Tokens>& prompts() const {
+    return conversation_ ? conversation_->prompts() : inputs_.prompts;
+  }
+
+  void begin_answers(std::size_t count) {
+    progress_ = {};
+    stop_finders_.assign(count, detail::AnswerStream(inputs_.answer_format()));
+    if (!flags_.json) printer_.emplace(inputs_.answer_format(), count, most_tokens(), output_);
+  }
+
+  void end_answers() {
+    progress_.close();
+    printer_.reset();
+  }
+
+  std::optional<detail::Tokens> next_turn(detail::Progress& progress) {
+    // Both the reader of the answer and the writer of the next message may take any time.
+    progress.excuse();
+    end_answers();
+    std::optional<detail::Tokens> prompt = conversation_->next_prompt([&] {
+      progress.advance();
+      progress.excuse();
+      return !should_stop();
+    });
+    if (prompt) begin_answers(1);
+    return prompt;
+  }
+
   const GenerateFlags& flags_;
   const GenerateInputs& inputs_;
   Transcript transcript_;
   bool has_text_ = false;
   StandardOutput output_;
+  std::optional<Conversation> conversation_;
+  PromptProgress progress_;
+  /// By sequence. The printer has streams of its own, since it may lag behind.
+  std::vector<detail::AnswerStream> stop_finders_;
+  std::string discarded_;
   std::optional<BackgroundPrinter> printer_;
   std::optional<LogitsFile> logits_;
 };
 
 /// Without `texts`, the first stage reads them.
-void run_stage(const GenerateFlags& flags, int rank, std::vector<Prompt> texts) {
+void run_stage(const GenerateFlags& flags, int rank, std::optional<std::vector<Prompt>> texts) {
   // A list of the wrong length is refused below, on every rank.
   const StageDevice& wanted = flags.devices[static_cast<std::size_t>(rank) % flags.devices.size()];
   GroupCoordinator world = join_with(wanted);
@@ -305,7 +256,7 @@ void run_stage(const GenerateFlags& flags, int rank, std::vector<Prompt> texts) 
                                                 : flags.plan == "auto" ? detail::Planning::always
                                                                        : detail::Planning::never};
   detail::fail_together(world, [&](detail::Progress& progress) {
-    if (world.is_first_rank() && texts.empty()) {
+    if (world.is_first_rank() && !texts) {
       progress.excuse();
       texts = read_prompts(flags);
       progress.advance();
@@ -338,7 +289,8 @@ void start_stages(const GenerateFlags& flags, const GenerateInputs& inputs,
 
   const std::optional<StagesFailure> failure = run_stages(arguments, stages, flags.threads);
   if (!failure) return;
-  if (failure->first_stage_was_killed) print_rest(flags, inputs, transcript, failure->message);
+  if (failure->first_stage_was_killed)
+    print_rest(flags, inputs, inputs.prompts, transcript, failure->message);
   if (failure->is_bad_input) detail::throw_invalid("{}", failure->message);
   throw std::runtime_error(failure->message);
 }
@@ -349,16 +301,19 @@ void run_generate(const GenerateFlags& flags) {
   // The next file or socket to be opened would get the text.
   if (::fcntl(STDOUT_FILENO, F_GETFD) < 0) detail::throw_errno("write to standard output");
   const LaunchedRank launch = launched_rank();
-  std::vector<Prompt> texts;
+  if (flags.is_conversation() && launch.rank == 0 && ::fcntl(STDIN_FILENO, F_GETFD) < 0) {
+    detail::throw_errno("read standard input");
+  }
+  std::optional<std::vector<Prompt>> texts;
   if (launch.size == 1) {
     texts = read_prompts(flags);
     const bool is_alone =
-        flags.stages ? flags.stages == 1 : flags.devices.size() == 1 && !has_plan_file(flags);
+        flags.stages ? flags.stages == 1 : flags.devices.size() == 1 && !flags.has_plan_file();
     if (!is_alone) {
       // Checking here gives one progress bar, and one message for a bad input.
       detail::Progress unwatched;
       const GenerateInputs inputs(flags, std::nullopt, texts, unwatched);
-      if (inputs.plan.layers.size() > 1) return start_stages(flags, inputs, texts);
+      if (inputs.plan.layers.size() > 1) return start_stages(flags, inputs, *texts);
     }
   }
   try {

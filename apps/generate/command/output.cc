@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
@@ -25,6 +26,8 @@ const char* name_of(detail::Ending ending) {
   switch (ending) {
     case detail::Ending::end_token:
       return "end_token";
+    case detail::Ending::stop_string:
+      return "stop_string";
     case detail::Ending::max_tokens:
       return "max_tokens";
     case detail::Ending::context_length:
@@ -51,13 +54,13 @@ std::vector<std::string> slow_stage_notes(const detail::GenerationReport& report
 }
 
 Json describe_sequences(const std::vector<detail::Sequence>& sequences,
-                        const std::vector<detail::Tokens>& prompts, const detail::Tokenizer& tokenizer) {
+                        const std::vector<detail::Tokens>& prompts, const detail::AnswerFormat& format) {
   Json list = Json::array();
   for (const detail::Sequence& sequence : sequences) {
     list.push_back({{"tokens", sequence.tokens},
-                    {"text", tokenizer.decode(sequence.tokens, detail::SpecialTokens::skip)},
-                    {"end", name_of(sequence.ending)},
-                    {"prompt_tokens", prompts[list.size()]}});
+                    {"text", detail::decode_answer(format, sequence.tokens)},
+                    {"end", name_of(sequence.ending)}});
+    if (list.size() <= prompts.size()) list.back()["prompt_tokens"] = prompts[list.size() - 1];
   }
   return list;
 }
@@ -92,12 +95,21 @@ void StandardOutput::check() const {
   if (error_ != 0 && error_ != EPIPE) detail::throw_errno("write to standard output", error_);
 }
 
-TextPrinter::TextPrinter(const detail::Tokenizer& tokenizer, std::size_t sequences, StandardOutput& output)
-    : output_(output), texts_(sequences, Text{detail::TextStream(tokenizer, detail::SpecialTokens::skip)}) {}
+void write_to_stderr(const std::string& text) noexcept {
+  const detail::SigpipeGuard guard;
+  (void)std::fputs(text.c_str(), stderr);
+}
+
+TextPrinter::TextPrinter(const detail::AnswerFormat& format, std::size_t sequences, StandardOutput& output)
+    : format_(format),
+      output_(output),
+      has_headings_(sequences > 1),
+      texts_(sequences, Text{detail::AnswerStream(format)}) {}
 
 void TextPrinter::add(const detail::NewToken& token) {
+  while (texts_.size() <= token.sequence) texts_.push_back({detail::AnswerStream(format_)});
   Text& text = texts_[token.sequence];
-  if (!std::exchange(text.has_begun, true) && texts_.size() > 1) {
+  if (!std::exchange(text.has_begun, true) && has_headings_) {
     text.unprinted =
         fmt::format("{}==> prompt {} <==\n", token.sequence == 0 ? "" : "\n", token.sequence + 1);
   }
@@ -127,9 +139,9 @@ void TextPrinter::print() {
   }
 }
 
-BackgroundPrinter::BackgroundPrinter(const detail::Tokenizer& tokenizer, std::size_t sequences,
+BackgroundPrinter::BackgroundPrinter(const detail::AnswerFormat& format, std::size_t sequences,
                                      std::size_t most_tokens, StandardOutput& output)
-    : printer_(tokenizer, sequences, output) {
+    : printer_(format, sequences, output) {
   queue_.reserve(sequences * most_tokens);
   thread_ = detail::start_thread("coll-print", [this] { print_all(); });
 }
@@ -225,7 +237,7 @@ std::string format_generation_table(const detail::GenerationReport& report) {
 }
 
 std::string format_generation_json(const GenerateOutcome& outcome, const std::vector<detail::Tokens>& prompts,
-                                   const detail::Tokenizer& tokenizer) {
+                                   const detail::AnswerFormat& format) {
   const detail::GenerationReport& report = outcome.report;
   const auto phase = [](const detail::PhaseReport& figures) {
     return Json{{"tokens", figures.tokens},
@@ -245,7 +257,7 @@ std::string format_generation_json(const GenerateOutcome& outcome, const std::ve
     if (report.forecast) stages.back()["speed"] = report.forecast->speeds[stages.size() - 1];
   }
   Json all{{"version", json_version},
-           {"sequences", describe_sequences(report.sequences, prompts, tokenizer)},
+           {"sequences", describe_sequences(report.sequences, prompts, format)},
            {"prompt", phase(report.prompt)},
            {"decode", phase(report.decode)},
            {"micro_batches", report.micro_batches},
@@ -261,14 +273,15 @@ std::string format_generation_json(const GenerateOutcome& outcome, const std::ve
 
 std::string format_failure_json(std::string_view error, const std::vector<detail::NewToken>& tokens,
                                 const std::vector<detail::Tokens>& prompts,
-                                const detail::Tokenizer& tokenizer) {
+                                const detail::AnswerFormat& format) {
   std::vector<detail::Sequence> sequences(prompts.size());
   for (const detail::NewToken& token : tokens) {
+    if (sequences.size() <= token.sequence) sequences.resize(token.sequence + 1);
     sequences[token.sequence].tokens.push_back(token.token);
     sequences[token.sequence].ending = token.ending;
   }
   return as_line({{"version", json_version},
-                  {"sequences", describe_sequences(sequences, prompts, tokenizer)},
+                  {"sequences", describe_sequences(sequences, prompts, format)},
                   {"error", error}});
 }
 

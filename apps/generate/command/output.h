@@ -11,7 +11,7 @@
 
 #include "base/fd.h"
 #include "command/transcript.h"
-#include "models/files/tokenizer.h"
+#include "models/answer_stream.h"
 #include "models/generator.h"
 
 namespace collectives::tools {
@@ -36,11 +36,14 @@ class StandardOutput {
   std::atomic<int> error_ = 0;
 };
 
+/// For prompts and progress, which are no reason to fail.
+void write_to_stderr(const std::string& text) noexcept;
+
 /// Prints the sequences in order: the first unfinished one as it comes, and each later one once its turn
-/// comes.
+/// comes. Several get headings. The turns of a conversation count as one sequence, and get none.
 class TextPrinter {
  public:
-  TextPrinter(const detail::Tokenizer& tokenizer, std::size_t sequences, StandardOutput& output);
+  TextPrinter(const detail::AnswerFormat& format, std::size_t sequences, StandardOutput& output);
 
   void add(const detail::NewToken& token);
   /// Prints what there is of the sequences that were cut short.
@@ -48,7 +51,7 @@ class TextPrinter {
 
  private:
   struct Text {
-    detail::TextStream stream;
+    detail::AnswerStream stream;
     std::string unprinted{};
     bool has_begun = false;
     bool has_ended = false;
@@ -57,7 +60,9 @@ class TextPrinter {
   static void end(Text& text);
   void print();
 
+  detail::AnswerFormat format_;
   StandardOutput& output_;
+  bool has_headings_;
   std::vector<Text> texts_;
   std::size_t current_ = 0;
 };
@@ -66,7 +71,7 @@ class TextPrinter {
 class BackgroundPrinter {
  public:
   /// Each sequence gets at most `most_tokens`.
-  BackgroundPrinter(const detail::Tokenizer& tokenizer, std::size_t sequences, std::size_t most_tokens,
+  BackgroundPrinter(const detail::AnswerFormat& format, std::size_t sequences, std::size_t most_tokens,
                     StandardOutput& output);
   BackgroundPrinter(const BackgroundPrinter&) = delete;
   BackgroundPrinter& operator=(const BackgroundPrinter&) = delete;
@@ -119,10 +124,10 @@ struct GenerateOutcome {
 
 std::string format_generation_table(const detail::GenerationReport& report);
 std::string format_generation_json(const GenerateOutcome& outcome, const std::vector<detail::Tokens>& prompts,
-                                   const detail::Tokenizer& tokenizer);
-/// For a job that failed after `tokens`, and so has no figures.
+                                   const detail::AnswerFormat& format);
+/// For a job that failed after `tokens`, and so has no figures. The prompts of a conversation may be missing.
 std::string format_failure_json(std::string_view error, const std::vector<detail::NewToken>& tokens,
                                 const std::vector<detail::Tokens>& prompts,
-                                const detail::Tokenizer& tokenizer);
+                                const detail::AnswerFormat& format);
 
 }  // namespace collectives::tools

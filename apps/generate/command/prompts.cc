@@ -20,6 +20,19 @@ namespace {
 /// Far more than any model's context holds. A stream might never end.
 constexpr std::size_t most_prompt_mebibytes = 64;
 
+void check_prompt_size(std::string_view text, std::string_view source) {
+  if (text.size() > most_prompt_mebibytes << 20) {
+    detail::throw_invalid("{}: a prompt may have at most {} MiB", source, most_prompt_mebibytes);
+  }
+}
+
+/// Without this, UTF-16 that has no byte order mark could pass for UTF-8.
+void refuse_zero_bytes(std::string_view text, std::string_view source) {
+  if (const std::size_t zero = text.find('\0'); zero != std::string::npos) {
+    detail::throw_invalid("{}: byte {} is zero, but a prompt must be text; save it as UTF-8", source, zero);
+  }
+}
+
 Prompt read_prompt_file(const std::string& path) {
   const auto refuse = [&](const char* action) {
     detail::throw_invalid("{}: cannot {} it: {}", path, action, std::generic_category().message(errno));
@@ -41,14 +54,9 @@ Prompt read_prompt_file(const std::string& path) {
     } else if (errno != EINTR) {
       refuse("read");
     }
-    if (prompt.text.size() > most_prompt_mebibytes << 20) {
-      detail::throw_invalid("{}: a prompt may have at most {} MiB", path, most_prompt_mebibytes);
-    }
+    check_prompt_size(prompt.text, path);
   }
-  // Without this, UTF-16 that has no byte order mark could pass for UTF-8.
-  if (const std::size_t zero = prompt.text.find('\0'); zero != std::string::npos) {
-    detail::throw_invalid("{}: byte {} is zero, but a prompt must be text; save it as UTF-8", path, zero);
-  }
+  refuse_zero_bytes(prompt.text, path);
   // Models have seen few carriage returns, and an editor's choice of line ends should change no token.
   boost::replace_all(prompt.text, "\r\n", "\n");
   std::ranges::replace(prompt.text, '\r', '\n');
@@ -76,6 +84,34 @@ std::vector<Prompt> read_prompts(const GenerateFlags& flags) {
   for (const std::string& path : flags.prompt_files) prompts.push_back(read_prompt_file(path));
   for (Prompt& prompt : prompts) prompt.text = std::string(detail::skip_byte_order_marks(prompt.text));
   return prompts;
+}
+
+std::optional<std::string> InputLines::next(const std::function<bool()>& keep_waiting) {
+  for (std::size_t searched = 0; keep_waiting();) {
+    const std::size_t end = unread_.find_first_of("\r\n", searched);
+    if (end == std::string::npos && !has_ended_) {
+      searched = unread_.size();
+      read_more();
+      continue;
+    }
+    if (unread_.empty()) break;
+    const std::string line = unread_.substr(0, end);
+    unread_.erase(0, line.size() + (unread_.compare(line.size(), 2, "\r\n") == 0 ? 2 : 1));
+    refuse_zero_bytes(line, "a line of standard input");
+    return std::string(detail::skip_byte_order_marks(line));
+  }
+  return std::nullopt;
+}
+
+void InputLines::read_more() {
+  if (!detail::wait_ready(STDIN_FILENO, POLLIN, detail::deadline_after(std::chrono::milliseconds(100))))
+    return;
+  std::array<char, 16384> piece{};
+  const ssize_t got = ::read(STDIN_FILENO, piece.data(), piece.size());
+  if (got < 0 && errno != EAGAIN && errno != EINTR) detail::throw_errno("read standard input");
+  has_ended_ = got == 0;
+  if (got > 0) unread_.append(piece.data(), static_cast<std::size_t>(got));
+  check_prompt_size(unread_, "standard input");
 }
 
 PromptFlags::PromptFlags(const std::vector<Prompt>& prompts) {

@@ -28,6 +28,10 @@ Batcher::Batcher(std::span<const Tokens> prompts, BatchingRules rules)
 
   free_slots_.resize(limits_.slots);
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
+  if (rules_.cached_tokens > 0) {
+    free_slots_.pop_back();
+    next_position_ = rules_.cached_tokens;
+  }
   ready_.reserve(limits_.slots);
   for (Flight& flight : flights_) {
     for (Tokens* list : flight.batch.lists()) list->reserve(limits_.rows);
@@ -105,6 +109,8 @@ void Batcher::finish(std::span<const std::int32_t> tokens) {
     sequence.tokens.push_back(tokens[row]);
     if (std::ranges::count(rules_.end_tokens, tokens[row]) > 0) {
       sequence.ending = Ending::end_token;
+    } else if (rules_.reaches_stop && rules_.reaches_stop(index, tokens[row])) {
+      sequence.ending = Ending::stop_string;
     } else if (sequence.tokens.size() == rules_.max_tokens) {
       sequence.ending = Ending::max_tokens;
     } else if (sequence.tokens.size() == most_new_tokens(index)) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -10,7 +11,7 @@
 
 namespace collectives::detail {
 
-enum class Ending { none, end_token, max_tokens, context_length };
+enum class Ending { none, end_token, stop_string, max_tokens, context_length };
 
 struct Sequence {
   /// The new ones, with the end token if there was one.
@@ -18,7 +19,7 @@ struct Sequence {
   Ending ending = Ending::none;
 };
 
-/// Every number is at least 1.
+/// Every limit is at least 1.
 struct BatchingRules {
   std::size_t max_tokens = 1;
   std::size_t context_length = 1;
@@ -29,6 +30,10 @@ struct BatchingRules {
   std::size_t chunk_rows = 1;
   /// The most new tokens from a micro-batch. Prompts beyond micro_batches times this wait for a slot.
   std::size_t batch_sequences = 1;
+  /// Given each new token of a sequence in turn, says whether its text has reached a stop string.
+  std::function<bool(std::size_t sequence, std::int32_t token)> reaches_stop{};
+  /// The first prompt's tokens that slot 0 holds already, and that are not sent. At least one must be left.
+  std::size_t cached_tokens = 0;
 };
 
 /// A micro-batch holds either parts of prompts, which go first, or one token from each of some sequences.

@@ -1,5 +1,6 @@
 #include "models/generator.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "base/clock.h"
@@ -22,24 +23,41 @@ double seconds_between(TimePoint start, TimePoint end) {
 LogitsRules choose_rules(const ModelConfig& config, const GenerationRequest& request) {
   LogitsRules rules = config.generation.rules;
   rules.repetition_penalty = request.repetition_penalty.value_or(rules.repetition_penalty);
+  for (const std::int32_t token : request.more_end_tokens) {
+    // The tokenizer's settings may add tokens that the model lacks.
+    if (static_cast<std::size_t>(token) < config.vocabulary_size) rules.end_tokens.push_back(token);
+  }
   if (request.ignores_end_tokens) rules.end_tokens.clear();
   return rules;
 }
 
-Batcher make_batcher(const ModelConfig& config, const Tokens& end_tokens, const pipeline::Plan& plan,
-                     const GenerationRequest& request) {
-  check_prompts(config, request.prompts);
+BatchingRules choose_batching(const ModelConfig& config, const Tokens& end_tokens, const pipeline::Plan& plan,
+                              const GenerationRequest& request) {
+  if (!request.next_prompt) check_prompts(config, request.prompts);
   pipeline::validate(plan);
   if (request.max_tokens == 0 || request.chunk_rows == 0 || request.batch_sequences == 0) {
     throw_invalid("max_tokens, chunk_rows and batch_sequences must each be at least 1");
   }
-  return {request.prompts,
-          {.max_tokens = request.max_tokens,
-           .context_length = config.context_length,
-           .end_tokens = end_tokens,
-           .micro_batches = static_cast<std::size_t>(plan.micro_batches),
-           .chunk_rows = request.chunk_rows,
-           .batch_sequences = request.batch_sequences}};
+  return {.max_tokens = request.max_tokens,
+          .context_length = config.context_length,
+          .end_tokens = end_tokens,
+          .micro_batches = static_cast<std::size_t>(plan.micro_batches),
+          .chunk_rows = request.chunk_rows,
+          .batch_sequences = request.batch_sequences,
+          .reaches_stop = request.reaches_stop};
+}
+
+BatchLimits conversation_limits(const BatchingRules& rules) {
+  return {.rows = std::min(rules.chunk_rows, rules.context_length),
+          .output_rows = 1,
+          .slots = 1,
+          .positions = rules.context_length};
+}
+
+std::size_t count_tokens(std::span<const Tokens> prompts) {
+  std::size_t tokens = 0;
+  for (const Tokens& prompt : prompts) tokens += prompt.size();
+  return tokens;
 }
 
 /// Nothing if the split is to stay as it is.
@@ -49,11 +67,10 @@ std::optional<PlanGoal> choose_goal(const GenerationRequest& request, const pipe
   // With one micro-batch the stages take turns, so on equal machines every split is as quick.
   const bool pays = plan.layers.size() > 1 && lanes > 1 && request.max_tokens >= least_tokens_for_planning;
   if (request.planning == Planning::never || (request.planning == Planning::when_it_pays && !pays)) return {};
-  std::size_t prompt_tokens = 0;
-  for (const Tokens& prompt : request.prompts) prompt_tokens += prompt.size();
+  const std::size_t mean_prompt =
+      count_tokens(request.prompts) / std::max<std::size_t>(request.prompts.size(), 1);
   // A high max_tokens says little about where sequences will end.
-  const std::size_t position =
-      prompt_tokens / request.prompts.size() + std::min<std::size_t>(request.max_tokens, 256) / 2;
+  const std::size_t position = mean_prompt + std::min<std::size_t>(request.max_tokens, 256) / 2;
   return PlanGoal{.lanes = static_cast<std::uint32_t>(lanes),
                   .position = static_cast<std::uint32_t>(std::min(position, limits.positions - 1)),
                   .may_fill_memory = request.planning == Planning::always};
@@ -61,6 +78,7 @@ std::optional<PlanGoal> choose_goal(const GenerationRequest& request, const pipe
 
 struct SharedSettings {
   StageSettings stage{};
+  bool is_conversation = false;
   std::optional<PlanGoal> goal{};
 };
 
@@ -85,12 +103,14 @@ SharedSettings share_settings(GroupCoordinator& group, const SharedSettings& own
   using SamplingWords = std::array<std::uint64_t, sizeof(Sampling) / sizeof(std::uint64_t)>;
   const std::string message = group.broadcast_bytes(
       encode(own.stage.limits, std::bit_cast<SamplingWords>(own.stage.sampling)) +
-          encode_rules(own.stage.rules) + encode(static_cast<char>(own.stage.returns_logits)) +
+          encode_rules(own.stage.rules) +
+          encode(static_cast<char>(own.stage.returns_logits), static_cast<char>(own.is_conversation)) +
           (own.goal ? encode(*own.goal) : ""),
       0);
   WireReader reader(message);
   SharedSettings settings{{reader.get<BatchLimits>(), std::bit_cast<Sampling>(reader.get<SamplingWords>()),
-                           decode_rules(reader), reader.get<char>() != 0}};
+                           decode_rules(reader), reader.get<char>() != 0},
+                          reader.get<char>() != 0};
   if (!reader.done()) settings.goal = reader.get<PlanGoal>();
   return settings;
 }
@@ -107,55 +127,104 @@ void check_same_files(GroupCoordinator& group, const LlamaFiles& model) {
   });
 }
 
-void announce_tokens(const Batch& batch, const pipeline::Tensors& outputs, const Batcher& batcher,
-                     const GenerationRequest& request) {
-  const std::size_t count = batch.output_sequences.size();
-  if (count == 0 || !request.on_token) return;
-  const std::span<const float> logits =
-      request.returns_logits ? outputs.values<float>(1) : std::span<float>();
-  const std::size_t width = logits.size() / count;
-  for (std::size_t row = 0; row < count; ++row) {
-    const auto index = static_cast<std::size_t>(batch.output_sequences[row]);
-    const Sequence& sequence = batcher.sequences()[index];
-    request.on_token({.sequence = index,
-                      .index = sequence.tokens.size() - 1,
-                      .token = sequence.tokens.back(),
-                      .ending = sequence.ending,
-                      .logits = logits.subspan(row * width, width)});
-  }
-}
+/// The first stage's part: it feeds the pipeline, and adds what comes back to the report.
+class Leader {
+ public:
+  Leader(pipeline::Pipeline& stages, const GenerationRequest& request, GenerationReport& report)
+      : stages_(stages), request_(request), report_(report) {}
 
-void lead_generation(pipeline::Pipeline& stages, Batcher& batcher, const GenerationRequest& request,
-                     GenerationReport& report) {
-  pipeline::MicroBatch work;
-  TimePoint last_result = Clock::now();
-  std::vector<TimePoint> started(report.micro_batches);
-  double between_tokens = 0;
-  while (!request.should_stop || !request.should_stop()) {
-    while (Batcher::Flight* flight = batcher.start()) {
-      started[flight->lane] = Clock::now();
-      write_parameters(flight->batch, work.parameters);
-      stages.submit(work, flight->step, flight->lane);
-    }
-    const Batcher::Flight* flight = batcher.oldest();
-    if (flight == nullptr) break;
-    const pipeline::Tensors& outputs = stages.next_result().outputs;
-    batcher.finish(outputs.empty() ? std::span<std::int32_t>() : outputs.values<std::int32_t>(0));
+  /// The batcher has `prompt_tokens` to send.
+  void run(Batcher& batcher, std::size_t prompt_tokens) {
+    pipeline::MicroBatch work;
+    TimePoint last_result = Clock::now();
+    std::vector<TimePoint> started(report_.micro_batches);
+    const std::size_t earlier_tokens = report_.prompt.tokens;
+    const auto announce_progress = [&] {
+      if (request_.on_prompt_progress)
+        request_.on_prompt_progress(report_.prompt.tokens - earlier_tokens, prompt_tokens);
+    };
+    announce_progress();
+    while (!request_.should_stop || !request_.should_stop()) {
+      while (Batcher::Flight* flight = batcher.start()) {
+        started[flight->lane] = Clock::now();
+        write_parameters(flight->batch, work.parameters);
+        stages_.submit(work, flight->step, flight->lane);
+      }
+      const Batcher::Flight* flight = batcher.oldest();
+      if (flight == nullptr) break;
+      const pipeline::Tensors& outputs = stages_.next_result().outputs;
+      batcher.finish(outputs.empty() ? std::span<std::int32_t>() : outputs.values<std::int32_t>(0));
 
-    const TimePoint now = Clock::now();
-    PhaseReport& phase = flight->is_prompt ? report.prompt : report.decode;
-    phase.tokens += flight->batch.tokens.size();
-    phase.seconds += seconds_between(std::exchange(last_result, now), now);
-    if (!flight->is_prompt) {
-      between_tokens +=
-          seconds_between(started[flight->lane], now) * static_cast<double>(flight->batch.tokens.size());
+      const TimePoint now = Clock::now();
+      PhaseReport& phase = flight->is_prompt ? report_.prompt : report_.decode;
+      phase.tokens += flight->batch.tokens.size();
+      phase.seconds += seconds_between(std::exchange(last_result, now), now);
+      if (flight->is_prompt) {
+        announce_progress();
+      } else {
+        between_tokens_ +=
+            seconds_between(started[flight->lane], now) * static_cast<double>(flight->batch.tokens.size());
+      }
+      announce_tokens(flight->batch, outputs, batcher);
     }
-    announce_tokens(flight->batch, outputs, batcher, request);
+    stages_.stop();
+    std::ranges::copy(batcher.sequences(), std::back_inserter(report_.sequences));
+    if (report_.decode.tokens > 0)
+      report_.step_seconds = between_tokens_ / static_cast<double>(report_.decode.tokens);
   }
-  stages.stop();
-  report.sequences = batcher.sequences();
-  if (report.decode.tokens > 0)
-    report.step_seconds = between_tokens / static_cast<double>(report.decode.tokens);
+
+  /// One turn of a conversation.
+  void answer(const Tokens& prompt, BatchingRules batching, const LogitsRules& rules) {
+    // These rules count from a prompt's end, which the last stage learns only of a prompt that it sees whole.
+    if (rules.min_new_tokens > 0 || !rules.banned_first_tokens.empty()) cached_.clear();
+    const auto shared = static_cast<std::size_t>(std::ranges::mismatch(prompt, cached_).in1 - prompt.begin());
+    batching.cached_tokens = std::min(shared, prompt.size() - 1);
+    Batcher batcher({&prompt, 1}, batching);
+    run(batcher, prompt.size() - batching.cached_tokens);
+
+    cached_.clear();
+    const Tokens& added = report_.sequences.back().tokens;
+    if (added.empty()) return;
+    cached_ = prompt;
+    // The last token is never fed back.
+    cached_.insert(cached_.end(), added.begin(), added.end() - 1);
+  }
+
+ private:
+  void announce_tokens(const Batch& batch, const pipeline::Tensors& outputs, const Batcher& batcher) const {
+    const std::size_t count = batch.output_sequences.size();
+    if (count == 0 || !request_.on_token) return;
+    const std::span<const float> logits =
+        request_.returns_logits ? outputs.values<float>(1) : std::span<float>();
+    const std::size_t width = logits.size() / count;
+    for (std::size_t row = 0; row < count; ++row) {
+      const auto index = static_cast<std::size_t>(batch.output_sequences[row]);
+      const Sequence& sequence = batcher.sequences()[index];
+      request_.on_token({.sequence = report_.sequences.size() + index,
+                         .index = sequence.tokens.size() - 1,
+                         .token = sequence.tokens.back(),
+                         .ending = sequence.ending,
+                         .logits = logits.subspan(row * width, width)});
+    }
+  }
+
+  pipeline::Pipeline& stages_;
+  const GenerationRequest& request_;
+  GenerationReport& report_;
+  double between_tokens_ = 0;
+  /// The tokens of a conversation whose keys and values the stages hold.
+  Tokens cached_;
+};
+
+/// Every rank learns whether there is another turn. Only the first gets its prompt.
+bool await_turn(GroupCoordinator& group, const ModelConfig& config, const GenerationRequest& request,
+                std::optional<Tokens>& prompt) {
+  fail_together(group, [&](Progress& progress) {
+    if (!group.is_first_rank()) return;
+    prompt = request.next_prompt(progress);
+    if (prompt) check_prompts(config, {&*prompt, 1});
+  });
+  return !group.broadcast_bytes(prompt ? "more" : "", 0).empty();
 }
 
 std::vector<StageReport> gather_stages(GroupCoordinator& group, const LlamaFiles& model,
@@ -202,13 +271,16 @@ GenerationReport generate(GroupCoordinator& group, const LlamaFiles& model,
                           const compute::ComputeDevice& device, const pipeline::Plan& plan,
                           const GenerationRequest& request) {
   std::optional<Batcher> batcher;
+  BatchingRules batching;
   SharedSettings settings;
   fail_together(group, [&](Progress&) {
     if (!group.is_first_rank()) return;
     const LogitsRules rules = choose_rules(model.config, request);
-    const BatchLimits& limits =
-        batcher.emplace(make_batcher(model.config, rules.end_tokens, plan, request)).limits();
+    batching = choose_batching(model.config, rules.end_tokens, plan, request);
+    const BatchLimits limits = request.next_prompt ? conversation_limits(batching)
+                                                   : batcher.emplace(request.prompts, batching).limits();
     settings = {{limits, request.sampling, rules, request.returns_logits},
+                request.next_prompt != nullptr,
                 choose_goal(request, plan, limits)};
   });
   settings = share_settings(group, settings);
@@ -230,10 +302,13 @@ GenerationReport generate(GroupCoordinator& group, const LlamaFiles& model,
   }
 
   pipeline::Pipeline& stages = stage.start(request.records.value_or(device.device().is_cuda()));
-  if (batcher) {
-    lead_generation(stages, *batcher, request, report);
+  Leader leader(stages, request, report);
+  if (settings.is_conversation) {
+    for (std::optional<Tokens> prompt; await_turn(group, model.config, request, prompt);) {
+      prompt ? leader.answer(*prompt, batching, settings.stage.rules) : stages.serve();
+    }
   } else {
-    stages.serve();
+    batcher ? leader.run(*batcher, count_tokens(request.prompts)) : stages.serve();
   }
   report.stages = gather_stages(group, model, device, chosen, stages.gather_statistics());
   return report;

@@ -18,6 +18,7 @@
 namespace collectives::detail {
 
 struct NewToken {
+  /// In a conversation, the turn.
   std::size_t sequence = 0;
   /// Among the sequence's new tokens.
   std::size_t index = 0;
@@ -34,7 +35,13 @@ enum class Planning { never, when_it_pays, always };
 /// Only the first rank's is read, except for `records` and `profile_clock`.
 struct GenerationRequest {
   std::vector<Tokens> prompts{};
+  /// Replaces `prompts` with a conversation. It gives each turn's whole prompt once the model is loaded and
+  /// the turn before has ended, or nothing after the last. What a prompt shares with the turn before is not
+  /// computed again.
+  std::function<std::optional<Tokens>(Progress&)> next_prompt{};
   std::size_t max_tokens = 128;
+  /// These end a sequence, as the model's own do.
+  Tokens more_end_tokens{};
   bool ignores_end_tokens = false;
   Sampling sampling{};
   /// Replaces the model's. Its other LogitsRules always apply.
@@ -42,7 +49,12 @@ struct GenerationRequest {
   bool returns_logits = false;
   Planning planning = Planning::never;
 
+  /// See BatchingRules.
+  std::function<bool(std::size_t sequence, std::int32_t token)> reaches_stop{};
   std::function<void(const NewToken&)> on_token{};
+  /// Told how many of the prompts' tokens have been computed, at the start and after each micro-batch of
+  /// them.
+  std::function<void(std::size_t done, std::size_t total)> on_prompt_progress{};
   /// Asked after each micro-batch. The sequences that it cuts short have no ending.
   std::function<bool()> should_stop{};
 

@@ -1,0 +1,119 @@
+#include "command/inputs.h"
+
+#include <malloc.h>
+
+#include "base/errors.h"
+#include "models/files/hub.h"
+#include "models/split.h"
+
+namespace collectives::tools {
+namespace {
+
+pipeline::Plan first_plan(const GenerateFlags& flags, const detail::LlamaFiles& model,
+                          std::optional<int> ranks, std::vector<std::string>& notes) {
+  if (ranks && flags.stages && ranks != flags.stages) {
+    detail::throw_invalid("--stages is {}, but the launcher started {} ranks", *flags.stages, *ranks);
+  }
+  const std::optional<int> wanted = ranks ? ranks : flags.stages;
+  const int stages = wanted.value_or(static_cast<int>(flags.devices.size()));
+  pipeline::Plan plan = flags.has_plan_file()  ? detail::plan_from_file(model, flags.plan, notes)
+                        : flags.plan == "even" ? detail::plan_even_layers(model, stages)
+                                               : detail::plan_even_bytes(model, stages);
+  if (wanted && std::ssize(plan.layers) != stages) {
+    detail::throw_invalid("{}: \"stages\" has {} entries, but the job has {} stages", flags.plan,
+                          plan.layers.size(), stages);
+  }
+  if (flags.devices.size() > 1 && flags.devices.size() != plan.layers.size()) {
+    detail::throw_invalid("--device has {} entries, but must have 1 or one for each of the {} stages",
+                          flags.devices.size(), plan.layers.size());
+  }
+  plan.micro_batches = flags.micro_batches.value_or(plan.micro_batches);
+  return plan;
+}
+
+/// Decoding is greedy unless a flag asks for sampling. The model's settings then fill in the other flags.
+detail::Sampling choose_sampling(const DecodingFlags& flags, const detail::GenerationConfig& model,
+                                 std::vector<std::string>& notes) {
+  std::vector<const char*> given;
+  if (flags.top_k) given.push_back("--top-k");
+  if (flags.top_p) given.push_back("--top-p");
+  if (flags.seed) given.push_back("--seed");
+  if (flags.temperature == 0) {
+    for (const char* flag : given) {
+      notes.push_back(fmt::format("{} has no effect, since --temperature 0 is greedy", flag));
+    }
+    return {};
+  }
+  if (!flags.temperature && given.empty()) {
+    if (model.do_sample)
+      notes.emplace_back("decoding is greedy; give --seed to sample with the model's settings");
+    return {};
+  }
+  if (!model.sampling_refusal.empty()) detail::throw_invalid("{}", model.sampling_refusal);
+  return {.temperature = flags.temperature.value_or(model.temperature > 0 ? model.temperature : 1),
+          .top_k = flags.top_k.value_or(model.top_k),
+          .top_p = flags.top_p.value_or(model.top_p),
+          .min_p = model.min_p,
+          .seed = flags.seed.value_or(0)};
+}
+
+std::vector<detail::Tokens> encode_prompts(const std::vector<Prompt>& texts, const GenerateInputs& inputs) {
+  std::vector<detail::Tokens> prompts;
+  for (const Prompt& prompt : texts) {
+    const std::string name = fmt::format("prompt {} ({})", prompts.size() + 1, prompt.source);
+    if (prompt.text.empty()) detail::throw_invalid("{} is empty", name);
+    try {
+      prompts.push_back(inputs.chat ? inputs.encode_chat(inputs.opening, prompt.text)
+                                    : inputs.tokenizer->encode(prompt.text));
+    } catch (const Error& error) {
+      detail::throw_error(error.code(), "{}: {}", name, error.what());
+    }
+  }
+  return prompts;
+}
+
+std::filesystem::path fetch_model(const std::string& name, detail::Progress& progress) {
+  // A download that stalls ends by itself.
+  progress.excuse();
+  std::filesystem::path folder = detail::locate_model(name, detail::HubOptions::from_environment());
+  progress.advance();
+  return folder;
+}
+
+}  // namespace
+
+GenerateInputs::GenerateInputs(const GenerateFlags& flags, std::optional<int> ranks,
+                               const std::optional<std::vector<Prompt>>& texts, detail::Progress& progress)
+    : folder(fetch_model(flags.model, progress)),
+      model(folder),
+      plan(first_plan(flags, model, ranks, notes)) {
+  if (!texts) return;
+  sampling = choose_sampling(flags.decoding, model.config.generation, notes);
+  progress.advance();
+  tokenizer.emplace(folder);
+  if (tokenizer->size() > model.config.vocabulary_size) {
+    detail::throw_invalid("{} has ids up to {}, but vocab_size is {} in {}",
+                          (folder / "tokenizer.json").string(), tokenizer->size() - 1,
+                          model.config.vocabulary_size, model.config.path);
+  }
+  stop_strings = flags.stop_strings;
+  if (flags.chat) chat.emplace(folder);
+  if (flags.system) opening.push_back({"system", *flags.system});
+  if (flags.is_conversation()) {
+    // A template that cannot be used should say so before the model is loaded and a message is typed.
+    encode_chat(opening, "?");
+  } else {
+    prompts = encode_prompts(*texts, *this);
+    detail::check_prompts(model.config, prompts);
+  }
+  // What parsing the tokenizer left free would otherwise stay resident beside the weights.
+  ::malloc_trim(0);
+}
+
+detail::Tokens GenerateInputs::encode_chat(std::vector<detail::ChatMessage> earlier,
+                                           const std::string& message) const {
+  earlier.push_back({"user", message});
+  return chat->encode(earlier, *tokenizer);
+}
+
+}  // namespace collectives::tools
