@@ -176,8 +176,9 @@ class GenerateSession {
     const auto unexplained = std::span(outcome.report.sequences).first(inputs_.prompts.size());
     for (std::size_t number = 1; const detail::Sequence& sequence : unexplained) {
       if (sequence.ending == detail::Ending::context_length) {
-        say(fmt::format("prompt {} filled the context after {} new tokens (max_position_embeddings is {})",
-                        number, sequence.tokens.size(), inputs_.model.config.context_length));
+        say(fmt::format("prompt {} filled the context after {} new tokens ({} is {})", number,
+                        sequence.tokens.size(), inputs_.model.config.context_source,
+                        inputs_.model.config.context_length));
       }
       ++number;
     }

@@ -1,15 +1,14 @@
 find_package(OpenSSL 3.0 REQUIRED)
 find_package(PkgConfig REQUIRED)
-# 10.40 added the properties White_Space and Alphabetic.
-pkg_check_modules(COLLECTIVES_UNICODE REQUIRED QUIET IMPORTED_TARGET GLOBAL libpcre2-8>=10.40 libutf8proc)
+pkg_check_modules(COLLECTIVES_UNICODE REQUIRED QUIET IMPORTED_TARGET GLOBAL oniguruma>=6.9 libutf8proc)
 # Only its headers are needed to build. The library is loaded for a download.
 pkg_check_modules(COLLECTIVES_DOWNLOAD REQUIRED QUIET libcurl)
 
 collectives_add_layer(collectives_model_files
   chat_config.cc
   added_tokens.cc bpe.cc checksum.cc generation_config.cc http.cc hub.cc hub_cache.cc hub_client.cc hub_options.cc
-  input_file.cc json_field.cc json_file.cc model_config.cc pattern.cc progress_bar.cc safetensors.cc tokenizer.cc
-  tokenizer_config.cc unicode.cc)
+  input_file.cc json_field.cc json_file.cc model_config.cc normalizer.cc pattern.cc progress_bar.cc rotary_config.cc
+  safetensors.cc sentencepiece.cc tokenizer.cc tokenizer_config.cc unicode.cc)
 set_target_properties(collectives_model_files PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(collectives_model_files SYSTEM PRIVATE ${COLLECTIVES_DOWNLOAD_INCLUDE_DIRS})
 target_include_directories(collectives_model_files PUBLIC "${PROJECT_SOURCE_DIR}/apps/generate")
