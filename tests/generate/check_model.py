@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from check_chat import check_chat
+from check_chat import agrees_with_byte_fallback, check_chat
 
 # Imported by name, so that the type checker needs none of them.
 hub, numpy, torch, transformers = map(
@@ -229,6 +229,9 @@ def check_byte_fallback_families(checker: Checker, scratch: Path) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         prompts = [" [INST] Hi [/INST] Hello</s><s>[INST] ☃", PROMPTS[0], LONG_PROMPT]
         checker.compare(name, folder, tokenizer, prompts, 16, splits=(2,))
+        copy = shutil.copytree(folder, scratch / f"{name} for chat")
+        agrees = agrees_with_byte_fallback(checker.program, copy, load(copy), tokenizer)
+        checker.report(agrees, f"{name}: a conversation agrees")
     checker.compare_window(folder, tokenizer)
 
 

@@ -15,7 +15,9 @@ struct GenerateInputs {
   GenerateInputs(const GenerateFlags& flags, std::optional<int> ranks,
                  const std::optional<std::vector<Prompt>>& texts, detail::Progress& progress);
 
-  detail::AnswerFormat answer_format() const noexcept { return {&*tokenizer, stop_strings}; }
+  detail::AnswerFormat answer_format() const noexcept {
+    return {&*tokenizer, stop_strings, chat ? detail::TextPlace::start : detail::TextPlace::continuation};
+  }
   /// The prompt that asks for an answer to `message`, after `earlier` ones. It needs `chat`.
   detail::Tokens encode_chat(std::vector<detail::ChatMessage> earlier, const std::string& message) const;
 

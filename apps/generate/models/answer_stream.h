@@ -13,6 +13,8 @@ struct AnswerFormat {
   const Tokenizer* tokenizer;
   /// Each is UTF-8, and not empty.
   std::span<const std::string> stop_strings{};
+  /// The answer to a message is a text of its own.
+  TextPlace place = TextPlace::continuation;
 };
 
 /// Decodes a token at a time, and leaves out special tokens. Text that may be the start of a stop string is
@@ -20,7 +22,7 @@ struct AnswerFormat {
 class AnswerStream {
  public:
   explicit AnswerStream(const AnswerFormat& format)
-      : format_(format), stream_(*format.tokenizer, SpecialTokens::skip) {}
+      : format_(format), stream_(*format.tokenizer, SpecialTokens::skip, format.place) {}
 
   /// Appends to `text`, unless it has stopped.
   void push(std::int32_t token, std::string& text);
