@@ -5,4 +5,5 @@ add_subdirectory(models)
 target_sources(collectives_cli PRIVATE
   command/conversation.cc command/flags.cc command/inputs.cc command/job.cc command/output.cc
   command/prompt_progress.cc command/prompts.cc command/transcript.cc)
+set_target_properties(collectives_cli PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(collectives_cli PRIVATE collectives_models)

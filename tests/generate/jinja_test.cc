@@ -19,8 +19,8 @@ class ChatTemplates : public ::testing::Test {
     write("chat_template.jinja", source);
     return render();
   }
-  void expect_refusals(std::initializer_list<BadInput> templates) const {
-    for (const BadInput& bad : templates) {
+  void expect_refusals(std::initializer_list<detail::BadInput> templates) const {
+    for (const detail::BadInput& bad : templates) {
       expect_refusal([&] { render(bad.input); }, {"chat_template.jinja", bad.complaint});
     }
   }
