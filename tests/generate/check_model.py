@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from check_chat import agrees_with_byte_fallback, check_chat
+
 # Imported by name, so that the type checker needs none of them.
 hub, numpy, torch, transformers = map(
     importlib.import_module, ("huggingface_hub", "numpy", "torch", "transformers")
@@ -227,6 +229,9 @@ def check_byte_fallback_families(checker: Checker, scratch: Path) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         prompts = [" [INST] Hi [/INST] Hello</s><s>[INST] ☃", PROMPTS[0], LONG_PROMPT]
         checker.compare(name, folder, tokenizer, prompts, 16, splits=(2,))
+        copy = shutil.copytree(folder, scratch / f"{name} for chat")
+        agrees = agrees_with_byte_fallback(checker.program, copy, load(copy), tokenizer)
+        checker.report(agrees, f"{name}: a conversation agrees")
     checker.compare_window(folder, tokenizer)
 
 
@@ -241,6 +246,8 @@ def check_all(build: Path, scratch: Path) -> bool:
         answer[-1] == tokenizer.eos_token_id and streamed == tokenizer.decode(answer[:-1]) + "\n",
         f"SmolLM2: 2 stages stream {streamed!r} and stop at the end token",
     )
+    for passed, text in check_chat(checker.program, real, load(real), tokenizer):
+        checker.report(passed, text)
     checker.compare("SmolLM2", real, tokenizer, PROMPTS, 64)
 
     for name, (config, dtype) in random_models(len(tokenizer)).items():
