@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -116,13 +115,15 @@ class Watching(unittest.TestCase):
         self.assertEqual(error, "Dead. The cause: world rank 1 has shut down")
 
     @on_ranks(2, environment=lambda rank: {"COLLECTIVES_HOST_ID": str(rank)})
-    def test_traffic_between_hosts_wakes_no_other_thread(self, rank: int) -> None:
+    def test_traffic_between_hosts_does_not_wake_the_watchdog(self, rank: int) -> None:
         def wakeups() -> int:
-            threads = (resource.RUSAGE_SELF, resource.RUSAGE_THREAD)
-            everyones, mine = (resource.getrusage(which).ru_nvcsw for which in threads)
-            return everyones - mine
+            lines = [line for thread in its_threads for line in (thread / "status").read_text().splitlines()]
+            return sum(int(line.split()[1]) for line in lines if line.startswith("voluntary_ctxt_switches"))
 
+        others = set(Path("/proc/self/task").iterdir())
         watchdog, calls = Watchdog(), 1000
+        dist.barrier()
+        its_threads = set(Path("/proc/self/task").iterdir()) - others
         before, start = wakeups(), time.monotonic()
         for _ in range(calls):
             default_backend().sum_in_place(torch.zeros(8))

@@ -36,7 +36,8 @@ class Watchdog:
         # for every message, which made a small allreduce between hosts 9 times slower.
         store = dist.PrefixStore("watchdog", dist.distributed_c10d._get_default_store())
         everyone = list(range(self._size))
-        self._backend: Any = _c10d.join(store, self._rank, self._size, everyone, "watchdog", _JOIN_SECONDS)
+        backend: Any = _c10d.join(store, self._rank, self._size, everyone, "watchdog", _JOIN_SECONDS)
+        self._backend = backend
         causes.promise(self._rank)
         self._leaver = torch.zeros(1, dtype=torch.int64)
         self._stopping = threading.Event()
