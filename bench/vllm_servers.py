@@ -192,7 +192,8 @@ def serve(
         commands = [[*command, "--host=127.0.0.1", f"--port={PORT}"]]
         commands += [[*command, "--headless", f"--node-rank={rank}"] for rank in range(1, len(hosts))]
         job = stack.enter_context(start(commands, environments, hosts))
+        # Even with an eager model, the first request can take minutes on a busy machine.
         client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", max_retries=0, timeout=60
+            base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", max_retries=0, timeout=START_SECONDS
         )
         yield Server(job, stack.enter_context(client))

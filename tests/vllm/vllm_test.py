@@ -113,14 +113,15 @@ class Served(Checks):
                 # Now both ranks have tokens, and not equally many.
                 with ThreadPoolExecutor(len(PROMPTS)) as pool:
                     self.assertEqual(list(pool.map(tokens_for, PROMPTS)), expected)
-            yield server
+            time.sleep(1)  # a call reaches the trace about 50 ms after it ends
             self.check_calls(server.job, case)
+            yield server
 
     def check_kill(self, case: Case, hosts: int, rank: int) -> None:
         with self.serving(case, hosts) as server:
             title = f"VLLM::Worker_{case.title}{rank}"
             (victim,) = (pid for pid, one in server.job.processes().items() if one == title)
-            stream = server.complete(PROMPTS[0], 1000, stream=True)
+            stream = server.complete(PROMPTS[0], 1000, stream=True, timeout=60)
             next(stream)
             killed_at = time.monotonic()
             os.kill(victim, signal.SIGKILL)
