@@ -6,6 +6,8 @@
 
 #include <mutex>
 
+#include "per_process.h"
+
 namespace collectives::pytorch::flight_recorder {
 namespace {
 
@@ -37,16 +39,7 @@ std::size_t ring_capacity = 0;
 bool keeps_stacks = false;
 bool pytorch_records = false;
 
-/// Never destroyed. A forked child starts afresh, since another thread may have held the lock.
-Ring& ring() {
-  static Ring* instance = nullptr;
-  [[maybe_unused]] static const int once = [] {
-    const auto renew = [] { instance = new Ring; };
-    renew();
-    return ::pthread_atfork(nullptr, nullptr, renew);
-  }();
-  return *instance;
-}
+Ring& ring() { return per_process<Ring>(); }
 
 std::int64_t now_ns() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();

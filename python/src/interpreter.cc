@@ -15,6 +15,7 @@
 #include <thread>
 
 #include "engine.h"
+#include "per_process.h"
 
 namespace collectives::pytorch {
 namespace {
@@ -141,16 +142,7 @@ class Watcher {
   std::thread thread_;
 };
 
-/// Never destroyed. A forked child has neither the thread nor the groups, and starts afresh.
-Watcher& watcher() {
-  static Watcher* instance = nullptr;
-  [[maybe_unused]] static const int once = [] {
-    const auto renew = [] { instance = new Watcher; };
-    renew();
-    return ::pthread_atfork(nullptr, nullptr, renew);
-  }();
-  return *instance;
-}
+Watcher& watcher() { return per_process<Watcher>(); }
 
 }  // namespace
 
