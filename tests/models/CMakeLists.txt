@@ -11,6 +11,6 @@ target_link_libraries(tokenize_lines PRIVATE collectives_model_files)
 
 collectives_add_test(model_files_tests
   SOURCES byte_fallback_test.cc config_test.cc hub_test.cc mock_hub.cc safetensors_test.cc tokenizer_config_test.cc
-          tokenizer_test.cc ../fuzz/weights_script.cc
+          tokenizer_test.cc ../fuzz/weights_script.cc "${PROJECT_SOURCE_DIR}/apps/generate/models/answer_stream.cc"
   LIBRARIES collectives_model_files collectives_tiny_model)
 target_compile_options(model_files_tests PRIVATE -O0)

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include "models/answer_stream.h"
 #include "models/files/tokenizer.h"
 #include "models/refusal.h"
 #include "models/tiny_model.h"
@@ -83,7 +84,25 @@ TEST_F(ByteFallback, StreamsARunOfBytesWhenItEnds) {
   EXPECT_EQ(text, "a€ a\uFFFD\uFFFDa\n");
 }
 
+TEST_F(ByteFallback, AStopStringEndsTheAnswerAtItsLastByte) {
+  const Tokenizer tokenizer = patched("{}");
+  const std::vector<std::string> stops = {"\n", "a€"};
+  for (const Ids& tokens : {Ids{a, '\n'}, Ids{a, a, 0xE2, 0x82, 0xAC}}) {
+    AnswerStream stream({&tokenizer, stops});
+    std::string text;
+    for (const std::int32_t token : tokens) {
+      EXPECT_FALSE(stream.has_stopped());
+      stream.push(token, text);
+    }
+    EXPECT_TRUE(stream.has_stopped());
+    EXPECT_EQ(text, "a");
+  }
+}
+
 TEST_F(ByteFallback, RefusesOtherOptions) {
+  std::string steps = R"({"type": "NFC"})";
+  for (int more = 0; more < 32; ++more) steps += R"(, {"type": "NFC"})";
+  expect_refusal([&] { patched(R"({"normalizer": {"normalizers": [)" + steps + "]}}"); }, {"32 steps"});
   for (const BadInput& bad : std::initializer_list<BadInput>{
            {R"({"model": {"vocab": {"<0x0A>": null}}})", "byte_fallback needs <0x0A>"},
            {R"({"normalizer": {"normalizers": [{"type": "Replace", "pattern": {"Regex": " +"}}]}})",

@@ -79,6 +79,7 @@ TEST_F(ModelConfigFile, LengthensTheContextWithYarn) {
   EXPECT_EQ(config.context_length, 256U);
   EXPECT_FLOAT_EQ(config.rotary_scale, 1.2079442F);
   EXPECT_EQ(patched(R"({"rope_scaling": {"factor": 2}})", TinyModel::Style::qwen3).context_length, 128U);
+  EXPECT_EQ(patched(R"({"max_position_embeddings": 16})", TinyModel::Style::qwen3).context_length, 16U);
   expect_refusal([&] { patched(R"({"rope_theta": 1})", TinyModel::Style::qwen3); }, {"rope_theta is 1"});
 }
 

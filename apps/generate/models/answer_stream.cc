@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "models/files/unicode.h"
+
 namespace collectives::detail {
 
 void AnswerStream::push(std::int32_t token, std::string& text) {
@@ -15,6 +17,7 @@ void AnswerStream::push(std::int32_t token, std::string& text) {
   }
   stream_.push(token, held_);
   find_stop();
+  if (!has_stopped_ && !format_.stop_strings.empty()) find_stop_in_fallback_bytes();
   const std::size_t ready = held_.size() - (has_stopped_ ? 0 : undecided_bytes());
   text.append(held_, 0, ready);
   held_.erase(0, ready);
@@ -33,6 +36,14 @@ void AnswerStream::find_stop() {
   for (const std::string& stop : format_.stop_strings) first = std::min(first, held_.find(stop));
   has_stopped_ = first != std::string::npos;
   if (has_stopped_) held_.resize(first);
+}
+
+void AnswerStream::find_stop_in_fallback_bytes() {
+  AnswerStream ended = *this;
+  ended.stream_.finish(ended.held_);
+  if (ended.held_.ends_with(replacement_character)) return;  // a character may still be on its way
+  ended.find_stop();
+  if (ended.has_stopped_) *this = std::move(ended);
 }
 
 std::size_t AnswerStream::undecided_bytes() const {

@@ -34,6 +34,8 @@ class AnswerStream {
  private:
   /// Cuts held_ before the first stop string in it.
   void find_stop();
+  /// The same with the bytes that the TextStream holds back, among which is Llama 2's line end.
+  void find_stop_in_fallback_bytes();
   /// The length of the longest end of held_ that a stop string starts with.
   std::size_t undecided_bytes() const;
 

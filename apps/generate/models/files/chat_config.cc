@@ -50,8 +50,10 @@ ChatConfig read_chat_config(const std::filesystem::path& folder) {
     config.source = default_chat_template(settings["chat_template"]);
     config.origin = (folder / tokenizer_config_name).string() + ": chat_template";
   } else {
-    throw_invalid("{} has no chat template, in {} or in {}; leave out --chat, or use a model made for chat",
-                  folder.string(), chat_template_name, tokenizer_config_name);
+    throw_invalid(
+        "{} has no chat template, in {} or in {}; leave out --chat, or use a model made for chat. Offline, "
+        "the template may just not be cached",
+        folder.string(), chat_template_name, tokenizer_config_name);
   }
   if (config.source.size() > most_chat_template_bytes) {
     throw_invalid("{}: a chat template may have at most {} bytes", config.origin, most_chat_template_bytes);

@@ -28,6 +28,8 @@ const std::string& read_character(const JsonField& field) {
 }
 
 void Normalizer::add_step(const JsonField& step) {
+  constexpr std::size_t most_steps = 32;
+  if (steps_.size() == most_steps) step.reject("a normalizer may have {} steps", most_steps);
   const std::string& type = step["type"].choice({"NFC", "Prepend", "Replace", "Sequence"});
   if (type == "NFC") {
     step.allow_only({"type"});

@@ -78,7 +78,11 @@ Pattern::Pattern(const JsonField& field) {
 
 std::string Pattern::compile(std::string_view source) {
   static OnigEncoding encoding = ONIG_ENCODING_UTF8;
-  static const int started = onig_initialize(&encoding, 1);
+  static const int started = [] {
+    // Its own limit on backtracking is for one starting place, of which a search tries many.
+    onig_set_retry_limit_in_search(10 * onig_get_retry_limit_in_match());
+    return onig_initialize(&encoding, 1);
+  }();
   if (started != ONIG_NORMAL) return describe_oniguruma_error(started);
 
   const std::string updated = update_classes(source);

@@ -71,9 +71,10 @@ void scale_as_yarn(const JsonField& root, const JsonField& rope, double base, Mo
   }
   config.rotary_scale = static_cast<float>(yarn_attention_factor(rope, factor));
 
-  // Qwen's instructions for turning YaRN on leave max_position_embeddings as it was.
+  // Qwen's instructions for turning YaRN on leave max_position_embeddings as it was. A user who has
+  // lowered it wants a short context.
   const auto stretched = static_cast<std::size_t>(std::min<double>(length * factor, largest_dimension));
-  if (stretched > config.context_length) {
+  if (stretched > config.context_length && static_cast<double>(config.context_length) >= length) {
     config.context_length = stretched;
     config.context_source = "the context with YaRN";
   }
