@@ -3,6 +3,7 @@
 
 #include <collectives/buffer.h>
 #include <collectives/matrix.h>
+#include <collectives/quantization.h>
 #include <collectives/task_group.h>
 #include <collectives/tensor.h>
 #include <collectives/types.h>
@@ -11,11 +12,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace collectives::detail {
 class Engine;
+struct WeightShape;
 struct WeightStore;
 struct CacheStore;
 }  // namespace collectives::detail
@@ -30,7 +33,9 @@ class Weights {
 
   std::size_t outputs() const noexcept;
   std::size_t inputs() const noexcept;
+  /// uint8 if they are quantised.
   DataType type() const noexcept;
+  std::optional<Quantization> quantization() const noexcept;
 
  private:
   friend class ComputeDevice;
@@ -44,10 +49,12 @@ struct KvCacheShape {
   /// Heads of keys and values. Each serves an equal run of the query heads.
   std::size_t kv_heads = 0;
   std::size_t head_size = 0;
+  /// float32, or float16, to which keys and values are then rounded before any row attends to them.
+  DataType type = DataType::float32;
 };
 
-/// One layer's keys and values, in float32. On a CPU, positions take memory once they are written. Copies
-/// share the elements.
+/// One layer's keys and values. On a CPU, positions take memory once they are written. Copies share the
+/// elements.
 class KvCache {
  public:
   KvCache() noexcept = default;
@@ -120,11 +127,15 @@ class ComputeDevice {
   void copy(ConstBuffer from, Buffer to);
   /// Zeroed weights of float32, float16 or bfloat16.
   Weights make_weights(std::size_t outputs, std::size_t inputs, DataType type);
-  /// Fills whole rows, starting at `first_row`, from row-major elements of the weights' type on the CPU.
+  /// Zeroed weights that stay quantised in memory. `inputs` must be whole blocks.
+  Weights make_weights(std::size_t outputs, std::size_t inputs, Quantization format);
+  /// Fills whole rows, starting at `first_row`, from row-major elements of the weights' type on the CPU. For
+  /// quantised weights those are the bytes of the rows' blocks.
   void write_rows(const Weights& weights, std::size_t first_row, ConstBuffer rows);
   KvCache make_kv_cache(const KvCacheShape& shape);
 
-  /// out = in x transpose(weights). `out` may not overlap `in`.
+  /// out = in x transpose(weights). `out` may not overlap `in`. For quantised weights a CPU rounds each run
+  /// of 32 columns of `in` to multiples of 1/127 of its largest magnitude.
   void multiply(ConstMatrix in, const Weights& weights, Matrix out, const MultiplyOptions& options = {});
   /// Row r of `out` is row ids[r] of `table`, which is row-major float32, float16 or bfloat16. Ids are int32.
   void embed(ConstBuffer table, ConstBuffer ids, Matrix out);
@@ -149,6 +160,8 @@ class ComputeDevice {
   Recording record(std::function<void()> operations);
 
  private:
+  Weights make_weights(const detail::WeightShape& shape);
+
   std::shared_ptr<detail::Engine> engine_;
 };
 

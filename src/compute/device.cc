@@ -69,6 +69,9 @@ const std::int32_t* indices_in(const ConstBuffer& buffer) {
 std::size_t Weights::outputs() const noexcept { return store_ ? store_->outputs : 0; }
 std::size_t Weights::inputs() const noexcept { return store_ ? store_->inputs : 0; }
 DataType Weights::type() const noexcept { return store_ ? store_->type : DataType::float32; }
+std::optional<Quantization> Weights::quantization() const noexcept {
+  return store_ ? store_->quantization : std::nullopt;
+}
 
 KvCacheShape KvCache::shape() const noexcept { return store_ ? store_->shape : KvCacheShape{}; }
 
@@ -120,27 +123,38 @@ void ComputeDevice::copy(ConstBuffer from, Buffer to) {
 }
 
 Weights ComputeDevice::make_weights(std::size_t outputs, std::size_t inputs, DataType type) {
+  ArgumentChecks("make_weights", device()).weight_type("type", type);
+  return make_weights({outputs, inputs, type});
+}
+
+Weights ComputeDevice::make_weights(std::size_t outputs, std::size_t inputs, Quantization format) {
+  if (const std::size_t block = block_size(format).weights; inputs % block != 0) {
+    throw_invalid("make_weights: `inputs` is {}, but must be a multiple of {} for {}", inputs, block,
+                  to_string(format));
+  }
+  return make_weights({outputs, inputs, DataType::uint8, format});
+}
+
+Weights ComputeDevice::make_weights(const detail::WeightShape& shape) {
   const ArgumentChecks check("make_weights", device());
-  check.extent("outputs", outputs);
-  check.extent("inputs", inputs);
-  check.weight_type("type", type);
-  std::size_t bytes = size_of(type);
-  check.grow(bytes, outputs * inputs);
+  check.extent("outputs", shape.outputs);
+  check.extent("inputs", shape.inputs);
+  std::size_t bytes = shape.row_bytes();
+  check.grow(bytes, shape.outputs);
   Weights weights;
-  weights.store_ = engine_->make_weights(outputs, inputs, type);
+  weights.store_ = engine_->make_weights(shape);
+  static_cast<detail::WeightShape&>(*weights.store_) = shape;
   weights.store_->device = device();
-  weights.store_->outputs = outputs;
-  weights.store_->inputs = inputs;
-  weights.store_->type = type;
   return weights;
 }
 
 void ComputeDevice::write_rows(const Weights& weights, std::size_t first_row, ConstBuffer rows) {
   detail::WeightStore& store = checked_store({"write_rows", device()}, "weights", weights.store_);
-  const std::size_t count = rows.count() / store.inputs;
-  if (count * store.inputs != rows.count()) {
+  const std::size_t row_elements = store.row_bytes() / size_of(store.type);
+  const std::size_t count = rows.count() / row_elements;
+  if (count * row_elements != rows.count()) {
     throw_invalid("write_rows: `rows` has {} elements, but must be whole rows of {}", rows.count(),
-                  store.inputs);
+                  row_elements);
   }
   if (first_row > store.outputs || count > store.outputs - first_row) {
     throw_invalid("write_rows: cannot write {} rows from row {} of weights that have {}", count, first_row,
@@ -159,7 +173,9 @@ KvCache ComputeDevice::make_kv_cache(const KvCacheShape& shape) {
     throw_invalid("make_kv_cache: `head_size` is {}, but must be from 1 to {}", shape.head_size,
                   detail::max_head_size);
   }
-  std::size_t bytes = 2 * sizeof(float) * shape.head_size;
+  if (shape.type != DataType::float32 && shape.type != DataType::float16)
+    throw_invalid("make_kv_cache: `type` is {}, but must be float32 or float16", to_string(shape.type));
+  std::size_t bytes = 2 * size_of(shape.type) * shape.head_size;
   for (const std::size_t factor : {shape.sequences, shape.capacity, shape.kv_heads})
     check.grow(bytes, factor);
   KvCache cache;

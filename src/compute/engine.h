@@ -6,6 +6,8 @@
 
 #include <limits>
 
+#include "compute/block_formats.h"
+
 namespace collectives::detail {
 
 /// No count of rows, columns, outputs, inputs, sequences or positions exceeds it, nor does a stride.
@@ -13,14 +15,25 @@ inline constexpr std::size_t max_extent = std::numeric_limits<std::int32_t>::max
 /// Of a KV cache, so that an engine can keep a head on a stack or in shared memory.
 inline constexpr std::size_t max_head_size = 512;
 
+struct WeightShape {
+  /// Of a row as write_rows() takes it.
+  std::size_t row_bytes() const {
+    if (!quantization) return inputs * size_of(type);
+    return inputs / block_format(*quantization).weights() * block_format(*quantization).bytes;
+  }
+
+  std::size_t outputs = 0;
+  std::size_t inputs = 0;
+  /// uint8 if they are quantised.
+  DataType type = DataType::float32;
+  std::optional<compute::Quantization> quantization{};
+};
+
 /// An engine derives its own stores from these.
-struct WeightStore {
+struct WeightStore : WeightShape {
   virtual ~WeightStore() = default;
 
   Device device = Device::cpu();
-  std::size_t outputs = 0;
-  std::size_t inputs = 0;
-  DataType type = DataType::float32;
 };
 
 struct CacheStore {
@@ -46,8 +59,7 @@ class Engine {
 
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
   virtual void copy(ConstBuffer from, Buffer to) = 0;
-  virtual std::shared_ptr<WeightStore> make_weights(std::size_t outputs, std::size_t inputs,
-                                                    DataType type) = 0;
+  virtual std::shared_ptr<WeightStore> make_weights(const WeightShape& shape) = 0;
   virtual void write_rows(WeightStore& weights, std::size_t first_row, ConstBuffer rows) = 0;
   virtual std::shared_ptr<CacheStore> make_kv_cache(const compute::KvCacheShape& shape) = 0;
 

@@ -78,9 +78,9 @@ class CpuEngine final : public Engine {
     });
   }
 
-  std::shared_ptr<WeightStore> make_weights(std::size_t outputs, std::size_t inputs, DataType type) override {
+  std::shared_ptr<WeightStore> make_weights(const WeightShape& shape) override {
     auto weights = std::make_shared<PackedWeights>();
-    weights->memory = arena_.allocate(panels_for(outputs) * panel_width * inputs * size_of(type));
+    weights->memory = arena_.allocate(panels_for(shape.outputs) * panel_width * shape.row_bytes());
     return weights;
   }
 

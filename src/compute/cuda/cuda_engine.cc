@@ -48,8 +48,8 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     if (to_host) synchronize();
   }
 
-  std::shared_ptr<WeightStore> make_weights(std::size_t outputs, std::size_t inputs, DataType type) override {
-    return operations_.make_weights(outputs, inputs, type);
+  std::shared_ptr<WeightStore> make_weights(const WeightShape& shape) override {
+    return operations_.make_weights(shape.outputs, shape.inputs, shape.type);
   }
 
   void write_rows(WeightStore& store, std::size_t first_row, ConstBuffer rows) override {

@@ -1,12 +1,14 @@
 // A model's weights: model.safetensors, or the shards that model.safetensors.index.json lists.
 #pragma once
 
+#include <collectives/quantization.h>
 #include <collectives/types.h>
 
 #include <filesystem>
 #include <initializer_list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +27,8 @@ struct StoredTensor {
   std::uint64_t offset = 0;           ///< In the file.
   std::size_t rows = 0;               ///< The first dimension, so a vector's rows are single elements.
   std::size_t row_bytes = 0;
+  /// If it is set, `type` is uint8 and a row is whole blocks.
+  std::optional<compute::Quantization> quantization{};
 
   std::size_t size_bytes() const noexcept { return rows * row_bytes; }
   /// `out` has count x row_bytes bytes. It allocates nothing.
