@@ -3,10 +3,10 @@
 # shellcheck source=scripts/lib/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
-# Prints the path of a cached virtual environment with PyTorch, transformers and tokenizers.
+# Prints the path of a cached virtual environment with PyTorch, transformers, tokenizers and gguf.
 transformers_environment() {
   # llama.cpp's converter needs sentencepiece.
-  local packages=(transformers==5.27.1 tokenizers==0.23.3 sentencepiece) torch folder
+  local packages=(transformers==5.27.1 tokenizers==0.23.3 gguf sentencepiece) torch folder
   # PyPI's PyTorch brings gigabytes of CUDA, so conda-forge's comes first. The tests of torchrun use it too.
   if ! torch=$(pytorch_environment); then
     python_environment transformers "${packages[@]}" torch
@@ -17,12 +17,12 @@ transformers_environment() {
   echo "$folder"
 }
 
-# Prints the path of a cached llama.cpp source tree, with build/bin/llama-bench built for this machine.
+# Prints the path of a cached llama.cpp source tree, with its tools in build/bin, built for this machine.
 llama_cpp() {
   local version=0.3.38 pip
   local folder=$cache/llama-cpp-python-$version
   local tree=$folder/vendor/llama.cpp
-  if [[ ! -x $tree/build/bin/llama-bench ]]; then
+  if [[ ! -f $folder/built-with-rpc ]]; then
     install_packages g++ cmake ninja-build
     say "Building llama.cpp in $folder, which takes some minutes"
     if [[ ! -f $folder/unpacked ]]; then
@@ -37,9 +37,11 @@ llama_cpp() {
     printf 'cmake_language(DEFER CALL target_compile_options %s PRIVATE -O0)\n' llama-common cpp-httplib \
       >"$folder/quick.cmake"
     cmake -S "$tree" -B "$tree/build" -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
-      -DGGML_CCACHE=OFF -DBUILD_SHARED_LIBS=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE="$folder/quick.cmake" \
+      -DGGML_RPC=ON -DGGML_CCACHE=OFF -DBUILD_SHARED_LIBS=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE="$folder/quick.cmake" \
       -DLLAMA_{OPENSSL,USE_PREBUILT_UI,BUILD_TESTS,BUILD_EXAMPLES,BUILD_SERVER,BUILD_APP}=OFF >&2 || return
-    cmake --build "$tree/build" --parallel "$jobs" --target llama-bench >&2 || return
+    cmake --build "$tree/build" --parallel "$jobs" --target llama-{bench,quantize,perplexity} ggml-rpc-server >&2 ||
+      return
+    touch "$folder/built-with-rpc"
   fi
   echo "$tree"
 }

@@ -97,6 +97,21 @@ TEST_F(ComputeArguments, Products) {
                  [&] { cpu_.multiply(a_, weights, b_, {.bias = std::span(second_).first(4)}); });
 }
 
+TEST_F(ComputeArguments, Quantization) {
+  const std::vector<std::uint8_t> block(18);
+  expect_refused("`inputs` is 288, but must be a multiple of 256 for Q4_K",
+                 [&] { cpu_.make_weights(1, 288, Quantization::q4_k); });
+  expect_refused("`inputs` is 0", [&] { cpu_.make_weights(1, 0, Quantization::q4_0); });
+  expect_refused("8 is no Quantization", [&] { cpu_.make_weights(1, 256, static_cast<Quantization>(8)); });
+  const Weights weights = cpu_.make_weights(2, 64, Quantization::q4_0);
+  expect_refused("has 18 elements, but must be whole rows of 36", [&] { cpu_.write_rows(weights, 0, block); });
+  expect_refused("is float32, but must be uint8", [&] { cpu_.write_rows(weights, 0, Floats(36)); });
+  expect_refused("has 4 elements, but a block of Q4_0 has 32",
+                 [&] { dequantize(Quantization::q4_0, block, four_); });
+  expect_refused("has 18 elements, but must have 36", [&] { dequantize(Quantization::q4_0, block, first_); });
+  expect_refused("must be float32 or float16", [&] { cpu_.make_kv_cache({1, 1, 1, 1, DataType::bfloat16}); });
+}
+
 TEST_F(ComputeArguments, RowOperations) {
   expect_refused("one or more rows of 4", [&] { cpu_.embed(Floats(6), two_, a_); });
   expect_refused("`table` is int32", [&] { cpu_.embed(Indices(4), two_, a_); });

@@ -94,6 +94,29 @@ TEST(CpuCompute, ALongSumHasTheSameBitsAloneAndInABatch) {
   expect_same_bits(alone.read(), together.read());
 }
 
+TEST(CpuCompute, AQuantizedProductsBitsDependOnNeitherTheBatchNorTheThreads) {
+  Random random(33);
+  constexpr std::size_t rows = 102;
+  constexpr std::size_t outputs = 70;
+  constexpr std::size_t inputs = 512;
+  const Floats x = random_floats(random, rows * inputs);
+  for (const Quantization format : quantizations) {
+    const Quantized stored(random, outputs * inputs, format);
+    for (const detail::SimdTarget& target : detail::simd_targets()) {
+      SCOPED_TRACE(::testing::Message() << to_string(format) << " " << target.name);
+      ComputeDevice one = open_cpu(target, 1);
+      const Weights weights = upload_weights(one, stored, inputs);
+      const ConstMatrix in(x, rows, inputs);
+      Floats together(rows * outputs);
+      Floats alone(rows * outputs);
+      open_cpu(target, 3).multiply(in, weights, Matrix(together, rows, outputs));
+      for (std::size_t row = 0; row < rows; ++row)
+        one.multiply(in.row_range(row, 1), weights, Matrix(alone, rows, outputs).row_range(row, 1));
+      expect_same_bits(alone, together);
+    }
+  }
+}
+
 TEST(CpuCompute, TheCallersRoundingModeIsIgnoredAndKept) {
   Random random(32);
   ComputeDevice device("cpu", {.threads = 1});
@@ -131,7 +154,7 @@ TEST(CpuCompute, ACacheTakesMemoryOnlyForThePositionsWritten) {
   engine->attend(in, in, in, &sequence, &position, *store, Matrix(out, 1, 128));
   EXPECT_EQ(out, ones);
   // For each head, a panel of keys lies in up to three pages, and a value in two.
-  EXPECT_LE(resident_pages(cache.memory.get(), 8 * cache.head_floats() * sizeof(float)), 10U);
+  EXPECT_LE(resident_pages(cache.memory.get(), 8 * cache.head_elements() * sizeof(float)), 10U);
 }
 
 TEST(CpuCompute, DroppedWeightsGiveBackTheirMemoryAndSpareTheirNeighbours) {

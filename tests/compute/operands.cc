@@ -6,6 +6,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
+
+#include "compute/block_formats.h"
 
 namespace collectives::compute::test {
 namespace {
@@ -40,6 +43,21 @@ ConstBuffer Rounded::stored(std::size_t first, std::size_t count) const {
   return {bits.data() + first, count, type};
 }
 
+Quantized::Quantized(Random& random, std::size_t count, Quantization stored_format,
+                     std::optional<std::uint8_t> byte)
+    : values(count), format(stored_format) {
+  const detail::BlockFormat& layout = detail::block_format(format);
+  blocks.resize(count / layout.weights() * layout.bytes);
+  for (std::uint8_t& next : blocks) next = byte.value_or(random());
+  for (std::size_t start = 0; start < blocks.size(); start += layout.bytes) {
+    const Floats drawn = random_floats(random, 2, 0.01F);
+    const Float16 scales[] = {Float16(drawn[0]), Float16(drawn[1])};
+    std::memcpy(&blocks[format == Quantization::q6_k ? start + layout.bytes - 2 : start], scales,
+                layout.has_minimum() ? 4 : 2);
+  }
+  dequantize(format, blocks, values);
+}
+
 Tensor upload(ComputeDevice& device, ConstBuffer data) {
   Tensor tensor = device.allocate({static_cast<std::int64_t>(data.count())}, data.type());
   device.copy(data, tensor.data);
@@ -49,6 +67,12 @@ Tensor upload(ComputeDevice& device, ConstBuffer data) {
 Weights upload_weights(ComputeDevice& device, const Rounded& rounded, std::size_t inputs) {
   Weights weights = device.make_weights(rounded.values.size() / inputs, inputs, rounded.type);
   device.write_rows(weights, 0, rounded.stored());
+  return weights;
+}
+
+Weights upload_weights(ComputeDevice& device, const Quantized& quantized, std::size_t inputs) {
+  Weights weights = device.make_weights(quantized.values.size() / inputs, inputs, quantized.format);
+  device.write_rows(weights, 0, quantized.blocks);
   return weights;
 }
 
@@ -182,7 +206,8 @@ Answers SlowCache::attend(const Floats& queries, const Floats& keys, const Float
   for (std::size_t row = 0; row < sequences.size(); ++row) {
     for (auto [from, to] : {std::pair(&keys, &keys_[sequences[row]]), {&values, &values_[sequences[row]]}}) {
       to->resize(shape_.capacity * width);
-      std::copy_n(from->data() + row * width, width, to->data() + positions[row] * width);
+      const Rounded stored({from->data() + row * width, from->data() + (row + 1) * width}, shape_.type);
+      std::ranges::copy(stored.values, to->data() + positions[row] * width);
     }
   }
   Answers answers;

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <random>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,9 @@ using Indices = std::vector<std::int32_t>;
 using Random = std::mt19937;
 
 inline constexpr DataType weight_types[] = {DataType::float32, DataType::float16, DataType::bfloat16};
+inline constexpr Quantization quantizations[] = {Quantization::q4_0, Quantization::q4_1, Quantization::q5_0,
+                                                 Quantization::q5_1, Quantization::q8_0, Quantization::q4_k,
+                                                 Quantization::q5_k, Quantization::q6_k};
 
 /// From `least` to `most`.
 std::size_t pick(Random& random, std::size_t least, std::size_t most);
@@ -33,8 +37,19 @@ struct Rounded {
   std::vector<std::uint16_t> bits;
 };
 
+/// Random blocks with small scales, and the weights that they stand for.
+struct Quantized {
+  /// With `byte`, that is all the rest of each block.
+  Quantized(Random& random, std::size_t count, Quantization stored_format, std::optional<std::uint8_t> byte = {});
+
+  Floats values;
+  Quantization format;
+  std::vector<std::uint8_t> blocks;
+};
+
 Tensor upload(ComputeDevice& device, ConstBuffer data);
 Weights upload_weights(ComputeDevice& device, const Rounded& rounded, std::size_t inputs);
+Weights upload_weights(ComputeDevice& device, const Quantized& quantized, std::size_t inputs);
 
 /// A matrix with NaN before it, after it and between its rows. Those spoil any result that depends on them,
 /// and read() fails the test if one was overwritten.

@@ -23,6 +23,8 @@ struct DeviceCase {
   bool counts_allocations = true;
   /// The relative error in each activation that the device may bring to a product with bfloat16 weights.
   double bfloat16_activation_error = 0;
+  /// The same for each term of a product with quantised weights, where activations need no rounding.
+  double quantized_weight_error = 0;
 };
 
 inline void PrintTo(const DeviceCase& given, std::ostream* out) { *out << given.name; }

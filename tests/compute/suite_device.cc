@@ -138,12 +138,16 @@ TEST_P(ComputeSuite, ADecodeStepAllocatesNothing) {
   const Indices indices{0, 1, 2};
   const Indices zeros(3);
   network.load(indices, indices, zeros);
+  const Weights quantized = device().make_weights(3, 256, Quantization::q4_k);
+  const Guarded in(device(), 1, 256, 0, Floats(256));
+  const Guarded out(device(), 1, 3, 0);
   const Recording recording = device().record([&] { network.step(); });
   const std::size_t before = allocations;
   ASSERT_GT(before, at_start) << "allocations are not being counted";
   network.load(indices, indices, zeros);
   network.step();
   recording.replay();
+  device().multiply(in.view, quantized, out.view);
   device().synchronize();
   EXPECT_EQ(allocations.load(), before);
 }

@@ -270,6 +270,19 @@ TEST_P(ComputeSuite, AttendsOverALongSequenceAndReusesIt) {
   trial.check_prompt(1, 0, 5);
 }
 
+TEST_P(ComputeSuite, AttendsToKeysAndValuesRoundedToFloat16) {
+  Random random(13);
+  for (const std::size_t head_size : {7, 64, 80}) {
+    AttentionTrial trial{device(), random, {2, 45, 2, head_size, DataType::float16}, pick(random, 1, 3)};
+    trial.check_prompt(1, 0, 35);
+    trial.check({0, 1, 1}, {0, 35, 36});
+    trial.check({1}, {37});
+  }
+  AttentionTrial longer{device(), random, {1, 271, 1, 8, DataType::float16}, 1};
+  longer.check_prompt(0, 0, 270);
+  longer.check({0}, {270});
+}
+
 TEST_P(ComputeSuite, AttendsAtModelSizes) {
   if (!GetParam().large) GTEST_SKIP() << "this device case leaves out the sizes of a real model";
   Random random(12);

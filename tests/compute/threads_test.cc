@@ -214,6 +214,7 @@ TEST(ThreadPool, ThreadsShareACpuDeviceItsWeightsAndItsCache) {
   ComputeDevice device("cpu", {.threads = 2});
   const Weights weights = device.make_weights(size, size, DataType::float32);
   device.write_rows(weights, 0, std::vector<float>(size * size, 1));
+  const Weights zeros = device.make_weights(size, size, Quantization::q8_0);
   const KvCache cache =
       device.make_kv_cache({.sequences = 3, .capacity = rows, .kv_heads = 3, .head_size = 32});
   std::vector<std::int32_t> positions(rows);
@@ -227,6 +228,7 @@ TEST(ThreadPool, ThreadsShareACpuDeviceItsWeightsAndItsCache) {
       for (int round = 0; round < 10; ++round) {
         std::vector<float> values(rows * size, static_cast<float>(sequence));
         device.multiply(Matrix(values, rows, size), weights, product);
+        device.multiply(Matrix(values, rows, size), zeros, product, {.accumulate = true});
         device.attend(product, product, product, sequences, positions, cache, Matrix(values, rows, size));
         for (const float value : values) ASSERT_NEAR(value, static_cast<double>(sequence * size), 1e-3);
       }

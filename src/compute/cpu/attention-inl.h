@@ -61,12 +61,13 @@ inline void weigh_scores(QueryHead& head, float* scores, std::size_t count, floa
   head.largest_score = hn::GetLane(largest);
 }
 
-inline void attend_tile(const AttentionBlock& block, const float* const* queries, QueryHead* heads,
+template <class Format>
+void attend_tile(const AttentionBlock& block, const float* const* queries, QueryHead* heads,
                         std::size_t count) {
   const std::size_t head_size = block.cache.shape.head_size;
   const std::size_t width = panels_for(head_size) * panel_width;
-  const float* const keys = block.cache.keys(block.sequence, block.head);
-  const float* const values = block.cache.values(block.sequence, block.head);
+  const auto* const keys = block.cache.keys<typename Format::Stored>(block.sequence, block.head);
+  const auto* const values = block.cache.values<typename Format::Stored>(block.sequence, block.head);
   const float scale = 1 / std::sqrt(static_cast<float>(head_size));
   HWY_ALIGN float scores[tile_rows * span_positions];
   HWY_ALIGN float sums[tile_rows * max_head_size];
@@ -87,10 +88,10 @@ inline void attend_tile(const AttentionBlock& block, const float* const* queries
       if (from == to) return;
       std::array<const float*, tile_rows> weights{};
       for (std::size_t r = 0; r < rows; ++r) weights[r] = scores + (first + r) * span_positions + from;
-      multiply_panels<Native<float>>({.left = weights.data(),
+      multiply_panels<Format>({.left = weights.data(),
                                       .rows = rows,
                                       .right = values + (start + from) * panel_width,
-                                      .panel_stride = block.cache.value_panel_floats(),
+                                      .panel_stride = block.cache.value_panel_elements(),
                                       .panels = width / panel_width,
                                       .depth = to - from,
                                       .sums = sums + first * width,
@@ -98,7 +99,7 @@ inline void attend_tile(const AttentionBlock& block, const float* const* queries
                                       .from_zero = start + from == 0});
     };
 
-    multiply_panels<Native<float>>({.left = queries,
+    multiply_panels<Format>({.left = queries,
                                     .rows = count,
                                     .right = keys + start * head_size,
                                     .panel_stride = panel_width * head_size,
@@ -128,15 +129,17 @@ inline void attend_tile(const AttentionBlock& block, const float* const* queries
   }
 }
 
-inline void attend_block(const AttentionBlock& block) {
+template <class Format>
+void attend_block_of(const AttentionBlock& block) {
+  using Stored = typename Format::Stored;
   std::array<const float*, tile_rows> queries{};
   std::array<QueryHead, tile_rows> heads;
   if (block.queries.rows() == 1) {  // nothing has brought this head near, and a product fetches only ahead
-    const std::size_t floats =
-        std::min(prefetch_bytes / sizeof(float),
+    const std::size_t elements =
+        std::min(prefetch_bytes / sizeof(Stored),
                  block.positions[0] * std::min(panel_width, block.cache.shape.head_size));
-    prefetch_floats(block.cache.keys(block.sequence, block.head), floats);
-    prefetch_floats(block.cache.values(block.sequence, block.head), floats);
+    prefetch_elements(block.cache.keys<Stored>(block.sequence, block.head), elements);
+    prefetch_elements(block.cache.values<Stored>(block.sequence, block.head), elements);
   }
   std::size_t count = 0;
   for (std::size_t row = 0; row < block.queries.rows(); ++row) {
@@ -144,10 +147,39 @@ inline void attend_block(const AttentionBlock& block) {
       queries[count] = block.queries.data() + row * block.queries.stride() + column;
       heads[count] = {.out = block.out.data() + row * block.out.stride() + column,
                       .positions = static_cast<std::size_t>(block.positions[row]) + 1};
-      if (++count == tile_rows) attend_tile(block, queries.data(), heads.data(), std::exchange(count, 0));
+      if (++count == tile_rows) attend_tile<Format>(block, queries.data(), heads.data(), std::exchange(count, 0));
     }
   }
-  if (count > 0) attend_tile(block, queries.data(), heads.data(), count);
+  if (count > 0) attend_tile<Format>(block, queries.data(), heads.data(), count);
+}
+
+inline void attend_block(const AttentionBlock& block) {
+  (block.cache.shape.type == DataType::float16 ? attend_block_of<Half> : attend_block_of<Native<float>>)(block);
+}
+
+template <class Format>
+void remember_as(const PanelCache& cache, const CacheEntry& entry) {
+  using Stored = typename Format::Stored;
+  const std::size_t size = cache.shape.head_size;
+  const auto narrow = [](const float* from, std::size_t count, Stored* to) HWY_ATTR {
+    for_each_vector(count, [&](auto d, std::size_t at) HWY_ATTR {
+      hn::StoreU(Format::encode(d, hn::LoadU(d, from + at)), hn::Rebind<Stored, decltype(d)>(), to + at);
+    });
+  };
+  Stored key[max_head_size];
+  narrow(entry.key, size, key);
+  const std::size_t lane = entry.position % panel_width;
+  Stored* const column = cache.keys<Stored>(entry.sequence, entry.head) + (entry.position - lane) * size + lane;
+  for (std::size_t at = 0; at < size; ++at) column[at * panel_width] = key[at];
+  Stored* const slot = cache.values<Stored>(entry.sequence, entry.head) + entry.position * panel_width;
+  for (std::size_t at = 0; at < size; at += panel_width) {
+    narrow(entry.value + at, std::min(panel_width, size - at),
+           slot + at / panel_width * cache.value_panel_elements());
+  }
+}
+
+inline void remember_entry(const PanelCache& cache, const CacheEntry& entry) {
+  (cache.shape.type == DataType::float16 ? remember_as<Half> : remember_as<Native<float>>)(cache, entry);
 }
 
 }  // namespace collectives::detail::HWY_NAMESPACE

@@ -9,6 +9,7 @@
 #include "base/errors.h"
 #include "base/pages.h"
 #include "compute/cpu/kernels.h"
+#include "compute/cpu/quantized_panels.h"
 #include "compute/cpu/thread_pool.h"
 
 namespace collectives::detail {
@@ -80,28 +81,32 @@ class CpuEngine final : public Engine {
 
   std::shared_ptr<WeightStore> make_weights(const WeightShape& shape) override {
     auto weights = std::make_shared<PackedWeights>();
-    weights->memory = arena_.allocate(panels_for(shape.outputs) * panel_width * shape.row_bytes());
+    const std::size_t panel_bytes =
+        shape.quantization ? quantized_panel_bytes(shape) : panel_width * shape.row_bytes();
+    weights->memory = arena_.allocate(panels_for(shape.outputs) * panel_bytes);
+    if (shape.quantization) weights->activations = activations_for(shape.inputs);
     return weights;
   }
 
   void write_rows(WeightStore& store, std::size_t first_row, ConstBuffer rows) override {
     const auto& weights = static_cast<const PackedWeights&>(store);
-    const std::size_t size = size_of(weights.type);
-    const std::size_t last_row = first_row + rows.count() / weights.inputs;
+    const auto pack = weights.quantization         ? pack_quantized_rows
+                      : size_of(weights.type) == 2 ? pack_rows<2>
+                                                   : pack_rows<4>;
+    const std::size_t last_row = first_row + rows.size_bytes() / weights.row_bytes();
     const std::size_t first_panel = first_row / panel_width;
     pool_.for_each(panels_for(last_row) - first_panel, 1, [&](std::size_t index, std::size_t /*last*/) {
       const std::size_t first = std::max(first_row, (first_panel + index) * panel_width);
       const std::size_t last = std::min(last_row, (first_panel + index + 1) * panel_width);
-      const auto* from =
-          static_cast<const std::byte*>(rows.data()) + (first - first_row) * weights.inputs * size;
-      (size == 2 ? pack_rows<2> : pack_rows<4>)(weights, first, last, from);
+      pack(weights, first, last,
+           static_cast<const std::byte*>(rows.data()) + (first - first_row) * weights.row_bytes());
     });
   }
 
   std::shared_ptr<CacheStore> make_kv_cache(const compute::KvCacheShape& shape) override {
     auto cache = std::make_shared<PanelCache>();
     cache->shape = shape;
-    cache->memory = allocate_sparse(shape.sequences * shape.kv_heads * cache->head_floats() * sizeof(float));
+    cache->memory = allocate_sparse(shape.sequences * shape.kv_heads * cache->head_elements() * size_of(shape.type));
     return cache;
   }
 
@@ -109,21 +114,22 @@ class CpuEngine final : public Engine {
   void multiply(ConstMatrix in, const WeightStore& store, Matrix out,
                 const compute::MultiplyOptions& options) override {
     const auto& weights = static_cast<const PackedWeights&>(store);
-    const auto* bias = options.bias.count() > 0 ? static_cast<const float*>(options.bias.data()) : nullptr;
-    const std::size_t panels = panels_for(weights.outputs);
-    const std::size_t blocks = (in.rows() + block_rows - 1) / block_rows;
-    const std::size_t grain = std::max(block_panels, grain_for(in.rows() * weights.inputs * panel_width / 8));
-    pool_.for_each(blocks * panels, grain, [&](std::size_t first, std::size_t last) {
-      while (first < last) {
-        const std::size_t row = first / panels * block_rows;
-        const std::size_t rows = std::min(block_rows, in.rows() - row);
-        const std::size_t panel = first % panels;
-        const std::size_t count = std::min({block_panels, last - first, panels - panel});
-        kernels_.multiply({in.row_range(row, rows), weights, panel, count, bias, options.accumulate,
-                           out.row_range(row, rows)});
-        first += count;
-      }
-    });
+    if (!weights.quantization) return for_each_block(in, weights, out, options, kernels_.multiply);
+
+    const std::lock_guard lock(weights.activations->in_use);
+    auto* const rounded = static_cast<ActivationGroup*>(weights.activations->groups.get());
+    for (std::size_t row = 0; row < in.rows(); row += block_rows) {
+      const std::size_t rows = std::min(block_rows, in.rows() - row);
+      const ConstMatrix part = in.row_range(row, rows);
+      pool_.for_each(in.columns() / group_weights, grain_for(rows * group_weights),
+                     [&](std::size_t first, std::size_t last) {
+                       kernels_.round_activations(
+                           part.column_range(first * group_weights, (last - first) * group_weights),
+                           block_format(*weights.quantization), rounded + first * rows);
+                     });
+      for_each_block(part, weights, out.row_range(row, rows), options,
+                     [&](const ProductBlock& block) { kernels_.multiply_quantized(block, rounded); });
+    }
   }
 
   void embed(ConstBuffer table, const std::int32_t* ids, Matrix out) override {
@@ -214,6 +220,32 @@ class CpuEngine final : public Engine {
     });
   }
 
+  template <class Kernel>
+  void for_each_block(const ConstMatrix& in, const PackedWeights& weights, const Matrix& out,
+                      const compute::MultiplyOptions& options, const Kernel& kernel) {
+    const auto* bias = options.bias.count() > 0 ? static_cast<const float*>(options.bias.data()) : nullptr;
+    const std::size_t panels = panels_for(weights.outputs);
+    const std::size_t blocks = (in.rows() + block_rows - 1) / block_rows;
+    const std::size_t grain = std::max(block_panels, grain_for(in.rows() * weights.inputs * panel_width / 8));
+    pool_.for_each(blocks * panels, grain, [&](std::size_t first, std::size_t last) {
+      while (first < last) {
+        const std::size_t row = first / panels * block_rows;
+        const std::size_t rows = std::min(block_rows, in.rows() - row);
+        const std::size_t panel = first % panels;
+        const std::size_t count = std::min({block_panels, last - first, panels - panel});
+        kernel({in.row_range(row, rows), weights, panel, count, bias, options.accumulate,
+                out.row_range(row, rows)});
+        first += count;
+      }
+    });
+  }
+
+  std::shared_ptr<ActivationStore> activations_for(std::size_t inputs) {
+    const std::lock_guard lock(activations_mutex_);
+    if (!activations_ || activations_->inputs < inputs) activations_ = std::make_shared<ActivationStore>(inputs);
+    return activations_;
+  }
+
   /// Split by head, because rows may name the same position.
   void remember(const ConstMatrix& keys, const ConstMatrix& values, const std::int32_t* sequences,
                 const std::int32_t* positions, const PanelCache& cache) {
@@ -222,17 +254,11 @@ class CpuEngine final : public Engine {
         cache.shape.kv_heads, grain_for(keys.rows() * size), [&](std::size_t first, std::size_t last) {
           for (std::size_t head = first; head < last; ++head) {
             for (std::size_t row = 0; row < keys.rows(); ++row) {
-              const auto sequence = static_cast<std::size_t>(sequences[row]);
-              const auto position = static_cast<std::size_t>(positions[row]);
-              const std::size_t lane = position % panel_width;
-              const float* const key = row_of(keys, row) + head * size;
-              float* const column = cache.keys(sequence, head) + (position - lane) * size + lane;
-              for (std::size_t at = 0; at < size; ++at) column[at * panel_width] = key[at];
-              float* const slot = cache.values(sequence, head) + position * panel_width;
-              for (std::size_t at = 0; at < size; at += panel_width) {
-                std::copy_n(row_of(values, row) + head * size + at, std::min(panel_width, size - at),
-                            slot + at / panel_width * cache.value_panel_floats());
-              }
+              kernels_.remember(cache, {.key = row_of(keys, row) + head * size,
+                                        .value = row_of(values, row) + head * size,
+                                        .sequence = static_cast<std::size_t>(sequences[row]),
+                                        .head = head,
+                                        .position = static_cast<std::size_t>(positions[row])});
             }
           }
         });
@@ -241,6 +267,8 @@ class CpuEngine final : public Engine {
   ThreadPool pool_;
   const CpuKernels kernels_ = choose_cpu_kernels();
   HugePageArena arena_;
+  std::mutex activations_mutex_;
+  std::shared_ptr<ActivationStore> activations_;
 };
 
 }  // namespace

@@ -1,6 +1,13 @@
 #include "compute/cpu/kernels.h"
 
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
 // Highway compiles what follows, down to HWY_ONCE, once for each target.
+#if defined(__AVX512F__) && !defined(HWY_COMPILE_ALL_ATTAINABLE)
+#define HWY_COMPILE_ALL_ATTAINABLE  // choose_cpu_kernels() needs AVX2 even then
+#endif
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "compute/cpu/kernels.cc"
 #include <hwy/foreach_target.h>  // NOLINT(misc-header-include-cycle)
@@ -8,14 +15,30 @@
 
 #include "compute/cpu/attention-inl.h"
 #include "compute/cpu/product-inl.h"
+#include "compute/cpu/quantized_product-inl.h"
 #include "compute/cpu/rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace collectives::detail::HWY_NAMESPACE {
 
+/// Null for AVX-512 without VNNI.
+decltype(CpuKernels::multiply_quantized) choose_quantized_product() {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  return __builtin_cpu_supports("avx512vnni") ? multiply_quantized_block<true> : nullptr;
+#elif HWY_ARCH_ARM_A64
+  const bool has_instruction = (::getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  return has_instruction ? multiply_quantized_block<true> : multiply_quantized_block<false>;
+#else
+  return multiply_quantized_block<false>;
+#endif
+}
+
 CpuKernels cpu_kernels() {
   return {.target = hwy::TargetName(HWY_TARGET),
           .multiply = multiply_block,
+          .round_activations = round_activations,
+          .multiply_quantized = choose_quantized_product(),
+          .remember = remember_entry,
           .attend = attend_block,
           .rms_norm = rms_norm_row,
           .turn = turn_pairs,
@@ -31,7 +54,13 @@ namespace collectives::detail {
 
 HWY_EXPORT(cpu_kernels);
 
-CpuKernels choose_cpu_kernels() { return HWY_DYNAMIC_DISPATCH(cpu_kernels)(); }
+CpuKernels choose_cpu_kernels() {
+  CpuKernels kernels = HWY_DYNAMIC_DISPATCH(cpu_kernels)();
+#if HWY_TARGETS & HWY_AVX3
+  if (kernels.multiply_quantized == nullptr) kernels.multiply_quantized = N_AVX2::choose_quantized_product();
+#endif
+  return kernels;
+}
 
 }  // namespace collectives::detail
 #endif

@@ -2,6 +2,7 @@
 // the calling thread.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -16,7 +17,10 @@ inline constexpr std::size_t panel_width = 32;
 
 constexpr std::size_t panels_for(std::size_t columns) { return (columns + panel_width - 1) / panel_width; }
 
-/// [panel of outputs][input][slot], padded with zeros.
+struct ActivationGroup;
+struct ActivationStore;
+
+/// [panel of outputs][input][slot], padded with zeros. quantized_panels.h describes a quantised panel.
 struct PackedWeights : WeightStore {
   /// bfloat16 puts columns i and i + 16 in one word, so that a shift and a mask widen them.
   std::size_t slot(std::size_t column) const {
@@ -25,21 +29,27 @@ struct PackedWeights : WeightStore {
   }
 
   std::shared_ptr<void> memory;
+  /// For quantised weights.
+  std::shared_ptr<ActivationStore> activations;
 };
 
 /// For each sequence and head, keys as [panel of positions][dimension][position], then values as
 /// [panel of dimensions][position][dimension]. Both fill from the front, and both are the right side of a
 /// product as they lie.
 struct PanelCache : CacheStore {
-  std::size_t value_panel_floats() const { return shape.capacity * panel_width; }
-  std::size_t key_floats() const { return panels_for(shape.capacity) * panel_width * shape.head_size; }
-  std::size_t head_floats() const {
-    return key_floats() + panels_for(shape.head_size) * value_panel_floats();
+  std::size_t value_panel_elements() const { return shape.capacity * panel_width; }
+  std::size_t key_elements() const { return panels_for(shape.capacity) * panel_width * shape.head_size; }
+  std::size_t head_elements() const {
+    return key_elements() + panels_for(shape.head_size) * value_panel_elements();
   }
-  float* keys(std::size_t sequence, std::size_t head) const {
-    return static_cast<float*>(memory.get()) + (sequence * shape.kv_heads + head) * head_floats();
+  template <class Stored>
+  Stored* keys(std::size_t sequence, std::size_t head) const {
+    return static_cast<Stored*>(memory.get()) + (sequence * shape.kv_heads + head) * head_elements();
   }
-  float* values(std::size_t sequence, std::size_t head) const { return keys(sequence, head) + key_floats(); }
+  template <class Stored>
+  Stored* values(std::size_t sequence, std::size_t head) const {
+    return keys<Stored>(sequence, head) + key_elements();
+  }
 
   std::shared_ptr<void> memory;
 };
@@ -49,6 +59,9 @@ inline constexpr std::size_t block_rows = 96;
 inline constexpr std::size_t block_panels = 2;
 
 struct ProductBlock {
+  std::size_t first_column() const { return first_panel * panel_width; }
+  std::size_t columns() const { return std::min(panels * panel_width, weights.outputs - first_column()); }
+
   compute::ConstMatrix in;
   const PackedWeights& weights;
   std::size_t first_panel;
@@ -68,9 +81,23 @@ struct AttentionBlock {
   compute::Matrix out;
 };
 
+/// One head's key and value, and where they go.
+struct CacheEntry {
+  const float* key;
+  const float* value;
+  std::size_t sequence;
+  std::size_t head;
+  std::size_t position;
+};
+
 struct CpuKernels {
   const char* target;
   void (*multiply)(const ProductBlock& block);
+  /// Writes `out` as [group][row].
+  void (*round_activations)(compute::ConstMatrix in, const BlockFormat& format, ActivationGroup* out);
+  /// It reads `activations` in place of the block's `in`.
+  void (*multiply_quantized)(const ProductBlock& block, const ActivationGroup* activations);
+  void (*remember)(const PanelCache& cache, const CacheEntry& entry);
   void (*attend)(const AttentionBlock& block);
   void (*rms_norm)(const float* in, const float* scale, float epsilon, std::size_t count, float* out);
   /// Turns `count` pairs (x[i], y[i]).

@@ -32,8 +32,9 @@ inline constexpr std::size_t tile_rows = float_lanes == 16 || HWY_ARCH_ARM_A64 ?
 /// faster than two or four, and 8 KiB ahead was as fast as 4 KiB or faster.
 inline constexpr std::size_t prefetch_bytes = 8192;
 
-HWY_INLINE void prefetch_floats(const float* from, std::size_t count) {
-  for (std::size_t at = 0; at < count; at += 64 / sizeof(float)) __builtin_prefetch(from + at, 0, 2);
+template <class T>
+HWY_INLINE void prefetch_elements(const T* from, std::size_t count) {
+  for (std::size_t at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(from + at, 0, 2);
 }
 
 template <class Format>
@@ -134,14 +135,27 @@ HWY_INLINE void multiply_panels(const PanelProduct& product) {
   multiply_tiles<Format, tile_rows, 1>(product);
 }
 
+/// Between the rows of a block's sums.
+inline constexpr std::size_t sums_stride = block_panels * panel_width;
+
+inline void store_sums(const ProductBlock& block, const float* sums) {
+  const std::size_t first = block.first_column();
+  for (std::size_t row = 0; row < block.out.rows(); ++row) {
+    float* const out = block.out.data() + row * block.out.stride() + first;
+    for_each_vector(block.columns(), [&](auto d, std::size_t at) HWY_ATTR {
+      auto sum = hn::LoadU(d, sums + row * sums_stride + at);
+      if (block.bias != nullptr) sum = hn::Add(sum, hn::LoadU(d, block.bias + first + at));
+      if (block.accumulate) sum = hn::Add(sum, hn::LoadU(d, out + at));
+      hn::StoreU(sum, d, out + at);
+    });
+  }
+}
+
 inline void multiply_block(const ProductBlock& block) {
   constexpr std::size_t depth_block = 1024;
-  constexpr std::size_t sums_stride = block_panels * panel_width;
   const PackedWeights& weights = block.weights;
   const std::size_t rows = block.in.rows();
   const std::size_t panel_stride = weights.inputs * panel_width;
-  const std::size_t first = block.first_panel * panel_width;
-  const std::size_t columns = std::min(block.panels * panel_width, weights.outputs - first);
   HWY_ALIGN float sums[block_rows * sums_stride];
   std::array<const float*, tile_rows> left{};
 
@@ -162,7 +176,7 @@ inline void multiply_block(const ProductBlock& block) {
           .from_zero = step == 0};
       for (std::size_t r = 0; r < product.rows; ++r) {
         left[r] = block.in.data() + (row + r) * block.in.stride() + step;
-        prefetch_floats(block.out.data() + (row + r) * block.out.stride() + first, columns);
+        prefetch_elements(block.out.data() + (row + r) * block.out.stride() + block.first_column(), block.columns());
       }
       if (weights.type == DataType::bfloat16) {
         multiply_panels<Brain>(product);
@@ -174,15 +188,7 @@ inline void multiply_block(const ProductBlock& block) {
     }
   }
 
-  for (std::size_t row = 0; row < rows; ++row) {
-    float* const out = block.out.data() + row * block.out.stride() + first;
-    for_each_vector(columns, [&](auto d, std::size_t at) HWY_ATTR {
-      auto sum = hn::LoadU(d, sums + row * sums_stride + at);
-      if (block.bias != nullptr) sum = hn::Add(sum, hn::LoadU(d, block.bias + first + at));
-      if (block.accumulate) sum = hn::Add(sum, hn::LoadU(d, out + at));
-      hn::StoreU(sum, d, out + at);
-    });
-  }
+  store_sums(block, sums);
 }
 
 }  // namespace collectives::detail::HWY_NAMESPACE
