@@ -33,7 +33,8 @@ UPPER = {
     # The planner is part of the pipeline's library.
     "src/planner": ["pipeline", "planner"],
     "src/checkpoint": ["checkpoint"],
-    "apps/generate/models": ["models"],
+    "apps/generate/jinja": ["jinja", "models/files"],
+    "apps/generate/models": ["jinja", "models"],
     "apps/generate/command": ["models", "command"],
 }
 HELPERS = ["base", "call", "cuda", "algorithms/reduce"]

@@ -102,7 +102,7 @@ TEST(StoreState, DropsWhatBreaksTheProtocol) {
 TEST(StoreState, NamesBothProtocolVersions) {
   Simulation store;
   expect_error(store.failure(store.greet(make_frame(Request::hello, store_magic, 77U))),
-               ErrorCode::contract_violation, "version 4 and this process version 77");
+               ErrorCode::contract_violation, "version 5 and this process version 77");
 }
 
 TEST(StoreState, DropsStalledAndIdleConnections) {
