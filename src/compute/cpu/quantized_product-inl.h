@@ -61,19 +61,14 @@ template <compute::Quantization quantization>
 struct PackedGroup {
   static constexpr BlockFormat format = block_format(quantization);
   static constexpr PanelLayout layout{format};
+  /// With its part of the block's header, rounded up.
+  static constexpr std::size_t bytes = (layout.block_bytes + format.groups - 1) / format.groups;
   static constexpr bool has_minimum = format.has_minimum();
   static constexpr bool has_halves = format.has_halves;
 
   HWY_INLINE PackedGroup(const void* panel, std::size_t index)
       : block(static_cast<const std::uint8_t*>(panel) + index / format.groups * layout.block_bytes),
         factors(block + layout.header_bytes + index % format.groups * layout.group_bytes) {}
-
-  HWY_INLINE void prefetch() const {
-    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(factors) + prefetch_bytes;
-#pragma GCC unroll 32
-    for (std::size_t at = 0; at < layout.group_bytes + layout.header_bytes; at += 64)
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));
-  }
 
   HWY_INLINE IntegerVector codes(std::size_t quad, std::size_t output) const {
     if constexpr (format.bits == 8) return word(quad, output);
@@ -124,7 +119,6 @@ struct UnpackedGroup {
   HWY_INLINE UnpackedGroup(const void* panel, std::size_t index)
       : planes(static_cast<const GroupPlanes*>(panel)[index]) {}
 
-  HWY_INLINE void prefetch() const {}
   HWY_INLINE IntegerVector codes(std::size_t quad, std::size_t output) const {
     return hn::Load(Integers(), planes.codes[quad] + output);
   }
@@ -140,7 +134,6 @@ template <class Group>
 HWY_NOINLINE void unpack_groups(const void* panel, std::size_t first, std::size_t count, GroupPlanes* to) {
   for (std::size_t index = 0; index < count; ++index) {
     const Group group(panel, first + index);
-    group.prefetch();
     for (std::size_t output = 0; output < panel_width; output += float_lanes) {
 #pragma GCC unroll 8
       for (std::size_t quad = 0; quad < group_quads; ++quad)
@@ -150,6 +143,12 @@ HWY_NOINLINE void unpack_groups(const void* panel, std::size_t first, std::size_
       if (Group::has_halves) hn::Store(group.scale(1, output), Floats(), to[index].numbers[1] + output);
     }
   }
+}
+
+HWY_INLINE void prefetch_ahead_of(const void* start, std::size_t offset, std::size_t bytes) {
+  const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(start) + offset + prefetch_bytes;
+#pragma GCC unroll 20
+  for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));
 }
 
 /// sums[row][output] += left[group][row] x the panel's group, for each group below `groups`.
@@ -213,7 +212,7 @@ HWY_NOINLINE void multiply_row(const GroupProduct& product) {
   constexpr std::size_t vectors = std::min<std::size_t>(panel_width / float_lanes, 2);
   for (std::size_t index = 0; index < product.groups; ++index) {
     const Group group(product.panel, index);
-    group.prefetch();
+    prefetch_ahead_of(product.panel, index * Group::bytes, Group::bytes);
 #pragma GCC unroll 1
     for (std::size_t output = 0; output < panel_width; output += vectors * float_lanes) {
       FloatVector sums[vectors];
@@ -229,8 +228,9 @@ HWY_NOINLINE void multiply_row(const GroupProduct& product) {
 inline constexpr std::size_t quantized_tile_rows = 4;
 inline constexpr std::size_t quantized_tile_vectors = float_lanes == 16 || HWY_ARCH_ARM_A64 ? 2 : 1;
 
+/// While it computes, it fetches `packed_bytes` for each group from beyond `packed`.
 template <class Dot, class Group>
-HWY_NOINLINE void multiply_rows(const GroupProduct& product) {
+HWY_NOINLINE void multiply_rows(const GroupProduct& product, const void* packed, std::size_t packed_bytes) {
   constexpr std::size_t vectors = quantized_tile_vectors;
   constexpr std::size_t count = quantized_tile_rows * vectors;
   for (std::size_t output = 0; output < panel_width; output += vectors * float_lanes) {
@@ -241,6 +241,7 @@ HWY_NOINLINE void multiply_rows(const GroupProduct& product) {
 #pragma GCC unroll 16
     for (std::size_t at = 0; at < count; ++at) sums[at] = hn::Load(Floats(), place(at));
     for (std::size_t index = 0; index < product.groups; ++index) {
+      if (output == 0 && packed_bytes > 0) prefetch_ahead_of(packed, index * packed_bytes, packed_bytes);
       add_group<Dot, quantized_tile_rows, vectors>(product.left + index * product.left_stride,
                                                    Group(product.panel, index), output, sums);
     }
@@ -264,7 +265,8 @@ void multiply_quantized_panel(const GroupProduct& whole) {
     unpack_groups<Packed>(whole.panel, first, count, planes);
     for (std::size_t row = 0; row < tiled_rows; row += quantized_tile_rows) {
       multiply_rows<FormatDot, Unpacked>(
-          {whole.left + first * rows + row, rows, planes, count, whole.sums + row * sums_stride});
+          {whole.left + first * rows + row, rows, planes, count, whole.sums + row * sums_stride},
+          Packed(whole.panel, first).block, row == 0 ? Packed::bytes : 0);
     }
   }
   for (std::size_t row = tiled_rows; row < rows; ++row) {
