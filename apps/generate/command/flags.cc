@@ -80,6 +80,12 @@ StageDevice parse_stage_device(const std::string& name) {
   return {name, Device::cuda(static_cast<int>(index))};
 }
 
+DataType parse_cache_type(const std::string& name) {
+  if (name == "float32") return DataType::float32;
+  if (name == "float16") return DataType::float16;
+  detail::throw_invalid("--kv-cache is {}, but must be float32 or float16", detail::quote(name));
+}
+
 std::vector<StageDevice> parse_stage_devices(const std::string& list) {
   std::vector<StageDevice> devices;
   for (std::size_t start = 0; start <= list.size();) {
@@ -157,6 +163,9 @@ void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
             "The most new tokens for each prompt (default: 128)");
   command.add_flag("--ignore-eos", flags->ignore_eos, "Go on after the model's end token");
   add_decoding_flags(command, flags->decoding);
+  add_value(command, "--kv-cache", "float32|float16",
+            "The type of keys and values (default: float16 for a quantised model, else float32)",
+            [flags](const std::string& text) { flags->cache_type = parse_cache_type(text); });
 
   add_count(command, "--stages", "N", 1, most_stages(), flags->stages,
             "How many processes share the layers (default: the launcher's ranks, the plan's stages, or 1)");

@@ -39,6 +39,7 @@ struct GenerateFlags {
   std::size_t max_tokens = 128;
   bool ignore_eos = false;
   DecodingFlags decoding;
+  std::optional<DataType> cache_type;
 
   std::optional<int> stages;
   std::optional<int> threads;

@@ -253,6 +253,7 @@ void run_stage(const GenerateFlags& flags, int rank, std::optional<std::vector<P
   detail::GenerationRequest request{.max_tokens = flags.max_tokens,
                                     .ignores_end_tokens = flags.ignore_eos,
                                     .repetition_penalty = flags.decoding.repetition_penalty,
+                                    .cache_type = flags.cache_type,
                                     .planning = flags.plan.empty()     ? detail::Planning::when_it_pays
                                                 : flags.plan == "auto" ? detail::Planning::always
                                                                        : detail::Planning::never};

@@ -45,6 +45,8 @@ struct BatchLimits {
   std::size_t output_rows = 0;
   std::size_t slots = 0;
   std::size_t positions = 0;
+  /// Of keys and values.
+  DataType cache_type = DataType::float32;
 };
 
 }  // namespace collectives::detail

@@ -54,6 +54,20 @@ BatchLimits conversation_limits(const BatchingRules& rules) {
           .positions = rules.context_length};
 }
 
+DataType default_cache_type(const LlamaFiles& model) {
+  const auto is_quantized = [](const StoredLinear& linear) {
+    return std::ranges::any_of(linear.weights,
+                               [](const auto& matrix) { return matrix.quantization.has_value(); });
+  };
+  const auto has_quantized = [&](const StoredDecoder& decoder) {
+    return is_quantized(decoder.query_key_value) || is_quantized(decoder.attention_output) ||
+           is_quantized(decoder.gate_up) || is_quantized(decoder.down);
+  };
+  return is_quantized(model.output_head) || std::ranges::any_of(model.decoders, has_quantized)
+             ? DataType::float16
+             : DataType::float32;
+}
+
 std::size_t count_tokens(std::span<const Tokens> prompts) {
   std::size_t tokens = 0;
   for (const Tokens& prompt : prompts) tokens += prompt.size();
@@ -98,17 +112,26 @@ LogitsRules decode_rules(WireReader& reader) {
           reader.get<std::size_t>()};
 }
 
+std::string encode_limits(const BatchLimits& limits) {
+  return encode(limits.rows, limits.output_rows, limits.slots, limits.positions, limits.cache_type);
+}
+
+BatchLimits decode_limits(WireReader& reader) {
+  return {reader.get<std::size_t>(), reader.get<std::size_t>(), reader.get<std::size_t>(),
+          reader.get<std::size_t>(), reader.get<DataType>()};
+}
+
 /// Gives every rank the first one's.
 SharedSettings share_settings(GroupCoordinator& group, const SharedSettings& own) {
   using SamplingWords = std::array<std::uint64_t, sizeof(Sampling) / sizeof(std::uint64_t)>;
   const std::string message = group.broadcast_bytes(
-      encode(own.stage.limits, std::bit_cast<SamplingWords>(own.stage.sampling)) +
+      encode_limits(own.stage.limits) + encode(std::bit_cast<SamplingWords>(own.stage.sampling)) +
           encode_rules(own.stage.rules) +
           encode(static_cast<char>(own.stage.returns_logits), static_cast<char>(own.is_conversation)) +
           (own.goal ? encode(*own.goal) : ""),
       0);
   WireReader reader(message);
-  SharedSettings settings{{reader.get<BatchLimits>(), std::bit_cast<Sampling>(reader.get<SamplingWords>()),
+  SharedSettings settings{{decode_limits(reader), std::bit_cast<Sampling>(reader.get<SamplingWords>()),
                            decode_rules(reader), reader.get<char>() != 0},
                           reader.get<char>() != 0};
   if (!reader.done()) settings.goal = reader.get<PlanGoal>();
@@ -277,8 +300,9 @@ GenerationReport generate(GroupCoordinator& group, const LlamaFiles& model,
     if (!group.is_first_rank()) return;
     const LogitsRules rules = choose_rules(model.config, request);
     batching = choose_batching(model.config, rules.end_tokens, plan, request);
-    const BatchLimits limits = request.next_prompt ? conversation_limits(batching)
-                                                   : batcher.emplace(request.prompts, batching).limits();
+    BatchLimits limits = request.next_prompt ? conversation_limits(batching)
+                                             : batcher.emplace(request.prompts, batching).limits();
+    limits.cache_type = request.cache_type.value_or(default_cache_type(model));
     settings = {{limits, request.sampling, rules, request.returns_logits},
                 request.next_prompt != nullptr,
                 choose_goal(request, plan, limits)};

@@ -47,6 +47,8 @@ struct GenerationRequest {
   /// Replaces the model's. Its other LogitsRules always apply.
   std::optional<float> repetition_penalty{};
   bool returns_logits = false;
+  /// float32 or float16. The default is float16 if a matrix is quantised.
+  std::optional<DataType> cache_type{};
   Planning planning = Planning::never;
 
   /// See BatchingRules.

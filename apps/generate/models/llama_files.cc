@@ -11,9 +11,6 @@
 namespace collectives::detail {
 namespace {
 
-/// All that loading adds to a stage's memory.
-constexpr std::size_t load_chunk_bytes = 512UL * 1024;
-
 /// Looks tensors up, and remembers which.
 class TensorFinder {
  public:
@@ -36,11 +33,6 @@ class TensorFinder {
     for (const Part& part : parts) {
       stored.weights.push_back(get(part.name + ".weight", {part.outputs, inputs}));
       if (has_bias) stored.biases.push_back(get(part.name + ".bias", {part.outputs}));
-      const StoredTensor& first = stored.weights.front();
-      if (const StoredTensor& last = stored.weights.back(); last.type != first.type) {
-        throw_invalid("{}: tensor {} is {}, but must be {} like {}", last.file->path(), quote(last.name),
-                      to_string(last.type), to_string(first.type), quote(first.name));
-      }
     }
     return stored;
   }
@@ -82,13 +74,6 @@ StoredDecoder find_decoder(TensorFinder& tensors, const ModelConfig& config, std
       tensors.linear({{name("mlp.gate_proj"), inner}, {name("mlp.up_proj"), inner}}, hidden, config.mlp_bias);
   decoder.down = tensors.linear({{name("mlp.down_proj"), hidden}}, inner, config.mlp_bias);
   return decoder;
-}
-
-template <class Stored>
-void append_as_floats(const StoredTensor& tensor, std::vector<float>& values) {
-  std::vector<Stored> elements(tensor.rows);
-  tensor.read_rows(0, tensor.rows, std::as_writable_bytes(std::span(elements)));
-  for (const Stored element : elements) values.push_back(static_cast<float>(element));
 }
 
 /// Folds in the start of the first and of the middle row, and the end of the last.
@@ -158,46 +143,6 @@ std::uint64_t LlamaFiles::fingerprint(Progress& progress) const {
   add(output_norm);
   add_linear(output_head);
   return hash;
-}
-
-Linear load_linear(compute::ComputeDevice& device, const StoredLinear& stored, Progress& progress) {
-  const StoredTensor& first = stored.weights.front();
-  const std::size_t inputs = first.row_bytes / size_of(first.type);
-  std::size_t outputs = 0;
-  for (const StoredTensor& matrix : stored.weights) outputs += matrix.rows;
-  Linear linear{device.make_weights(outputs, inputs, first.type), {}};
-
-  const std::size_t chunk_rows = std::max<std::size_t>(load_chunk_bytes / first.row_bytes, 1);
-  std::vector<std::byte> chunk(chunk_rows * first.row_bytes);
-  std::size_t written = 0;
-  for (const StoredTensor& matrix : stored.weights) {
-    for (std::size_t row = 0; row < matrix.rows; row += chunk_rows) {
-      const std::size_t count = std::min(chunk_rows, matrix.rows - row);
-      matrix.read_rows(row, count, std::span(chunk).first(count * matrix.row_bytes));
-      device.write_rows(linear.weights, written + row,
-                        ConstBuffer(chunk.data(), count * inputs, matrix.type));
-      progress.advance();
-    }
-    written += matrix.rows;
-  }
-  if (!stored.biases.empty()) linear.bias = load_vectors(device, stored.biases);
-  return linear;
-}
-
-Tensor load_vectors(compute::ComputeDevice& device, const std::vector<StoredTensor>& stored) {
-  std::vector<float> values;
-  for (const StoredTensor& tensor : stored) {
-    if (tensor.type == DataType::float16) {
-      append_as_floats<Float16>(tensor, values);
-    } else if (tensor.type == DataType::bfloat16) {
-      append_as_floats<BFloat16>(tensor, values);
-    } else {
-      append_as_floats<float>(tensor, values);
-    }
-  }
-  Tensor loaded = device.allocate({std::ssize(values)});
-  device.copy(values, loaded.data);
-  return loaded;
 }
 
 }  // namespace collectives::detail

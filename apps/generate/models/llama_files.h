@@ -1,8 +1,6 @@
 // Which tensors of a model folder make which layer.
 #pragma once
 
-#include <collectives/compute.h>
-
 #include <filesystem>
 #include <vector>
 
@@ -12,7 +10,7 @@
 
 namespace collectives::detail {
 
-/// Matrices that multiply the same input, and are stacked into one so that a single product serves them all.
+/// Matrices that multiply the same input. Their types may differ.
 struct StoredLinear {
   std::vector<StoredTensor> weights;
   /// One for each matrix, or none.
@@ -47,14 +45,5 @@ struct LlamaFiles {
   StoredTensor output_norm;
   StoredLinear output_head;
 };
-
-struct Linear {
-  compute::Weights weights;
-  Tensor bias;
-};
-
-Linear load_linear(compute::ComputeDevice& device, const StoredLinear& stored, Progress& progress);
-/// One after another, as float32.
-Tensor load_vectors(compute::ComputeDevice& device, const std::vector<StoredTensor>& stored);
 
 }  // namespace collectives::detail

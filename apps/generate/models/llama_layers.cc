@@ -6,6 +6,7 @@
 #include <numeric>
 #include <optional>
 
+#include "models/linear.h"
 #include "models/logits_processor.h"
 
 namespace collectives::detail {
@@ -37,7 +38,9 @@ class EmbeddingLayer final : public LlamaLayer {
       : LlamaLayer(workspace),
         table_(std::move(table)),
         read_(space_.limits.rows * table_.row_bytes),
-        rows_(allocate_rows(space_.device, space_.limits.rows, space_.config.hidden_size, table_.type)),
+        dequantized_(table_.quantization ? space_.limits.rows * space_.config.hidden_size : 0),
+        rows_(allocate_rows(space_.device, space_.limits.rows, space_.config.hidden_size,
+                            table_.quantization ? DataType::float32 : table_.type)),
         in_order_(allocate_rows(space_.device, space_.limits.rows, 1, DataType::int32)) {
     std::vector<std::int32_t> ids(space_.limits.rows);
     std::iota(ids.begin(), ids.end(), 0);
@@ -50,7 +53,13 @@ class EmbeddingLayer final : public LlamaLayer {
       table_.read_rows(batch.tokens[row], 1,
                        std::span(read_).subspan(row * table_.row_bytes, table_.row_bytes));
     }
-    copy_to_start(space_.device, {read_.data(), rows * space_.config.hidden_size, table_.type}, rows_);
+    ConstBuffer values(read_.data(), rows * table_.row_bytes / size_of(table_.type), table_.type);
+    if (table_.quantization) {
+      const std::span floats(dequantized_.data(), rows * space_.config.hidden_size);
+      compute::dequantize(*table_.quantization, values, floats);
+      values = floats;
+    }
+    copy_to_start(space_.device, values, rows_);
   }
 
   void compute(BatchSize size) override {
@@ -61,6 +70,7 @@ class EmbeddingLayer final : public LlamaLayer {
  private:
   StoredTensor table_;
   std::vector<std::byte> read_;
+  std::vector<float> dequantized_;
   Tensor rows_;
   Tensor in_order_;
 };
@@ -69,18 +79,19 @@ class DecoderLayer final : public LlamaLayer {
  public:
   DecoderLayer(Workspace& workspace, const StoredDecoder& stored, Progress& progress)
       : LlamaLayer(workspace),
-        attention_norm_(load_vectors(space_.device, {stored.attention_norm})),
-        query_key_value_(load_linear(space_.device, stored.query_key_value, progress)),
-        attention_output_(load_linear(space_.device, stored.attention_output, progress)),
-        mlp_norm_(load_vectors(space_.device, {stored.mlp_norm})),
-        gate_up_(load_linear(space_.device, stored.gate_up, progress)),
-        down_(load_linear(space_.device, stored.down, progress)),
+        attention_norm_(load_vector(space_.device, stored.attention_norm)),
+        query_key_value_(space_.device, stored.query_key_value, {}, progress),
+        attention_output_(space_.device, stored.attention_output, {}, progress),
+        mlp_norm_(load_vector(space_.device, stored.mlp_norm)),
+        gate_up_(space_.device, stored.gate_up, {}, progress),
+        down_(space_.device, stored.down, {}, progress),
         cache_(space_.device.make_kv_cache({.sequences = space_.limits.slots,
                                             .capacity = space_.limits.positions,
                                             .kv_heads = space_.config.kv_heads,
-                                            .head_size = space_.config.head_size})) {
+                                            .head_size = space_.config.head_size,
+                                            .type = space_.limits.cache_type})) {
     for (const StoredTensor& norm : stored.query_key_norms) {
-      query_key_norms_.push_back(load_vectors(space_.device, {norm}));
+      query_key_norms_.push_back(load_vector(space_.device, norm));
     }
   }
 
@@ -94,12 +105,11 @@ class DecoderLayer final : public LlamaLayer {
     const Matrix normalized = first_rows(space_.normalized, out.rows());
     space_.device.rms_norm(first_rows(space_.hidden, out.rows()), norm.data, space_.config.norm_epsilon,
                            normalized);
-    space_.device.multiply(normalized, linear.weights, out, {.bias = linear.bias.data});
+    linear.multiply(space_.device, normalized, out);
   }
 
   void add_to_hidden(Matrix in, const Linear& linear) {
-    space_.device.multiply(in, linear.weights, first_rows(space_.hidden, in.rows()),
-                           {.bias = linear.bias.data, .accumulate = true});
+    linear.multiply(space_.device, in, first_rows(space_.hidden, in.rows()), /*accumulate=*/true);
   }
 
   /// One matrix can view the heads of a row, or one head in every row. This takes the way with fewer calls.
@@ -162,8 +172,8 @@ class OutputLayer final : public LlamaLayer {
         vocabulary_(model.config.vocabulary_size),
         chooses_on_device_(sampling.is_greedy() && !rules.changes_logits()),
         returns_logits_(returns_logits),
-        norm_(load_vectors(space_.device, {model.output_norm})),
-        head_(load_linear(space_.device, model.output_head, progress)),
+        norm_(load_vector(space_.device, model.output_norm)),
+        head_(space_.device, model.output_head, {}, progress),
         output_rows_(allocate_rows(space_.device, space_.limits.output_rows, 1, DataType::int32)),
         logits_(allocate_rows(space_.device, space_.limits.output_rows, vocabulary_)),
         likeliest_(allocate_rows(space_.device, 2, space_.limits.output_rows, DataType::int32)),
@@ -190,7 +200,7 @@ class OutputLayer final : public LlamaLayer {
       chosen = normalized;
     }
     space_.device.rms_norm(chosen, norm_.data, space_.config.norm_epsilon, normalized);
-    space_.device.multiply(normalized, head_.weights, logits);
+    head_.multiply(space_.device, normalized, logits);
     if (chooses_on_device_) find_likeliest(logits);
   }
 

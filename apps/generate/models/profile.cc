@@ -9,6 +9,7 @@
 #include "base/limits.h"
 #include "base/wire.h"
 #include "cuda/runtime.h"
+#include "models/split.h"
 
 namespace collectives::detail {
 namespace {
@@ -36,15 +37,18 @@ nanoseconds typical(Samples samples) {
 double in_milliseconds(nanoseconds time) { return std::chrono::duration<double, std::milli>(time).count(); }
 
 /// With its keys and values.
-std::size_t decoder_bytes(const LlamaFiles& model, const BatchLimits& limits) {
-  const std::size_t row = 2 * model.config.kv_heads * model.config.head_size * sizeof(float);
-  return model.decoders.front().matrix_bytes() + limits.slots * limits.positions * row;
+std::size_t decoder_bytes(const LlamaFiles& model, const BatchLimits& limits, std::size_t layer) {
+  const std::size_t row = 2 * model.config.kv_heads * model.config.head_size * size_of(limits.cache_type);
+  return model.decoders[layer].matrix_bytes() + limits.slots * limits.positions * row;
 }
 
 std::size_t stage_bytes(const LlamaFiles& model, const BatchLimits& limits, const pipeline::Plan& plan,
                         std::size_t stage) {
-  return plan.layers[stage].front() * decoder_bytes(model, limits) +
-         (stage + 1 == plan.layers.size() ? model.output_head.weights.front().size_bytes() : 0);
+  std::size_t bytes = stage + 1 == plan.layers.size() ? matrix_bytes(model.output_head) : 0;
+  const IndexRange layers = decoders_of_stage(plan, stage);
+  for (std::size_t layer = layers.first; layer < layers.end(); ++layer)
+    bytes += decoder_bytes(model, limits, layer);
+  return bytes;
 }
 
 /// Stages that compute on the same memory get equal parts of it. A collective.
@@ -167,19 +171,20 @@ MeasuredPlan plan_from_profiles(const LlamaFiles& model, const BatchLimits& limi
                               .memory_limit = limit,
                               .link_latency = in_milliseconds(profiles[stage].latency)});
   }
-  const pipeline::LayerCosts costs{
-      .layers = {{.name = "embedding",
-                  .kind = pipeline::LayerKind::head,
-                  .forward_time = in_milliseconds(profiles.front().embedding) * speeds.front(),
-                  .parameter_memory = 0},
-                 {.name = "decoder",
-                  .count = static_cast<int>(model.config.layers),
-                  .forward_time = quickest,
-                  .parameter_memory = in_mb(decoder_bytes(model, limits))},
-                 {.name = "output",
-                  .kind = pipeline::LayerKind::tail,
-                  .forward_time = in_milliseconds(profiles.back().output) * speeds.back(),
-                  .parameter_memory = in_mb(model.output_head.weights.front().size_bytes())}}};
+  pipeline::LayerCosts costs;
+  costs.layers.push_back({.name = "embedding",
+                          .kind = pipeline::LayerKind::head,
+                          .forward_time = in_milliseconds(profiles.front().embedding) * speeds.front(),
+                          .parameter_memory = 0});
+  for (std::size_t layer = 0; layer < model.decoders.size(); ++layer) {
+    costs.layers.push_back({.name = fmt::format("decoder {}", layer),
+                            .forward_time = quickest,
+                            .parameter_memory = in_mb(decoder_bytes(model, limits, layer))});
+  }
+  costs.layers.push_back({.name = "output",
+                          .kind = pipeline::LayerKind::tail,
+                          .forward_time = in_milliseconds(profiles.back().output) * speeds.back(),
+                          .parameter_memory = in_mb(matrix_bytes(model.output_head))});
 
   const pipeline::PlanChoice best = pipeline::choose_plan(costs, request);
   pipeline::Plan running{.layers = current.layers, .micro_batches = request.micro_batches};

@@ -5,6 +5,37 @@
 #include "base/errors.h"
 
 namespace collectives::detail {
+namespace {
+
+std::size_t stage_matrix_bytes(const LlamaFiles& model, const pipeline::Plan& plan, std::size_t stage) {
+  const IndexRange layers = decoders_of_stage(plan, stage);
+  std::size_t bytes = stage + 1 == plan.layers.size() ? matrix_bytes(model.output_head) : 0;
+  for (const StoredDecoder& decoder : std::span(model.decoders).subspan(layers.first, layers.count)) {
+    bytes += decoder.matrix_bytes();
+  }
+  return bytes;
+}
+
+/// Passes one layer on to a neighbouring stage, if that makes the larger of the two smaller.
+bool pass_layer(const LlamaFiles& model, pipeline::Plan& plan, std::size_t from, std::size_t to) {
+  if (plan.layers[from].front() == 1) return false;
+  pipeline::Plan moved = plan;
+  --moved.layers[from].front();
+  ++moved.layers[to].front();
+  if (stage_matrix_bytes(model, moved, to) >= stage_matrix_bytes(model, plan, from)) return false;
+  plan = std::move(moved);
+  return true;
+}
+
+}  // namespace
+
+IndexRange decoders_of_stage(const pipeline::Plan& plan, std::size_t stage) {
+  IndexRange layers;
+  for (const std::vector<int>& chunks : std::span(plan.layers).first(stage + 1)) {
+    layers = {layers.end(), static_cast<std::size_t>(chunks.front())};
+  }
+  return layers;
+}
 
 pipeline::Plan plan_even_layers(const LlamaFiles& model, int stages) {
   const auto layers = static_cast<int>(model.config.layers);
@@ -18,13 +49,21 @@ pipeline::Plan plan_even_layers(const LlamaFiles& model, int stages) {
 pipeline::Plan plan_even_bytes(const LlamaFiles& model, int stages) {
   pipeline::Plan plan = plan_even_layers(model, stages);
   std::ranges::fill(plan.layers, std::vector{1});
-  const std::size_t layer_bytes = model.decoders.front().matrix_bytes();
+  std::size_t all_bytes = 0;
+  for (const StoredDecoder& decoder : model.decoders) all_bytes += decoder.matrix_bytes();
+  const std::size_t layer_bytes = all_bytes / model.decoders.size();
   std::vector<std::size_t> bytes(plan.layers.size(), layer_bytes);
-  bytes.back() += model.output_head.weights.front().size_bytes();
+  bytes.back() += matrix_bytes(model.output_head);
   for (std::size_t placed = bytes.size(); placed < model.config.layers; ++placed) {
     const auto lightest = std::ranges::min_element(bytes);
     *lightest += layer_bytes;
     ++plan.layers[lightest - bytes.begin()].front();
+  }
+  // That took each layer for a mean one, but the layers of a quantised model differ.
+  for (std::size_t stage = 1; stage < bytes.size();) {
+    const bool has_moved =
+        pass_layer(model, plan, stage - 1, stage) || pass_layer(model, plan, stage, stage - 1);
+    stage = has_moved ? 1 : stage + 1;
   }
   return plan;
 }
