@@ -17,15 +17,21 @@ target_compile_options(store_fuzz PRIVATE -O1 -g -fsanitize=fuzzer,address,undef
 target_link_options(store_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)
 target_link_libraries(store_fuzz PRIVATE collectives_base)
 
-set(files "${PROJECT_SOURCE_DIR}/apps/generate/models/files")
-collectives_add_program(weights_fuzz
-  weights_fuzz.cc weights_script.cc "${files}/input_file.cc" "${files}/json_field.cc" "${files}/json_file.cc"
-  "${files}/safetensors.cc" "${files}/unicode.cc")
-target_include_directories(weights_fuzz PRIVATE "${PROJECT_SOURCE_DIR}/apps/generate")
-target_compile_options(weights_fuzz PRIVATE -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
-target_link_options(weights_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)
-target_link_libraries(weights_fuzz PRIVATE
-  collectives_tiny_model nlohmann_json::nlohmann_json PkgConfig::COLLECTIVES_UNICODE)
+# The readers of model files, without those that download.
+get_target_property(readers collectives_model_files SOURCES)
+list(FILTER readers EXCLUDE REGEX "checksum|http|hub|progress_bar")
+list(TRANSFORM readers PREPEND "${PROJECT_SOURCE_DIR}/apps/generate/models/files/")
+collectives_add_layer(collectives_fuzzed_readers ${readers})
+target_include_directories(collectives_fuzzed_readers PUBLIC "${PROJECT_SOURCE_DIR}/apps/generate")
+target_compile_options(collectives_fuzzed_readers
+  PUBLIC -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+target_link_options(collectives_fuzzed_readers PUBLIC -fsanitize=fuzzer,address,undefined)
+target_link_libraries(collectives_fuzzed_readers
+  PUBLIC collectives::compute PRIVATE nlohmann_json::nlohmann_json PkgConfig::COLLECTIVES_UNICODE)
+foreach(format gguf weights)
+  collectives_add_program(${format}_fuzz ${format}_fuzz.cc ${format}_script.cc)
+  target_link_libraries(${format}_fuzz PRIVATE collectives_fuzzed_readers collectives_tiny_model)
+endforeach()
 
 get_target_property(analysis collectives_analyze SOURCES)
 list(TRANSFORM analysis PREPEND "${PROJECT_SOURCE_DIR}/src/planner/analyze/")

@@ -6,6 +6,7 @@
 
 #include "base/wire.h"
 #include "models/files/safetensors.h"
+#include "models/files/weight_files.h"
 
 namespace collectives::detail {
 namespace {

@@ -1,4 +1,4 @@
-collectives_add_layer(collectives_tiny_model tiny_model.cc)
+collectives_add_layer(collectives_tiny_model tiny_gguf.cc tiny_model.cc)
 # Most of its time to compile would go on optimising the JSON library.
 target_compile_options(collectives_tiny_model PRIVATE -O0)
 target_include_directories(collectives_tiny_model PUBLIC "${PROJECT_SOURCE_DIR}/tests")
@@ -10,7 +10,8 @@ target_compile_options(tokenize_lines PRIVATE -O0)
 target_link_libraries(tokenize_lines PRIVATE collectives_model_files)
 
 collectives_add_test(model_files_tests
-  SOURCES byte_fallback_test.cc config_test.cc hub_test.cc mock_hub.cc safetensors_test.cc tokenizer_config_test.cc
-          tokenizer_test.cc ../fuzz/weights_script.cc "${PROJECT_SOURCE_DIR}/apps/generate/models/answer_stream.cc"
-  LIBRARIES collectives_model_files collectives_tiny_model)
+  SOURCES byte_fallback_test.cc config_test.cc gguf_hub_test.cc gguf_test.cc hub_test.cc mock_hub.cc
+          safetensors_test.cc tokenizer_config_test.cc tokenizer_test.cc ../fuzz/gguf_script.cc
+          ../fuzz/weights_script.cc
+  LIBRARIES collectives_models collectives_tiny_model)
 target_compile_options(model_files_tests PRIVATE -O0)

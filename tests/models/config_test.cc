@@ -3,6 +3,7 @@
 #include "models/files/model_config.h"
 #include "models/files/safetensors.h"
 #include "models/files/tokenizer.h"
+#include "models/files/weight_files.h"
 #include "models/refusal.h"
 #include "models/tiny_model.h"
 

@@ -1,97 +1,22 @@
 #include "models/files/hub.h"
 
 #include <fcntl.h>
-#include <fmt/format.h>
-#include <gtest/gtest.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
-#include <cstdlib>
 
-#include "models/files/checksum.h"
 #include "models/files/hub_cache.h"
-#include "models/files/safetensors.h"
-#include "models/mock_hub.h"
-#include "models/refusal.h"
-#include "models/tiny_model.h"
-
-namespace {
-std::atomic<bool> disk_lacks_links = false;
-}  // namespace
+#include "models/hub_fixture.h"
 
 /// Replaces the C library's in this program, to fail as it does on FAT and on many network shares.
 extern "C" int symlink(const char* from, const char* to) noexcept {
-  if (!disk_lacks_links) return ::symlinkat(from, AT_FDCWD, to);
+  if (!collectives::detail::disk_lacks_links) return ::symlinkat(from, AT_FDCWD, to);
   errno = EPERM;
   return -1;
 }
 
 namespace collectives::detail {
 namespace {
-
-namespace fs = std::filesystem;
-
-bool gets_weights(const MockRequest& request) {
-  return request.method == "GET" && request.file == single_weights_name;
-}
-
-class Hub : public ::testing::Test {
- public:
-  Hub() {
-    for (const char* name :
-         {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH",
-          "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN"}) {
-      ::unsetenv(name);
-    }
-    ::setenv("HF_ENDPOINT", (server.url() + "/").c_str(), 1);
-    ::setenv("HF_HOME", home.path().c_str(), 1);
-    ::setenv("HF_HUB_ETAG_TIMEOUT", "200", 1);
-    ::setenv("HF_HUB_DOWNLOAD_TIMEOUT", "200", 1);
-    ::setenv("no_proxy", "127.0.0.1", 1);
-    test::write_tiny_model(source.path(), {.layers = 1});
-  }
-  ~Hub() override { disk_lacks_links = false; }
-
-  static fs::path locate(const std::string& model = "owner/tiny", ProgressCallback progress = {}) {
-    HubOptions options = HubOptions::from_environment();
-    options.retry_pause = {};
-    options.progress = std::move(progress);
-    options.logger.level = LogLevel::off;
-    return locate_model(model, options);
-  }
-  void expect_whole(const fs::path& folder) const {
-    for (const char* name : {"config.json", "tokenizer.json", single_weights_name}) {
-      EXPECT_TRUE(test::read_file(folder / name) == test::read_file(source / name)) << name;
-    }
-  }
-  /// The GET requests since the last call, as FILE or FILE@OFFSET.
-  std::string downloads() {
-    std::vector<std::string> names;
-    for (const MockRequest& request : server.take_requests()) {
-      if (request.method == "GET")
-        names.push_back(request.file + (request.range_start.empty() ? "" : "@") + request.range_start);
-    }
-    return fmt::to_string(fmt::join(names, " "));
-  }
-  fs::path weights_blob() const {
-    return repository / "blobs" / checksum_of(InputFile(source / single_weights_name), ChecksumKind::sha256);
-  }
-  /// Leaves the first 1000 bytes of the weights in the cache.
-  void interrupt_download() {
-    server.meddle([](const MockRequest& request, MockReply& reply) {
-      if (gets_weights(request)) reply.cut_after = request.range_start.empty() ? 1000 : 0;
-    });
-    expect_refusal([] { locate(); }, {"cannot download owner/tiny"}, ErrorCode::unavailable);
-    server.meddle({});
-    server.take_requests();
-  }
-
-  Scratch source;
-  Scratch home;
-  MockHub server{source.path()};
-  fs::path repository = home / "hub/models--owner--tiny";
-};
 
 TEST(Checksum, MatchesSha256sumAndGit) {
   const Scratch folder;
@@ -343,8 +268,8 @@ TEST_F(Hub, SaysWhyThereIsNoModel) {
 }
 
 TEST_F(Hub, RefusesAnUnsupportedModelBeforeItsWeights) {
-  test::patch_json(source / "tokenizer.json", R"({"model": {"byte_fallback": true}})");
-  expect_refusal([] { locate(); }, {"tokenizer.json: model.byte_fallback"});
+  test::patch_json(source / "tokenizer.json", R"({"model": {"dropout": 0.1}})");
+  expect_refusal([] { locate(); }, {"tokenizer.json: model.dropout"});
   EXPECT_EQ(downloads(), "config.json tokenizer.json");
   test::patch_json(source / "config.json", R"({"model_type": "bert"})");
   expect_refusal([] { locate("owner/other"); }, {"config.json: model_type"});

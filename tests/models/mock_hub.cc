@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/errors.h"
+#include "base/text.h"
 #include "models/files/checksum.h"
 #include "models/tiny_model.h"
 
@@ -17,6 +18,14 @@ std::string text_between(const std::string& text, std::string_view before, std::
   if (found == std::string::npos) return {};
   const std::size_t start = found + before.size();
   return text.substr(start, text.find(after, start) - start);
+}
+
+std::string file_in_url(const std::string& path) {
+  if (path.starts_with("/api/models/") && path.ends_with("/revision/main")) return mock_listing;
+  constexpr std::string_view step = "/resolve/";
+  const std::size_t found = path.find(step);
+  return path.substr((found == std::string::npos ? path.rfind('/') : path.find('/', found + step.size())) +
+                     1);
 }
 
 }  // namespace
@@ -56,8 +65,15 @@ std::vector<MockRequest> MockHub::take_requests() {
 MockReply MockHub::reply_to(const MockRequest& request) {
   MockReply reply{.commit = mock_commit};
   const std::filesystem::path path = folder_ / request.file;
-  if (is_present(path)) {
-    const bool large = request.file.ends_with(".safetensors");
+  if (request.file == mock_listing) {
+    std::vector<std::string> files;
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(folder_)) {
+      files.push_back(
+          fmt::format(R"({{"rfilename": "{}"}})", entry.path().lexically_relative(folder_).string()));
+    }
+    reply.body = fmt::format(R"({{"siblings": [{}]}})", fmt::join(files, ", "));
+  } else if (is_present(path)) {
+    const bool large = request.file.ends_with(".safetensors") || request.file.ends_with(".gguf");
     reply.etag = checksum_of(InputFile(path), large ? ChecksumKind::sha256 : ChecksumKind::git_blob);
     reply.status = request.range_start.empty() ? 200 : 206;
     reply.body = test::read_file(path).substr(std::stoul("0" + request.range_start));
@@ -79,7 +95,7 @@ void MockHub::serve(const Fd& connection) {
     head.append(chunk.data(), got);
   }
   const MockRequest request{.method = text_between(head, "", " "),
-                            .file = std::filesystem::path(text_between(head, " ", " ")).filename(),
+                            .file = file_in_url(text_between(head, " ", " ")),
                             .range_start = text_between(head, "Range: bytes=", "-"),
                             .has_token = text_between(head, "Authorization: ", "\r") == "Bearer secret"};
   const MockReply reply = reply_to(request);

@@ -56,5 +56,7 @@ class MockHub {
 };
 
 inline const std::string mock_commit(40, 'c');
+/// Stands for the file in a request for the list of files.
+inline const std::string mock_listing = "(listing)";
 
 }  // namespace collectives::detail

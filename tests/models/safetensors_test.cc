@@ -1,4 +1,5 @@
 #include "models/files/safetensors.h"
+#include "models/files/weight_files.h"
 
 #include <gtest/gtest.h>
 #include <sys/stat.h>

@@ -1,4 +1,4 @@
-// Usage: tokenize_lines FOLDER. For check_tokenizer.py, it answers each line of input with a line of JSON.
+// Usage: tokenize_lines MODEL. For check_tokenizer.py, it answers each line of input with a line of JSON.
 // A line is "text HEX", with the bytes of a text, or "ids" and some numbers.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -61,7 +61,7 @@ void answer(const Tokenizer& tokenizer, const std::string& line) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 2) throw std::invalid_argument("give the folder that holds tokenizer.json");
+  if (argc != 2) throw std::invalid_argument("give a GGUF file, or the folder that holds tokenizer.json");
   const Tokenizer tokenizer(argv[1]);
   for (std::string line; std::getline(std::cin, line);) answer(tokenizer, line);
 } catch (const std::exception& error) {

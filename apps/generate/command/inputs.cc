@@ -53,29 +53,27 @@ std::vector<detail::Tokens> encode_prompts(const std::vector<Prompt>& texts, con
 std::filesystem::path fetch_model(const std::string& name, detail::Progress& progress) {
   // A download that stalls ends by itself.
   progress.excuse();
-  std::filesystem::path folder = detail::locate_model(name, detail::HubOptions::from_environment());
+  std::filesystem::path path = detail::locate_model(name, detail::HubOptions::from_environment());
   progress.advance();
-  return folder;
+  return path;
 }
 
 }  // namespace
 
 GenerateInputs::GenerateInputs(const GenerateFlags& flags, std::optional<int> ranks,
                                const std::optional<std::vector<Prompt>>& texts, detail::Progress& progress)
-    : folder(fetch_model(flags.model, progress)),
-      model(folder),
-      plan(first_plan(flags, model, ranks, notes)) {
+    : model(fetch_model(flags.model, progress)), plan(first_plan(flags, model, ranks, notes)) {
   if (!texts) return;
   sampling = choose_sampling(flags.decoding, model.config.generation, notes);
   progress.advance();
-  tokenizer.emplace(folder);
+  tokenizer.emplace(model.path);
   if (tokenizer->size() > model.config.vocabulary_size) {
     detail::throw_invalid("{} has ids up to {}, but vocab_size is {} in {}",
-                          (folder / "tokenizer.json").string(), tokenizer->size() - 1,
+                          (model.path / "tokenizer.json").string(), tokenizer->size() - 1,
                           model.config.vocabulary_size, model.config.path);
   }
   stop_strings = flags.stop_strings;
-  if (flags.chat) chat.emplace(folder);
+  if (flags.chat) chat.emplace(model.path);
   if (flags.system) opening.push_back({"system", *flags.system});
   if (flags.is_conversation()) {
     // A template that cannot be used should say so before the model is loaded and a message is typed.

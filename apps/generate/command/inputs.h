@@ -21,7 +21,6 @@ struct GenerateInputs {
   /// The prompt that asks for an answer to `message`, after `earlier` ones. It needs `chat`.
   detail::Tokens encode_chat(std::vector<detail::ChatMessage> earlier, const std::string& message) const;
 
-  std::filesystem::path folder;
   detail::LlamaFiles model;
   std::vector<std::string> notes;
   pipeline::Plan plan;

@@ -115,7 +115,7 @@ void suggest_chat(const GenerateInputs& inputs, std::span<const detail::Sequence
     return sequence.ending == detail::Ending::end_token &&
            detail::trim_spaces(detail::decode_answer(inputs.answer_format(), sequence.tokens)).empty();
   });
-  if (empty == sequences.end() || inputs.chat || !detail::has_chat_template(inputs.folder)) return;
+  if (empty == sequences.end() || inputs.chat || !detail::has_chat_template(inputs.model.path)) return;
   say(fmt::format(
       "the model added no text to prompt {}; it is made for chat, so give --chat to get an answer",
       empty - sequences.begin() + 1));

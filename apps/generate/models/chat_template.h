@@ -21,7 +21,7 @@ struct ChatMessage {
 /// Every error is invalid_argument.
 class ChatTemplate {
  public:
-  explicit ChatTemplate(const std::filesystem::path& folder) : ChatTemplate(read_chat_config(folder)) {}
+  explicit ChatTemplate(const std::filesystem::path& model) : ChatTemplate(read_chat_config(model)) {}
 
   /// What transformers' apply_chat_template() gives. The messages are UTF-8.
   std::string render(std::span<const ChatMessage> messages, bool add_generation_prompt = true) const;

@@ -146,7 +146,7 @@ void check_same_files(GroupCoordinator& group, const LlamaFiles& model) {
   fail_together(group, [&](Progress&) {
     if (own == first) return;
     throw_invalid("{} has another configuration or other weights than the model of stage 0",
-                  std::filesystem::path(model.config.path).parent_path().string());
+                  model.path.string());
   });
 }
 

@@ -1,11 +1,11 @@
-// Which tensors of a model folder make which layer.
+// Which tensors of a model's files make which layer.
 #pragma once
 
 #include <filesystem>
 #include <vector>
 
 #include "models/files/model_config.h"
-#include "models/files/safetensors.h"
+#include "models/files/stored_tensor.h"
 #include "models/together.h"
 
 namespace collectives::detail {
@@ -32,13 +32,19 @@ struct StoredDecoder {
 
 /// A model whose files have been checked against each other. It holds no weights.
 struct LlamaFiles {
-  /// Throws invalid_argument, naming the file and the field or tensor.
-  explicit LlamaFiles(const std::filesystem::path& folder);
+  /// `model` is a folder or a GGUF file. Throws invalid_argument, naming the file and the field or tensor.
+  explicit LlamaFiles(const std::filesystem::path& model, const FileOpener& open = open_input_file);
+
+  /// Layer 0 is the embedding, and the one after the decoders is the output's.
+  std::vector<StoredTensor> tensors(std::size_t layer) const;
+  /// Of all layers.
+  std::vector<StoredTensor> tensors() const;
 
   /// Of the sizes, settings and types, and of a sample of every tensor. That tells two trainings apart, but
   /// may miss a damaged byte.
   std::uint64_t fingerprint(Progress& progress) const;
 
+  std::filesystem::path path;
   ModelConfig config;
   StoredTensor embedding;
   std::vector<StoredDecoder> decoders;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <queue>
+#include <tuple>
 
 #include "base/hash.h"
 #include "models/files/unicode.h"
@@ -49,14 +50,18 @@ bool append_spelled_bytes(std::string_view spelling, std::string& bytes) {
 
 void Bpe::add_token(const JsonField& field) {
   const std::size_t id = field.integer(0, largest_token);
+  if (id < tokens_.size() && tokens_[id].exists) field.reject("another token has that id");
+  add_token(id, field.key());
+}
+
+void Bpe::add_token(std::size_t id, std::string_view spelling) {
   if (id >= tokens_.size()) tokens_.resize(id + 1);
   Token& token = tokens_[id];
-  if (token.exists) field.reject("another token has that id");
   token.exists = true;
   token.offset = bytes_.size();
   token.spelled = true;
-  token.length = field.key().size();
-  bytes_ += field.key();
+  token.length = spelling.size();
+  bytes_ += spelling;
   ++count_;
 }
 
@@ -84,14 +89,14 @@ void Bpe::finish(const JsonField& model) {
   for (const char* option : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     model[option].require_off();
   }
-  ignore_merges_ = model["ignore_merges"].boolean_or(false);
-  byte_fallback_ = model["byte_fallback"].boolean_or(false);
-  if (!byte_fallback_) respell_as_bytes();
-  index_tokens(model["vocab"]);
+  if (!model["vocab"].is(JsonKind::object) || count_ == 0) model["vocab"].reject("it must map tokens to ids");
+  index_tokens({.byte_fallback = model["byte_fallback"].boolean_or(false),
+                .ignore_merges = model["ignore_merges"].boolean_or(false)},
+               model["vocab"]);
   if (model["unk_token"] && std::ranges::find(byte_tokens_, no_token) != byte_tokens_.end()) {
     model["unk_token"].reject("that is supported only where every byte has a token");
   }
-  index_merges(model["merges"]);
+  index_merges(model["merges"], "model.vocab");
 }
 
 void Bpe::respell_as_bytes() {
@@ -104,8 +109,9 @@ void Bpe::respell_as_bytes() {
   }
 }
 
-void Bpe::index_tokens(const JsonField& vocabulary) {
-  if (!vocabulary.is(JsonKind::object) || count_ == 0) vocabulary.reject("it must map tokens to ids");
+void Bpe::index_tokens(const Options& options, const JsonField& vocabulary) {
+  options_ = options;
+  if (!options_.byte_fallback) respell_as_bytes();
   bytes_.shrink_to_fit();
   token_table_ = IndexTable(count_);
   for (std::int32_t id = 0; id < std::ssize(tokens_); ++id) {
@@ -119,14 +125,14 @@ void Bpe::index_tokens(const JsonField& vocabulary) {
   }
   for (std::size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
     const std::string text =
-        byte_fallback_ ? fmt::format("<0x{:02X}>", byte) : std::string(1, static_cast<char>(byte));
+        options_.byte_fallback ? fmt::format("<0x{:02X}>", byte) : std::string(1, static_cast<char>(byte));
     byte_tokens_[byte] = find(text);
-    if (byte_fallback_ && byte_tokens_[byte] == no_token)
+    if (options_.byte_fallback && byte_tokens_[byte] == no_token)
       vocabulary.reject("byte_fallback needs {} in it", text);
   }
 }
 
-void Bpe::index_merges(const JsonField& merges) {
+void Bpe::index_merges(const JsonField& merges, std::string_view vocabulary) {
   if (!merges.is(JsonKind::list)) merges.reject("it must be a list");
   const std::string spelled = std::move(spelled_merges_);
   const std::size_t count = std::ranges::count(spelled, end_of_part) / 2;
@@ -135,20 +141,43 @@ void Bpe::index_merges(const JsonField& merges) {
   const auto id_of = [&](std::string_view spelling) {
     const std::int32_t id = find_spelled(spelling);
     if (id == no_token) {
-      merges.reject("merge {} needs {}, which model.vocab lacks", merges_.size(), quote_briefly(spelling));
+      merges.reject("merge {} needs {}, which {} lacks", merges_.size(), quote_briefly(spelling), vocabulary);
     }
     return id;
   };
   for (std::string_view rest = spelled; !rest.empty();) {
     const std::string_view left = take_part(rest);
     const std::string_view right = take_part(rest);
-    const Merge merge{id_of(left), id_of(right), id_of(std::string(left).append(right))};
-    const auto is_same = [&](std::int32_t rank) {
-      return merges_[rank].left == merge.left && merges_[rank].right == merge.right;
-    };
-    // A repeated merge takes its later rank, as in `tokenizers`.
-    merge_table_.put(mix(merge.left, merge.right), is_same, static_cast<std::int32_t>(merges_.size()));
-    merges_.push_back(merge);
+    merges_.push_back({id_of(left), id_of(right), id_of(std::string(left).append(right))});
+    index_merge(static_cast<std::int32_t>(merges_.size() - 1));
+  }
+}
+
+// A repeated merge takes its later rank, as in `tokenizers`.
+void Bpe::index_merge(std::int32_t rank) {
+  const Merge& merge = merges_[rank];
+  const auto is_same = [&](std::int32_t other) {
+    return merges_[other].left == merge.left && merges_[other].right == merge.right;
+  };
+  merge_table_.put(mix(merge.left, merge.right), is_same, rank);
+}
+
+void Bpe::merge_by_scores(const std::vector<std::optional<float>>& scores) {
+  const auto takes_part = [&](std::int32_t id) { return id != no_token && scores[id].has_value(); };
+  for (std::int32_t id = 0; id < std::ssize(tokens_); ++id) {
+    const std::string_view spelling = takes_part(id) ? bytes_of(id) : "";
+    for (std::size_t cut = 1; cut < spelling.size(); ++cut) {
+      const Merge merge{find(spelling.substr(0, cut)), find(spelling.substr(cut)), id};
+      if (takes_part(merge.left) && takes_part(merge.right)) merges_.push_back(merge);
+    }
+  }
+  const auto score_of = [&](const Merge& merge) { return scores[merge.result]; };
+  std::ranges::sort(merges_, std::greater(), score_of);
+  merge_table_ = IndexTable(merges_.size());
+  for (std::int32_t rank = 0; rank < std::ssize(merges_); ++rank) {
+    index_merge(rank);
+    const bool is_tied = rank > 0 && score_of(merges_[rank]) == score_of(merges_[rank - 1]);
+    tied_ranks_.push_back(is_tied ? tied_ranks_.back() : rank);
   }
 }
 
@@ -159,7 +188,7 @@ std::int32_t Bpe::find(std::string_view bytes, bool spelled) const {
 }
 
 std::int32_t Bpe::find_spelled(std::string_view spelling) const {
-  if (byte_fallback_) return find(spelling);
+  if (options_.byte_fallback) return find(spelling);
   std::string bytes;
   const bool spelled = append_spelled_bytes(spelling, bytes);
   return find(bytes, spelled);
@@ -179,9 +208,9 @@ std::int32_t Bpe::rank_of(std::int32_t left, std::int32_t right) const {
 template <class Visitor>
 void Bpe::visit_symbols(std::string_view word, Visitor visit) const {
   while (!word.empty()) {
-    const std::string_view part = byte_fallback_ ? word.substr(0, first_character(word).bytes) : word;
+    const std::string_view part = options_.byte_fallback ? word.substr(0, first_character(word).bytes) : word;
     word.remove_prefix(part.size());
-    if (const std::int32_t token = byte_fallback_ ? find(part) : no_token; token != no_token) {
+    if (const std::int32_t token = options_.byte_fallback ? find(part) : no_token; token != no_token) {
       visit(token);
       continue;
     }
@@ -194,7 +223,7 @@ void Bpe::visit_symbols(std::string_view word, Visitor visit) const {
 
 // A linked list of the word's tokens, and a heap of the merges between neighbours, take O(n log n).
 void Bpe::encode(std::string_view word, std::vector<std::int32_t>& tokens) const {
-  if (const std::int32_t whole = ignore_merges_ ? find(word) : no_token; whole != no_token) {
+  if (const std::int32_t whole = options_.ignore_merges ? find(word) : no_token; whole != no_token) {
     tokens.push_back(whole);
     return;
   }
@@ -211,15 +240,15 @@ void Bpe::encode(std::string_view word, std::vector<std::int32_t>& tokens) const
   visit_symbols(word, append);
   append(no_token);
 
-  using Candidate = std::pair<std::int32_t, std::size_t>;  // rank, left link
+  using Candidate = std::tuple<std::int32_t, std::size_t, std::int32_t>;  // order, left link, rank
   std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates;
   const auto consider = [&](std::size_t at) {
     const std::int32_t rank = rank_of(links[at].token, links[links[at].next].token);
-    if (rank != no_token) candidates.emplace(rank, at);
+    if (rank != no_token) candidates.emplace(tied_ranks_.empty() ? rank : tied_ranks_[rank], at, rank);
   };
   for (std::size_t at = 1; at + 2 < links.size(); ++at) consider(at);
   while (!candidates.empty()) {
-    const auto [rank, at] = candidates.top();
+    const auto [order, at, rank] = candidates.top();
     candidates.pop();
     Link& left = links[at];
     Link& right = links[left.next];

@@ -1,9 +1,10 @@
-// The "model" of tokenizer.json: a vocabulary and its merges, in a few flat arrays.
+// A vocabulary and its merges, in a few flat arrays: the "model" of tokenizer.json.
 #pragma once
 
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -57,6 +58,20 @@ class Bpe {
   /// Then this checks them and the options.
   void finish(const JsonField& model);
 
+  struct Options {
+    bool byte_fallback = false;
+    /// A word that is a token is not merged from its bytes.
+    bool ignore_merges = false;
+  };
+  /// The same in steps, for GGUF: add the tokens, index them, and then index the merges or give scores. The
+  /// fields are for messages.
+  void add_token(std::size_t id, std::string_view spelling);
+  void index_tokens(const Options& options, const JsonField& vocabulary);
+  void index_merges(const JsonField& merges, std::string_view vocabulary);
+  /// As in SentencePiece, two tokens merge if they spell a third: the highest score first, and of equal ones
+  /// the leftmost. A token without a score takes no part.
+  void merge_by_scores(const std::vector<std::optional<float>>& scores);
+
   /// One more than the largest id.
   std::size_t size() const noexcept { return tokens_.size(); }
   std::size_t count() const noexcept { return count_; }
@@ -84,8 +99,7 @@ class Bpe {
   template <class Visitor>
   void visit_symbols(std::string_view word, Visitor visit) const;
   void respell_as_bytes();
-  void index_tokens(const JsonField& vocabulary);
-  void index_merges(const JsonField& merges);
+  void index_merge(std::int32_t rank);
 
   std::string bytes_;
   std::vector<Token> tokens_;
@@ -96,8 +110,9 @@ class Bpe {
   std::string spelled_merges_;  // until finish(): two parts for each merge
   std::vector<Merge> merges_;
   IndexTable merge_table_;
-  bool ignore_merges_ = false;
-  bool byte_fallback_ = false;
+  /// For each merge, the first rank that has its score. Empty if the ranks alone give the order.
+  std::vector<std::int32_t> tied_ranks_;
+  Options options_;
 };
 
 }  // namespace collectives::detail

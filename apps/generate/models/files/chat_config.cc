@@ -1,6 +1,7 @@
 #include "models/files/chat_config.h"
 
 #include "base/errors.h"
+#include "models/files/gguf_vocabulary.h"
 #include "models/files/tokenizer_config.h"
 #include "models/files/unicode.h"
 
@@ -9,6 +10,9 @@ namespace {
 
 /// Real ones have a few thousand.
 constexpr std::size_t most_chat_template_bytes = 1 << 20;
+static_assert(most_chat_template_bytes < most_gguf_text_bytes);
+
+constexpr std::string_view gguf_template_key = "tokenizer.chat_template";
 
 /// `field` is a template, or a list of named ones.
 const std::string& default_chat_template(const JsonField& field) {
@@ -29,14 +33,7 @@ void add_named_tokens(const JsonField& settings, std::map<std::string, std::stri
   }
 }
 
-}  // namespace
-
-bool has_chat_template(const std::filesystem::path& folder) {
-  return is_present(folder / chat_template_name) ||
-         !JsonFile::or_empty(folder / tokenizer_config_name).root()["chat_template"].is_off();
-}
-
-ChatConfig read_chat_config(const std::filesystem::path& folder) {
+ChatConfig read_folder_chat_config(const std::filesystem::path& folder) {
   const JsonFile file = JsonFile::or_empty(folder / tokenizer_config_name);
   const JsonField settings = file.root();
   settings["sanitize_control_tokens"].require_off();
@@ -55,16 +52,53 @@ ChatConfig read_chat_config(const std::filesystem::path& folder) {
         "the template may just not be cached",
         folder.string(), chat_template_name, tokenizer_config_name);
   }
-  if (config.source.size() > most_chat_template_bytes) {
-    throw_invalid("{}: a chat template may have at most {} bytes", config.origin, most_chat_template_bytes);
-  }
-  config.source = std::string(skip_byte_order_marks(config.source));
 
   add_named_tokens(settings, config.special_tokens);
   // A config that lists the added tokens replaces the older file.
   if (!settings["added_tokens_decoder"]) {
     add_named_tokens(JsonFile::or_empty(folder / special_tokens_map_name).root(), config.special_tokens);
   }
+  return config;
+}
+
+ChatConfig read_gguf_chat_config(const GgufFile& file) {
+  if (file[gguf_template_key].is_off()) {
+    throw_invalid("{} has no chat template, in {}; leave out --chat, or use a model made for chat",
+                  file.path(), gguf_template_key);
+  }
+  ChatConfig config{.source = file[gguf_template_key].text(),
+                    .origin = fmt::format("{}: {}", file.path(), gguf_template_key),
+                    .special_tokens = {}};
+  std::multimap<std::int32_t, std::string> names;
+  for (const auto& [name, key] : {std::pair("bos_token", "tokenizer.ggml.bos_token_id"),
+                                  std::pair("eos_token", "tokenizer.ggml.eos_token_id"),
+                                  std::pair("unk_token", "tokenizer.ggml.unknown_token_id"),
+                                  std::pair("pad_token", "tokenizer.ggml.padding_token_id")}) {
+    if (const std::optional<std::int32_t> id = read_gguf_token_id(file, key)) names.emplace(*id, name);
+  }
+  visit_gguf_tokens(file, [&](std::int32_t id, const std::string& text, TokenKind) {
+    for (auto [named, end] = names.equal_range(id); named != end; ++named) {
+      config.special_tokens[named->second] = text;
+    }
+  });
+  return config;
+}
+
+}  // namespace
+
+bool has_chat_template(const std::filesystem::path& model) {
+  if (is_gguf(model)) return !GgufFile(open_input_file(model))[gguf_template_key].is_off();
+  return is_present(model / chat_template_name) ||
+         !JsonFile::or_empty(model / tokenizer_config_name).root()["chat_template"].is_off();
+}
+
+ChatConfig read_chat_config(const std::filesystem::path& model) {
+  ChatConfig config = is_gguf(model) ? read_gguf_chat_config(GgufFile(open_input_file(model)))
+                                     : read_folder_chat_config(model);
+  if (config.source.size() > most_chat_template_bytes) {
+    throw_invalid("{}: a chat template may have at most {} bytes", config.origin, most_chat_template_bytes);
+  }
+  config.source = std::string(skip_byte_order_marks(config.source));
   return config;
 }
 

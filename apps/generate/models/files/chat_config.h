@@ -17,10 +17,11 @@ struct ChatConfig {
   std::map<std::string, std::string> special_tokens;
 };
 
-bool has_chat_template(const std::filesystem::path& folder);
+/// `model` is a folder or a GGUF file.
+bool has_chat_template(const std::filesystem::path& model);
 
 /// As in transformers, chat_template.jinja wins over tokenizer_config.json. Throws invalid_argument if there
 /// is no template, or naming the file and the field.
-ChatConfig read_chat_config(const std::filesystem::path& folder);
+ChatConfig read_chat_config(const std::filesystem::path& model);
 
 }  // namespace collectives::detail

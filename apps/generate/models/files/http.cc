@@ -150,8 +150,9 @@ std::string_view origin_of(std::string_view url) {
 std::string url_escape(std::string_view text) {
   std::string escaped;
   for (const char letter : text) {
-    escaped += is_name_character(letter) ? std::string(1, letter)
-                                         : fmt::format("%{:02X}", static_cast<unsigned char>(letter));
+    escaped += is_name_character(letter) || letter == '/'
+                   ? std::string(1, letter)
+                   : fmt::format("%{:02X}", static_cast<unsigned char>(letter));
   }
   return escaped;
 }

@@ -50,7 +50,7 @@ class HttpClient {
 
 /// "https://host:port", as the URL spells it; empty unless it is HTTP or HTTPS.
 std::string_view origin_of(std::string_view url);
-/// Percent-encodes one part of a path.
+/// Percent-encodes a path, but for its slashes.
 std::string url_escape(std::string_view text);
 
 }  // namespace collectives::detail

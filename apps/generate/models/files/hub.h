@@ -41,10 +41,11 @@ struct HubOptions {
   static HubOptions from_environment();
 };
 
-/// Returns `model` if that is a folder. Otherwise it is a name on the Hub, and the result is its folder in
-/// the cache, with the configuration, tokenizer and weights downloaded. Any number of processes may call
-/// it at once. Throws invalid_argument for a model that does not exist or may not be read, and unavailable
-/// when neither the Hub nor the cache has it to give.
+/// Returns a folder with config.json, or a GGUF file, which is the first part of a split one. `model` is the
+/// path of one, or else OWNER/NAME or OWNER/NAME/FILE.gguf on the Hub, which is downloaded into the cache. A
+/// folder or repository that has only GGUF files must have one model. Any number of processes may call it at
+/// once. Throws invalid_argument for a model that does not exist or may not be read, and unavailable when
+/// neither the Hub nor the cache has it to give.
 std::filesystem::path locate_model(const std::string& model, const HubOptions& options);
 
 }  // namespace collectives::detail

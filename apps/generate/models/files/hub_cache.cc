@@ -109,7 +109,8 @@ Fd HubCache::lock(const RemoteFile& file) const {
 }
 
 void HubCache::link(const RemoteFile& file, bool blob_is_new) const {
-  const std::string target = "../../blobs/" + file.checksum;
+  const std::filesystem::path target =
+      blob(file).lexically_relative((snapshot(file.commit) / file.name).parent_path());
   replace_atomically(snapshot(file.commit) / file.name, folder_, [&](const auto& draft) {
     if (::symlink(target.c_str(), draft.c_str()) == 0) return;
     std::error_code error;

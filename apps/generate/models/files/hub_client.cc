@@ -150,6 +150,24 @@ Lookup HubClient::look_up(const std::string& name, const std::string& revision) 
   return {.file = file};
 }
 
+std::vector<std::string> HubClient::list_files() {
+  constexpr std::size_t longest_listing = 16 << 20;
+  const std::string url = fmt::format("{}/api/models/{}/revision/main", options_.endpoint, model_);
+  std::string body;
+  const auto receive = [&](const HttpResponse&, std::string_view bytes) {
+    if (body.append(bytes).size() <= longest_listing) return;
+    throw_error(ErrorCode::system, "{} sends over {} bytes", url, longest_listing);
+  };
+  const HttpResponse response =
+      send({.url = url, .headers = {}, .timeout = options_.lookup_timeout, .receive = receive},
+           [](const HttpResponse&) { return false; });
+  if (!response.succeeded()) throw_refusal(response, "list of files");
+  const JsonFile listing = JsonFile::from_text(url, body);
+  std::vector<std::string> names;
+  for (const JsonField& file : listing.root()["siblings"].items()) names.push_back(file["rfilename"].text());
+  return names;
+}
+
 void HubClient::download(const RemoteFile& file, std::uint64_t offset, const Receiver& receive) {
   HttpRequest request{.url = url_of(file.name, file.commit),
                       .headers = {},

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "models/files/http.h"
 #include "models/files/hub.h"
@@ -49,6 +50,8 @@ class HubClient {
 
   /// Throws unavailable for what may pass, such as a server's trouble, and invalid_argument for a refusal.
   Lookup look_up(const std::string& name, const std::string& revision);
+  /// The paths of all files on the main branch. They are not checked. It throws as look_up() does.
+  std::vector<std::string> list_files();
   /// Asks for the bytes from `offset` on. The server may start at 0 instead, and may stop early.
   void download(const RemoteFile& file, std::uint64_t offset, const Receiver& receive);
 

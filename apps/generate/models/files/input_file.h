@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <memory>
 #include <string>
 
 #include "base/fd.h"
@@ -29,6 +31,11 @@ class InputFile {
   Fd fd_;
   std::uint64_t size_ = 0;
 };
+
+using FileOpener = std::function<std::shared_ptr<const InputFile>(const std::filesystem::path&)>;
+inline std::shared_ptr<const InputFile> open_input_file(const std::filesystem::path& path) {
+  return std::make_shared<InputFile>(path);
+}
 
 /// Whether anything has this name, even a broken link: a damaged file must not pass for an absent one.
 bool is_present(const std::filesystem::path& path);

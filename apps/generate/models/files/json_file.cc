@@ -5,6 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <sstream>
 #include <streambuf>
 
 #include "base/errors.h"
@@ -148,19 +149,24 @@ class TreeBuilder {
   std::size_t values_ = 0;
 };
 
+std::unique_ptr<JsonNode> parse_json(const std::string& origin, std::streambuf& text,
+                                     const JsonConsumers& consumers) {
+  auto root = std::make_unique<JsonNode>();
+  root->key = origin;
+  std::istream stream(&text);
+  TreeBuilder builder(*root, consumers);
+  nlohmann::json::sax_parse(stream, &builder);
+  if (root->kind != JsonKind::object) JsonField(*root).reject("it must be an object");
+  return root;
+}
+
 std::unique_ptr<JsonNode> parse_json(const InputFile& file, std::uint64_t offset, std::uint64_t bytes,
                                      const JsonConsumers& consumers) {
   if (bytes > largest_json) {
     throw_invalid("{}: it has {} bytes of JSON, but the limit is {}", file.path(), bytes, largest_json);
   }
-  auto root = std::make_unique<JsonNode>();
-  root->key = file.path();
   FilePart part(file, offset, bytes);
-  std::istream stream(&part);
-  TreeBuilder builder(*root, consumers);
-  nlohmann::json::sax_parse(stream, &builder);
-  if (root->kind != JsonKind::object) JsonField(*root).reject("it must be an object");
-  return root;
+  return parse_json(file.path(), part, consumers);
 }
 
 }  // namespace
@@ -174,5 +180,12 @@ JsonFile::JsonFile(const std::filesystem::path& path, const JsonConsumers& consu
 
 JsonFile::JsonFile(const InputFile& file, std::uint64_t offset, std::uint64_t bytes)
     : root_(parse_json(file, offset, bytes, {})) {}
+
+JsonFile JsonFile::from_text(const std::string& origin, const std::string& text) {
+  std::stringbuf buffer(text);
+  JsonFile file;
+  file.root_ = parse_json(origin, buffer, {});
+  return file;
+}
 
 }  // namespace collectives::detail

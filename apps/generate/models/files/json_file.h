@@ -91,6 +91,8 @@ class JsonFile {
   JsonFile();
   explicit JsonFile(const std::filesystem::path& path, const JsonConsumers& consumers = {});
   JsonFile(const InputFile& file, std::uint64_t offset, std::uint64_t bytes);
+  /// `origin` stands for the file in messages.
+  static JsonFile from_text(const std::string& origin, const std::string& text);
   /// For a file that need not exist.
   static JsonFile or_empty(const std::filesystem::path& path) {
     return is_present(path) ? JsonFile(path) : JsonFile();

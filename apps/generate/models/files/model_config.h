@@ -22,7 +22,7 @@ inline std::size_t dimension_or(const JsonField& field, std::size_t otherwise) {
 
 /// Every size is at least 1 and at most largest_dimension.
 struct ModelConfig {
-  std::string path;  ///< Of config.json, for messages.
+  std::string path;  ///< Of config.json or the GGUF file, for messages.
 
   std::size_t layers = 0;
   std::size_t hidden_size = 0;
@@ -41,6 +41,8 @@ struct ModelConfig {
   bool output_bias = false;     ///< o_proj
   bool mlp_bias = false;        ///< gate_proj, up_proj and down_proj
   bool query_key_norm = false;  ///< q_norm and k_norm, on each head
+  /// The file holds the rows of q_proj and k_proj in the order for turning neighbouring columns together.
+  bool interleaved_heads = false;
 
   /// head_size / 2 of them, in radians per position, with any scaling applied.
   std::vector<float> rotary_frequencies;

@@ -33,12 +33,12 @@ void Normalizer::add_step(const JsonField& step) {
   const std::string& type = step["type"].choice({"NFC", "Prepend", "Replace", "Sequence"});
   if (type == "NFC") {
     step.allow_only({"type"});
-    steps_.push_back({Step::Kind::nfc, {}});
+    add_nfc();
   } else if (type == "Prepend") {
     step.allow_only({"type", "prepend"});
-    steps_.push_back({Step::Kind::prepend, {.from = {}, .to = read_character(step["prepend"])}});
+    add_prepend(read_character(step["prepend"]));
   } else {
-    steps_.push_back({Step::Kind::replace, Replacement::read(step)});
+    add_replacement(Replacement::read(step));
   }
 }
 

@@ -25,6 +25,12 @@ struct Replacement {
 class Normalizer {
  public:
   void add_step(const JsonField& step);
+  void add_nfc() { steps_.push_back({Step::Kind::nfc, {}}); }
+  void add_prepend(std::string text) {
+    steps_.push_back({Step::Kind::prepend, {.from = {}, .to = std::move(text)}});
+  }
+  void add_replacement(Replacement texts) { steps_.push_back({Step::Kind::replace, std::move(texts)}); }
+
   /// `text` is not empty.
   std::string apply(std::string_view text) const;
 

@@ -37,47 +37,24 @@ void scale_as_llama3(const JsonField& root, const JsonField& rope, ModelConfig& 
 
 double yarn_attention_factor(const JsonField& rope, double factor) {
   if (rope["attention_factor"]) return positive_number(rope["attention_factor"]);
-  const auto gain = [&](double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); };
-  if (rope["mscale"].is_off() || rope["mscale_all_dim"].is_off()) return gain(1);
-  return gain(positive_number(rope["mscale"])) / gain(positive_number(rope["mscale_all_dim"]));
+  if (rope["mscale"].is_off() || rope["mscale_all_dim"].is_off()) return yarn_gain(factor);
+  return yarn_gain(factor, positive_number(rope["mscale"])) /
+         yarn_gain(factor, positive_number(rope["mscale_all_dim"]));
 }
 
-/// Pairs that turn beta_fast times or more in the original context keep their frequency, those that turn
-/// beta_slow times or less are slowed by the factor, and those between are blended.
-void scale_as_yarn(const JsonField& root, const JsonField& rope, double base, ModelConfig& config) {
+Yarn read_yarn(const JsonField& root, const JsonField& rope, double base, const ModelConfig& config) {
   const double length = original_length(root, rope, config);
   const double factor = rope["factor"].is(JsonKind::null)
                             ? static_cast<double>(config.context_length) / length
                             : positive_number(rope["factor"]);
-  const auto head_size = static_cast<double>(config.head_size);
-  const auto pair_that_turns = [&](const JsonField& field, double otherwise) {
-    const double turns = field.is_off() ? otherwise : positive_number(field);
-    return head_size * std::log(length / (turns * 2 * std::numbers::pi)) / (2 * std::log(base));
-  };
-  double first = pair_that_turns(rope["beta_fast"], 32);
-  double last = pair_that_turns(rope["beta_slow"], 1);
-  // To transformers, null is false here.
-  if (rope["truncate"].boolean_or(rope["truncate"].missing())) {
-    first = std::floor(first);
-    last = std::ceil(last);
-  }
-  first = std::max(first, 0.0);
-  last = std::min(last, head_size - 1);
-  if (first == last) last += 0.001;
-
-  for (double pair = 0; float& frequency : config.rotary_frequencies) {
-    const double slowed = std::clamp((pair++ - first) / (last - first), 0.0, 1.0);
-    frequency = static_cast<float>(frequency * (1 - slowed + slowed / factor));
-  }
-  config.rotary_scale = static_cast<float>(yarn_attention_factor(rope, factor));
-
-  // Qwen's instructions for turning YaRN on leave max_position_embeddings as it was. A user who has
-  // lowered it wants a short context.
-  const auto stretched = static_cast<std::size_t>(std::min<double>(length * factor, largest_dimension));
-  if (stretched > config.context_length && static_cast<double>(config.context_length) >= length) {
-    config.context_length = stretched;
-    config.context_source = "the context with YaRN";
-  }
+  return {.base = base,
+          .factor = factor,
+          .original_length = length,
+          .fast_turns = positive_number_or(rope["beta_fast"], Yarn().fast_turns),
+          .slow_turns = positive_number_or(rope["beta_slow"], Yarn().slow_turns),
+          // To transformers, null is false here.
+          .truncates = rope["truncate"].boolean_or(rope["truncate"].missing()),
+          .attention_factor = yarn_attention_factor(rope, factor)};
 }
 
 void require_whole_heads(const JsonField& holder) {
@@ -87,6 +64,52 @@ void require_whole_heads(const JsonField& holder) {
 
 }  // namespace
 
+double positive_number_or(const JsonField& field, double otherwise) {
+  return field.is_off() ? otherwise : positive_number(field);
+}
+
+std::vector<float> rotary_frequencies(float base, std::size_t head_size) {
+  std::vector<float> frequencies;
+  for (std::size_t column = 0; column < head_size; column += 2) {
+    const float exponent = static_cast<float>(column) / static_cast<float>(head_size);
+    frequencies.push_back(1 / static_cast<float>(std::pow(double{base}, double{exponent})));
+  }
+  return frequencies;
+}
+
+double yarn_gain(double factor, double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); }
+
+void apply_yarn(const Yarn& yarn, ModelConfig& config) {
+  const double length = yarn.original_length;
+  const auto head_size = static_cast<double>(config.head_size);
+  const auto pair_that_turns = [&](double turns) {
+    return head_size * std::log(length / (turns * 2 * std::numbers::pi)) / (2 * std::log(yarn.base));
+  };
+  double first = pair_that_turns(yarn.fast_turns);
+  double last = pair_that_turns(yarn.slow_turns);
+  if (yarn.truncates) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  first = std::max(first, 0.0);
+  last = std::min(last, head_size - 1);
+  if (first == last) last += 0.001;
+
+  for (double pair = 0; float& frequency : config.rotary_frequencies) {
+    const double slowed = std::clamp((pair++ - first) / (last - first), 0.0, 1.0);
+    frequency = static_cast<float>(frequency * (1 - slowed + slowed / yarn.factor));
+  }
+  config.rotary_scale = static_cast<float>(yarn.attention_factor);
+
+  // Qwen's instructions for turning YaRN on leave max_position_embeddings as it was. A user who has
+  // lowered it wants a short context.
+  const auto stretched = static_cast<std::size_t>(std::min<double>(length * yarn.factor, largest_dimension));
+  if (stretched > config.context_length && static_cast<double>(config.context_length) >= length) {
+    config.context_length = stretched;
+    config.context_source = "the context with YaRN";
+  }
+}
+
 void read_rotary(const JsonField& root, ModelConfig& config) {
   // transformers 5 writes rope_parameters, with the base inside, but still lets rope_scaling replace it.
   const JsonField rope = root[root["rope_scaling"].is_off() ? "rope_parameters" : "rope_scaling"];
@@ -95,10 +118,7 @@ void read_rotary(const JsonField& root, ModelConfig& config) {
     rope.reject("rope_parameters is given too; put all in that one");
   }
   const auto base = static_cast<float>(base_field ? base_field.number(1, 1e30) : 10000);
-  for (std::size_t column = 0; column < config.head_size; column += 2) {
-    const float exponent = static_cast<float>(column) / static_cast<float>(config.head_size);
-    config.rotary_frequencies.push_back(1 / static_cast<float>(std::pow(double{base}, double{exponent})));
-  }
+  config.rotary_frequencies = rotary_frequencies(base, config.head_size);
   require_whole_heads(root);
   if (!rope) return;
 
@@ -116,7 +136,7 @@ void read_rotary(const JsonField& root, ModelConfig& config) {
                      "original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow",
                      "mscale", "mscale_all_dim", "truncate", "finetuned"});
     if (base == 1) base_field.reject("YaRN needs one above 1");
-    scale_as_yarn(root, rope, base, config);
+    apply_yarn(read_yarn(root, rope, base, config), config);
   } else if (type == "linear") {
     rope.allow_only({"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"});
     const auto factor = static_cast<float>(positive_number(rope["factor"]));

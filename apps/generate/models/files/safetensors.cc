@@ -90,38 +90,7 @@ bool is_shard_name(std::string_view name) {
   return name.ends_with(".safetensors") && name.size() <= 200 && std::ranges::none_of(name, is_odd);
 }
 
-TensorEntries read_shards(const std::filesystem::path& index_path) {
-  const std::map<std::string, std::string> index = read_weights_index(index_path);
-  std::map<std::string_view, TensorEntries> shards;
-  TensorEntries entries;
-  for (const auto& [name, shard_name] : index) {
-    const auto [shard, is_new] = shards.try_emplace(shard_name);
-    if (is_new) {
-      shard->second =
-          read_safetensors_header(std::make_shared<InputFile>(index_path.parent_path() / shard_name));
-    }
-    if (!entries.insert(shard->second.extract(name)).inserted) {
-      throw_invalid("{}: weight_map puts {} in {}, which does not hold it", index_path.string(),
-                    quote_briefly(name), shard_name);
-    }
-  }
-  for (const auto& [shard_name, rest] : shards) {
-    if (rest.empty()) continue;
-    throw_invalid("{}: {} holds {}, but weight_map does not put it there", index_path.string(), shard_name,
-                  quote_briefly(rest.begin()->first));
-  }
-  return entries;
-}
-
 }  // namespace
-
-void StoredTensor::read_rows(std::size_t first, std::size_t count, MutableBytes out) const {
-  if (first > rows || count > rows - first || out.size() != count * row_bytes) {
-    throw_invalid("{}: cannot read {} rows from row {} of {} into {} bytes: it has {} rows of {} bytes",
-                  file->path(), count, first, quote_briefly(name), out.size(), rows, row_bytes);
-  }
-  file->read(offset + first * row_bytes, out);
-}
 
 TensorEntries read_safetensors_header(const std::shared_ptr<const InputFile>& file) {
   const std::uint64_t header_bytes = read_header_size(*file);
@@ -145,44 +114,24 @@ std::map<std::string, std::string> read_weights_index(const std::filesystem::pat
   return index;
 }
 
-WeightFiles::WeightFiles(const std::filesystem::path& folder) {
-  // Where both exist, transformers takes the single file too.
-  if (is_present(folder / single_weights_name)) {
-    path_ = folder / single_weights_name;
-    entries_ = read_safetensors_header(std::make_shared<InputFile>(path_));
-  } else if (is_present(folder / weights_index_name)) {
-    path_ = folder / weights_index_name;
-    entries_ = read_shards(path_);
-  } else {
-    throw_invalid("{}: it has neither {} nor {}; weights must be in the safetensors format", folder.string(),
-                  single_weights_name, weights_index_name);
+TensorEntries read_safetensors_shards(const std::filesystem::path& index_path, const FileOpener& open) {
+  const std::map<std::string, std::string> index = read_weights_index(index_path);
+  std::map<std::string_view, TensorEntries> shards;
+  TensorEntries entries;
+  for (const auto& [name, shard_name] : index) {
+    const auto [shard, is_new] = shards.try_emplace(shard_name);
+    if (is_new) shard->second = read_safetensors_header(open(index_path.parent_path() / shard_name));
+    if (!entries.insert(shard->second.extract(name)).inserted) {
+      throw_invalid("{}: weight_map puts {} in {}, which does not hold it", index_path.string(),
+                    quote_briefly(name), shard_name);
+    }
   }
-}
-
-StoredTensor WeightFiles::get(const std::string& name, std::initializer_list<std::size_t> shape) const {
-  const auto found = entries_.find(name);
-  if (found == entries_.end()) {
-    throw_invalid("{}: it lacks {}, which config.json calls for", path_, quote_briefly(name));
+  for (const auto& [shard_name, rest] : shards) {
+    if (rest.empty()) continue;
+    throw_invalid("{}: {} holds {}, but weight_map does not put it there", index_path.string(), shard_name,
+                  quote_briefly(rest.begin()->first));
   }
-  const TensorEntry& entry = found->second;
-  if (entry.dtype != "F32" && entry.dtype != "F16" && entry.dtype != "BF16") {
-    throw_invalid("{}: the dtype of {} is {}, but only F32, F16 and BF16 are supported", entry.file->path(),
-                  quote_briefly(name), entry.dtype);
-  }
-  if (!std::ranges::equal(entry.shape, shape)) {
-    throw_invalid("{}: the shape of {} is [{}], but config.json calls for [{}]", entry.file->path(),
-                  quote_briefly(name), fmt::join(slice(std::span(entry.shape), 0, 16), ", "),
-                  fmt::join(std::span(shape), ", "));
-  }
-  const std::size_t rows = entry.shape.empty() ? 1 : entry.shape[0];
-  return {.file = entry.file,
-          .name = name,
-          .type = entry.dtype == "F32"   ? DataType::float32
-                  : entry.dtype == "F16" ? DataType::float16
-                                         : DataType::bfloat16,
-          .offset = entry.begin,
-          .rows = rows,
-          .row_bytes = rows == 0 ? 0 : (entry.end - entry.begin) / rows};
+  return entries;
 }
 
 }  // namespace collectives::detail

@@ -1,27 +1,17 @@
 #include "models/files/tokenizer.h"
 
 #include <algorithm>
-#include <map>
-#include <optional>
 #include <set>
 #include <utility>
 
 #include "base/errors.h"
-#include "models/files/added_tokens.h"
-#include "models/files/bpe.h"
-#include "models/files/normalizer.h"
-#include "models/files/sentencepiece.h"
-#include "models/files/tokenizer_config.h"
+#include "models/files/tokenizer_parts.h"
 #include "models/files/unicode.h"
 
 namespace collectives::detail {
 namespace {
 
 constexpr std::size_t most_splits = 32;  // each is a level of recursion
-
-/// What ByteLevel splits by, which is GPT-2's pattern.
-constexpr std::string_view byte_level_pattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 /// Appends a step of the pipeline, or the steps of a Sequence, which lists them under `list_key`.
 void flatten_steps(const JsonField& step, std::string_view list_key, std::vector<JsonField>& steps) {
@@ -42,45 +32,6 @@ void check_byte_level_fields(const JsonField& step) {
 }
 
 }  // namespace
-
-struct Tokenizer::Parts {
-  struct Decoding {
-    DecodedToken token;
-    bool special = false;
-  };
-
-  explicit Parts(const std::filesystem::path& folder);
-  void read_byte_level_steps(const JsonField& root);
-  void read_byte_fallback_steps(const JsonField& root);
-  void apply_config(const TokenizerConfig& config);
-  void check_added_ids(const JsonField& field);
-  void add_tokens(const TokenizerConfig& config);
-  void read_post_processor(const JsonField& field);
-  void read_template(const JsonField& step);
-
-  /// The id that `tokenizers` gives an added token, whatever a file says. `next_id` starts at bpe.count().
-  std::int32_t number_token(const std::string& content, std::int32_t& next_id) const;
-
-  /// Applies the splits from `first` on, and then ByteLevel and the merges.
-  void encode_from(std::size_t first, std::string_view text, std::vector<std::int32_t>& tokens) const;
-
-  // In the order in which a text meets them.
-  AddedTokenFinder raw_tokens;
-  Normalizer normalizer;
-  AddedTokenFinder normalized_tokens;
-  std::vector<Pattern> splits;
-  PrefixSpace prefix_space = PrefixSpace::none;
-  std::optional<Pattern> byte_level_split;
-  std::optional<Metaspace> metaspace;
-  Bpe bpe;
-  std::vector<std::int32_t> before, after;
-
-  /// Unset for byte-level BPE.
-  std::optional<ByteFallbackDecoder> fallback;
-  /// The tokens that do not decode to what `bpe` holds.
-  std::map<std::int32_t, Decoding> decodings;
-  std::size_t size = 0;
-};
 
 Tokenizer::Parts::Parts(const std::filesystem::path& folder) {
   // Another kind of tokenizer has another kind of vocabulary, and its kind is the better complaint.
@@ -259,7 +210,9 @@ void Tokenizer::Parts::encode_from(std::size_t first, std::string_view text,
   byte_level_split->split(text, [&](std::string_view word) { bpe.encode(word, tokens); });
 }
 
-Tokenizer::Tokenizer(const std::filesystem::path& folder) : parts_(std::make_unique<Parts>(folder)) {}
+Tokenizer::Tokenizer(const std::filesystem::path& model)
+    : parts_(is_gguf(model) ? std::make_unique<Parts>(GgufFile(open_input_file(model)))
+                            : std::make_unique<Parts>(model)) {}
 Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
 Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
 Tokenizer::~Tokenizer() = default;

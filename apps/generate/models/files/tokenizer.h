@@ -1,4 +1,4 @@
-// Byte-level or byte-fallback BPE from tokenizer.json. docs/models.md lists the options.
+// Byte-level or byte-fallback BPE from tokenizer.json or a GGUF file. docs/models.md lists the options.
 #pragma once
 
 #include <cstdint>
@@ -19,8 +19,9 @@ enum class TextPlace { start, continuation };
 /// Threads can share one.
 class Tokenizer {
  public:
-  /// Reads tokenizer.json and the settings beside it. Throws invalid_argument naming the file and the field.
-  explicit Tokenizer(const std::filesystem::path& folder);
+  /// Reads a GGUF file, or a folder's tokenizer.json and the settings beside it. Throws invalid_argument
+  /// naming the file and the field.
+  explicit Tokenizer(const std::filesystem::path& model);
   Tokenizer(Tokenizer&&) noexcept;
   Tokenizer& operator=(Tokenizer&&) noexcept;
   ~Tokenizer();

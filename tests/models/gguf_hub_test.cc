@@ -1,0 +1,75 @@
+// Finding GGUF files, on disk and on the Hub. None is parsed here, so any bytes will do.
+#include "models/hub_fixture.h"
+
+namespace collectives::detail {
+namespace {
+
+class GgufHub : public Hub {
+ public:
+  GgufHub() {
+    for (const char* name : {single_weights_name, "tokenizer.json"}) fs::remove(source / name);
+  }
+
+  void publish(std::initializer_list<const char*> names) const {
+    for (const char* name : names) {
+      fs::create_directories((source / name).parent_path());
+      test::write_file(source / name, std::string("GGUF of ") + name);
+    }
+  }
+};
+
+TEST_F(GgufHub, DownloadsAllPartsOfTheNamedFileAndThenNeedsNoServer) {
+  publish({"other.gguf", "Q8/m-00001-of-00002.gguf", "Q8/m-00002-of-00002.gguf"});
+  const std::string name = "owner/tiny/Q8/m-00002-of-00002.gguf";
+  const fs::path first = locate(name);
+  EXPECT_EQ(first, repository / "snapshots" / mock_commit / "Q8/m-00001-of-00002.gguf");
+  EXPECT_EQ(downloads(), "Q8/m-00001-of-00002.gguf Q8/m-00002-of-00002.gguf");
+  EXPECT_EQ(test::read_file(first), "GGUF of Q8/m-00001-of-00002.gguf");
+  EXPECT_EQ(locate(name), first);
+  EXPECT_EQ(downloads(), "");
+  expect_refusal([] { locate("owner/tiny/absent.gguf"); }, {"has no absent.gguf"});
+
+  ::setenv("HF_HUB_OFFLINE", "1", 1);
+  EXPECT_EQ(locate(name), first);
+  fs::remove(first.parent_path() / "m-00002-of-00002.gguf");
+  expect_refusal([&] { locate(name); }, {"lacks its Q8/m-00002-of-00002.gguf"}, ErrorCode::unavailable);
+}
+
+TEST_F(GgufHub, TakesTheOnlyModelOfARepositoryOrFolderAndListsSeveral) {
+  publish({"m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "mmproj-f16.gguf"});
+  const fs::path first = repository / "snapshots" / mock_commit / "m-00001-of-00002.gguf";
+  EXPECT_EQ(locate(), first);
+  fs::remove(source / "config.json");
+  EXPECT_EQ(locate(), first);
+  EXPECT_EQ(locate(source.path()), source / "m-00001-of-00002.gguf");
+  EXPECT_EQ(locate(source / "m-00002-of-00002.gguf"), source / "m-00001-of-00002.gguf");
+
+  publish({"n.gguf"});
+  expect_refusal([] { locate(); },
+                 {"has 2 GGUF models", "\n  owner/tiny/m-00001-of-00002.gguf\n  owner/tiny/n.gguf"});
+  expect_refusal([&] { locate(source.path()); }, {"has 2 GGUF models", (source / "n.gguf").string()});
+  ::setenv("HF_HUB_OFFLINE", "1", 1);
+  EXPECT_EQ(locate(), first);
+}
+
+TEST_F(GgufHub, PrefersSafetensorsEvenIfTheyCannotRun) {
+  publish({"m.gguf", single_weights_name});
+  expect_refusal([] { locate(); }, {"has no tokenizer.json"});
+  EXPECT_EQ(locate(source.path()), source.path());
+}
+
+TEST_F(GgufHub, TakesNoPathThatLeadsOutOfTheCache) {
+  for (const char* name :
+       {"m.gguf", "models/m.gguf", "/a/b/m.gguf", "a/b/../../m.gguf", "a/b//m.gguf", "../b/m.gguf"}) {
+    expect_refusal([&] { locate(name); }, {"is neither a file nor"});
+  }
+  EXPECT_TRUE(server.take_requests().empty());
+  server.meddle([](const MockRequest& request, MockReply& reply) {
+    if (request.file != mock_listing) return;
+    reply.body = R"({"siblings": [{"rfilename": "../../m.gguf"}, {"rfilename": "/tmp/m.gguf"}]})";
+  });
+  expect_refusal([] { locate(); }, {"has no tokenizer.json"});
+}
+
+}  // namespace
+}  // namespace collectives::detail
