@@ -206,6 +206,7 @@ std::vector<BadInput> bad_inputs() {
        {std::string(128, 'x')},
        {"prompt 2 has 129 tokens", "max_position_embeddings", config}},
       {"other_stages", {"--stages", "3"}, {"--stages is 3", "2 ranks"}},
+      {"other_tensor_parallel", {"--tensor-parallel", "3"}, {"does not divide the launcher's 2 ranks"}},
       {"plan_layers",
        {"--plan", "plan.json"},
        {"plan.json", "\"layers\" add up to 4"},
@@ -216,7 +217,7 @@ std::vector<BadInput> bad_inputs() {
        {"plan.json", "\"stages\""},
        "plan.json",
        R"({"stages": [{"layers": 5}]})"},
-      {"missing_gpu", {"--device", "cpu,cuda:999"}, {"stage 1", "cuda:999"}},
+      {"missing_gpu", {"--device", "cpu,cuda:999"}, {"rank 1", "cuda:999"}},
       {"logits_file", {"--logits", "no/such.npy"}, {"no/such.npy"}},
   };
 }
@@ -231,6 +232,9 @@ TEST(GenerateCommand, RefusesWrongUsageOnce) {
            {{"--prompt", "", "--stages", "2"}, "is empty"},
            {{"--prompt", "a", "--stages", "6"}, "num_hidden_layers is 5, which is too few for 6 stages"},
            {{"--prompt", "a", "--stages", "3", "--device", "cpu,cpu"}, "--device has 2 entries"},
+           {{"--prompt", "a", "--tensor-parallel", "5"}, "4 attention heads, which is too few for 5"},
+           {{"--prompt", "a", "--tensor-parallel", "2", "--plan", "auto"}, "give a plan file"},
+           {{"--prompt", "a", "--kv-cache", "int8"}, "must be float32 or float16"},
            {{"--prompt", "a", "--device", "cpu,"}, "--device has \"\""},
            {{"--prompt", "a", "--temperature", "nan"}, "--temperature is \"nan\""},
            {{"--prompt-file", "no/such"}, "no/such: cannot open it"},

@@ -4,52 +4,16 @@
 
 #include <cstring>
 #include <fstream>
-#include <numeric>
 #include <thread>
 
 #include "generate/allocations.h"
-#include "generate/slow_model.h"
-#include "models/split.h"
+#include "generate/generating.h"
 
 namespace collectives::detail {
 namespace {
 
 using test::SlowModel;
 using test::TinyModel;
-
-struct Generated {
-  std::vector<Tokens> tokens;
-  std::vector<std::vector<float>> logits;
-  GenerationReport report;
-};
-
-GenerationRequest mixed_request() {
-  GenerationRequest request{
-      .max_tokens = 12, .ignores_end_tokens = true, .returns_logits = true, .chunk_rows = 16};
-  for (const int length : {1, 50, 7, 16, 3}) {
-    Tokens& prompt = request.prompts.emplace_back();
-    for (int at = 0; at < length; ++at) prompt.push_back((at * 37 + length) % 280);
-  }
-  return request;
-}
-
-Generated generate_on(GroupCoordinator group, const SlowModel& slow, GenerationRequest request,
-                      int threads = 1, const std::optional<pipeline::Plan>& plan = {}) {
-  const LlamaFiles model(slow.folder());
-  Generated made{std::vector<Tokens>(request.prompts.size()), {}, {}};
-  made.logits.resize(made.tokens.size());
-  request.on_token = [&](const NewToken& token) {
-    EXPECT_EQ(token.index, made.tokens[token.sequence].size());
-    made.tokens[token.sequence].push_back(token.token);
-    std::ranges::copy(token.logits, std::back_inserter(made.logits[token.sequence]));
-  };
-  made.report = generate(group, model, compute::ComputeDevice("cpu", {threads}),
-                         plan.value_or(plan_even_bytes(model, group.size())), request);
-  return made;
-}
-
-GroupCoordinator join_on_cpu() { return init({.device = Device::cpu()}); }
-GroupCoordinator lone_rank() { return init(0, 1, "127.0.0.1:1", {.device = Device::cpu()}); }
 
 TEST(Generator, AgreesWithASlowModel) {
   using Style = TinyModel::Style;
@@ -89,9 +53,7 @@ COLLECTIVES_TEST(Generator, GivesTheSameBitsHoweverTheWorkIsDivided, 5) {
                                      {.layers = {{0}, {2}, {3}, {0}}, .micro_batches = 7},
                                      {.layers = pipeline::split_evenly(5, 5), .micro_batches = 4}}) {
       const std::size_t stages = plan.layers.size();
-      std::vector<int> ranks(stages);
-      std::iota(ranks.begin(), ranks.end(), 0);
-      const std::optional<GroupCoordinator> group = world.split_group({ranks});
+      const std::optional<GroupCoordinator> group = first_ranks(world, stages);
       if (!group) continue;
       request.chunk_rows = 9 * stages;
       request.batch_sequences = 1 + stages % 2;
@@ -166,7 +128,7 @@ COLLECTIVES_TEST(Generator, EndsEachSequenceByItself, 2) {
 }
 
 void expect_no_allocation_in_decoding(GroupCoordinator group, const Sampling& sampling,
-                                      const char* generation_config = "{}") {
+                                      const char* generation_config = "{}", int tensor_parallel = 1) {
   const SlowModel slow;
   test::write_file(slow.folder() / "generation_config.json", generation_config);
   const LlamaFiles model(slow.folder());
@@ -178,7 +140,8 @@ void expect_no_allocation_in_decoding(GroupCoordinator group, const Sampling& sa
     // Long enough for the other stages to stop polling, and sleep.
     if (token.sequence == 0 && token.index % 30 == 5) std::this_thread::sleep_for(Milliseconds(40));
   };
-  generate(group, model, compute::ComputeDevice("cpu", {2}), plan_even_bytes(model, group.size()), request);
+  generate(group, model, compute::ComputeDevice("cpu", {2}),
+           plan_even_bytes(model, group.size() / tensor_parallel), request);
   group.broadcast(std::as_writable_bytes(std::span(window)), 0);
   EXPECT_GT(test::allocations_between(TimePoint(), window[0]), 0U);
   EXPECT_LT(window[0], window[1]);
@@ -221,6 +184,12 @@ COLLECTIVES_TEST(Generator, AllocatesNothingInADecodeStepOnAnyStage, 3) {
   expect_no_allocation_in_decoding(world, {});
 }
 
+COLLECTIVES_TEST(Generator, AllocatesNothingInATensorParallelDecodeStep, 2) {
+  const GroupCoordinator world = join_on_cpu();
+  expect_no_allocation_in_decoding(world, {}, "{}", 2);
+  expect_no_allocation_in_decoding(world, {.temperature = 1}, "{}", 2);
+}
+
 std::optional<std::size_t> bytes_read_so_far() {
   std::string name;
   std::size_t bytes = 0;
@@ -237,7 +206,7 @@ COLLECTIVES_TEST(Generator, ReadsOnlyItsOwnWeightsAndTheEmbeddingRowsItNeeds, 3)
   const GenerationReport report =
       generate(world, model, cpu, plan_even_layers(model, 3), {.prompts = {{1, 2}}, .max_tokens = 3});
   const std::size_t read = *bytes_read_so_far() - before;
-  const std::size_t own = report.stages[world.rank()].weight_bytes;
+  const std::size_t own = report.stages[world.rank()].ranks[0].weight_bytes;
   EXPECT_GE(read, own);
   // The embedding is the smallest thing that it could read in vain.
   EXPECT_LT(read, own + model.embedding.size_bytes() / 2);
@@ -253,12 +222,12 @@ COLLECTIVES_TEST(Generator, TellsEveryRankOfABadRequest, 2) {
     }
     return "";
   };
-  EXPECT_TRUE(refusal({}, {}).starts_with("stage 0: prompt 2 has no tokens"));
-  EXPECT_TRUE(refusal({}, {280}).starts_with("stage 0: prompt 2 has token 280, but vocab_size is 280"));
+  EXPECT_TRUE(refusal({}, {}).starts_with("rank 0: prompt 2 has no tokens"));
+  EXPECT_TRUE(refusal({}, {280}).starts_with("rank 0: prompt 2 has token 280, but vocab_size is 280"));
   const unsigned own = world.is_first_rank() ? 4 : 2;
   for (const TinyModel& shape : {TinyModel{.heads = own}, TinyModel{.seed = own}}) {
     EXPECT_TRUE(
-        refusal(shape, {1}).ends_with("another configuration or other weights than the model of stage 0"));
+        refusal(shape, {1}).ends_with("another configuration or other weights than the model of rank 0"));
   }
   EXPECT_EQ(generate_on(world, SlowModel(), {.prompts = {Tokens(128, 1)}}).report.stages.size(), 2U);
 }

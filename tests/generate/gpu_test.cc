@@ -90,6 +90,28 @@ TEST_P(GenerateOnGpuOnce, RefusesGreedyLogitsThatAreNotFinite) {
   EXPECT_TRUE(has_text(job.err(), "of prompt 1 are not finite")) << job.err();
 }
 
+TEST_P(GenerateOnGpuOnce, RefusesAStageOfACpuAndAGpu) {
+  const test::SlowModel model({.layers = 1});
+  Process job(gpu_command(GetParam(), model) + Words{"--prompt", "a", "--tensor-parallel", "2"});
+  EXPECT_EQ(job.wait(), 1);
+  EXPECT_TRUE(has_text(job.err(), "rank 1: it computes on a GPU")) << job.err();
+}
+
+class GenerateOnGpuInParallel : public GenerateOnGpu {};
+
+TEST_P(GenerateOnGpuInParallel, AgreesWithTheCpu) {
+  const test::SlowModel model(
+      {.style = test::TinyModel::Style::qwen2, .layers = 2, .heads = 9, .kv_heads = 3});
+  const std::string logits = model.folder() / "logits.npy";
+  const Words flags = {"--max-tokens", "3", "--prompt", "hello", "a"};
+  const nlohmann::json report =
+      json_from(gpu_command(GetParam(), model) + flags + Words{"--tensor-parallel", "2", "--logits", logits});
+  EXPECT_TRUE(report["stages"][0]["ranks"][1]["device"].get<std::string>().starts_with("cuda")) << report;
+  EXPECT_LT(error_in_logits(model, report, logits), 1e-3);
+  EXPECT_EQ(report["sequences"].dump(),
+            json_from(generate_command(model) + flags + Words{"--device", "cpu"})["sequences"].dump());
+}
+
 /// The emulated GPU is sure to be much slower than the CPU.
 class GenerateOnGpuEmulation : public GenerateOnGpu {};
 
@@ -119,6 +141,16 @@ auto stage_layouts(bool is_emulated) {
 
 INSTANTIATE_TEST_SUITE_P(Emulated, GenerateOnGpu, stage_layouts(true), ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Gpu, GenerateOnGpu, stage_layouts(false), ::testing::PrintToStringParamName());
+
+auto tensor_parallel_layouts(bool is_emulated) {
+  return ::testing::Values(GpuStages{"nccl", {"cuda", "cuda", "cuda", "cuda"}, "nccl", is_emulated},
+                           GpuStages{"staged_mixed", {"cuda", "cuda", "cpu", "cpu"}, "shm", is_emulated});
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, GenerateOnGpuInParallel, tensor_parallel_layouts(true),
+                         ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Gpu, GenerateOnGpuInParallel, tensor_parallel_layouts(false),
+                         ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace collectives::detail

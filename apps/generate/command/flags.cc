@@ -53,6 +53,9 @@ void check_flags(const GenerateFlags& flags) {
   if (flags.is_conversation() && !flags.logits_file.empty()) {
     detail::throw_invalid("--logits needs a prompt, since the length of a conversation is not known");
   }
+  if (flags.tensor_parallel > 1 && flags.plan == "auto") {
+    detail::throw_invalid("--plan auto times stages of one rank; with --tensor-parallel, give a plan file");
+  }
   for (const std::string& stop : flags.stop_strings) {
     if (stop.empty()) detail::throw_invalid("--stop is empty, but needs a text");
     if (detail::find_invalid_utf8(stop) != std::string::npos)
@@ -167,10 +170,13 @@ void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
             "The type of keys and values (default: float16 for a quantised model, else float32)",
             [flags](const std::string& text) { flags->cache_type = parse_cache_type(text); });
 
-  add_count(command, "--stages", "N", 1, most_stages(), flags->stages,
-            "How many processes share the layers (default: the launcher's ranks, the plan's stages, or 1)");
-  add_count(command, "--threads", "T", 1, 1024, flags->threads,
-            "For each stage (default: its share of the cores)");
+  add_count(
+      command, "--stages", "N", 1, most_stages(), flags->stages,
+      "How many stages share the layers (default: as the launcher's ranks, the plan or --device say, or 1)");
+  add_count(command, "--tensor-parallel", "T", 1, most_stages(), flags->tensor_parallel,
+            "How many ranks share each layer of a stage, which makes one answer quicker (default: 1)");
+  add_count(command, "--threads", "N", 1, 1024, flags->threads,
+            "For each rank (default: its share of the cores)");
   add_count(command, "--micro-batches", "M", 1, 4096, flags->micro_batches,
             "How many are in flight (default: one for each stage)");
   command
@@ -179,7 +185,7 @@ void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
                   "equal bytes of weights, adjusted by a profile for long runs of several prompts)")
       ->type_name("FILE|auto|even");
   add_value(command, "--device", "D[,D...]",
-            "auto (the default), cpu, cuda or cuda:N, for all stages or for each",
+            "auto (the default), cpu, cuda or cuda:N, for all ranks or for each",
             [flags](const std::string& text) { flags->devices = parse_stage_devices(text); });
 
   command.add_flag("--json", flags->json, "Print the tokens, the texts and the figures as JSON, at the end");

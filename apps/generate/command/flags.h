@@ -42,10 +42,11 @@ struct GenerateFlags {
   std::optional<DataType> cache_type;
 
   std::optional<int> stages;
+  int tensor_parallel = 1;
   std::optional<int> threads;
   std::optional<int> micro_batches;
   std::string plan;
-  /// One for all stages, or one for each.
+  /// One for all ranks, or one for each.
   std::vector<StageDevice> devices{1};
 
   bool json = false;

@@ -169,11 +169,11 @@ class GenerateSession {
     };
   }
 
-  void finish(const GenerateOutcome& outcome) {
+  void finish(const detail::GenerationReport& report) {
     end_answers();
-    if (flags_.json) output_.write(format_generation_json(outcome, prompts(), inputs_.answer_format()));
+    if (flags_.json) output_.write(format_generation_json(report, prompts(), inputs_.answer_format()));
     // A conversation has said how each of its answers ended.
-    const auto unexplained = std::span(outcome.report.sequences).first(inputs_.prompts.size());
+    const auto unexplained = std::span(report.sequences).first(inputs_.prompts.size());
     for (std::size_t number = 1; const detail::Sequence& sequence : unexplained) {
       if (sequence.ending == detail::Ending::context_length) {
         say(fmt::format("prompt {} filled the context after {} new tokens ({} is {})", number,
@@ -182,7 +182,7 @@ class GenerateSession {
       }
       ++number;
     }
-    write_to_stderr(format_generation_table(outcome.report));
+    write_to_stderr(format_generation_table(report));
     suggest_chat(inputs_, unexplained);
     if (was_interrupted) throw std::runtime_error("interrupted");
     output_.check();
@@ -244,8 +244,6 @@ void run_stage(const GenerateFlags& flags, int rank, std::optional<std::vector<P
   const StageDevice& wanted = flags.devices[static_cast<std::size_t>(rank) % flags.devices.size()];
   GroupCoordinator world = join_with(wanted);
   const int cores = share_of_cores(world);
-  std::vector<std::uint64_t> idle_memory(static_cast<std::size_t>(world.size()));
-  world.all_gather(std::array<std::uint64_t, 1>{detail::peak_resident_bytes()}, idle_memory);
 
   std::optional<compute::ComputeDevice> device;
   std::optional<GenerateInputs> inputs;
@@ -256,7 +254,8 @@ void run_stage(const GenerateFlags& flags, int rank, std::optional<std::vector<P
                                     .cache_type = flags.cache_type,
                                     .planning = flags.plan.empty()     ? detail::Planning::when_it_pays
                                                 : flags.plan == "auto" ? detail::Planning::always
-                                                                       : detail::Planning::never};
+                                                                       : detail::Planning::never,
+                                    .idle_memory_bytes = detail::peak_resident_bytes()};
   detail::fail_together(world, [&](detail::Progress& progress) {
     if (world.is_first_rank() && !texts) {
       progress.excuse();
@@ -277,19 +276,19 @@ void run_stage(const GenerateFlags& flags, int rank, std::optional<std::vector<P
     if (session) session->fail(error.what());
     throw;
   }
-  if (session) session->finish({report, idle_memory});
+  if (session) session->finish(report);
 }
 
 void start_stages(const GenerateFlags& flags, const GenerateInputs& inputs,
                   const std::vector<Prompt>& texts) {
-  const auto stages = static_cast<int>(inputs.plan.layers.size());
+  const int ranks = static_cast<int>(inputs.plan.layers.size()) * flags.tensor_parallel;
   Transcript transcript;
   const PromptFlags prompt_flags(texts);
   std::vector<std::string> arguments = flags.arguments;
   arguments.insert(arguments.end(), {"--transcript", std::to_string(transcript.descriptor())});
   std::ranges::copy(prompt_flags.words(), std::back_inserter(arguments));
 
-  const std::optional<StagesFailure> failure = run_stages(arguments, stages, flags.threads);
+  const std::optional<StagesFailure> failure = run_stages(arguments, ranks, flags.threads);
   if (!failure) return;
   if (failure->first_stage_was_killed)
     print_rest(flags, inputs, inputs.prompts, transcript, failure->message);
@@ -311,11 +310,12 @@ void run_generate(const GenerateFlags& flags) {
     texts = read_prompts(flags);
     const bool is_alone =
         flags.stages ? flags.stages == 1 : flags.devices.size() == 1 && !flags.has_plan_file();
-    if (!is_alone) {
+    if (!is_alone || flags.tensor_parallel > 1) {
       // Checking here gives one progress bar, and one message for a bad input.
       detail::Progress unwatched;
       const GenerateInputs inputs(flags, std::nullopt, texts, unwatched);
-      if (inputs.plan.layers.size() > 1) return start_stages(flags, inputs, *texts);
+      if (inputs.plan.layers.size() > 1 || flags.tensor_parallel > 1)
+        return start_stages(flags, inputs, *texts);
     }
   }
   try {
@@ -323,7 +323,8 @@ void run_generate(const GenerateFlags& flags) {
   } catch (const Error& error) {
     const std::vector<int>& culprits = error.culprits();
     if (error.code() != ErrorCode::peer_lost || culprits.empty()) throw;
-    detail::throw_error(error.code(), "stage {} has lost stage {}: {}", launch.rank,
+    detail::throw_error(error.code(), "{0} {1} has lost {0} {2}: {3}",
+                        flags.tensor_parallel > 1 ? "rank" : "stage", launch.rank,
                         detail::format_list(culprits), error.what());
   }
 }

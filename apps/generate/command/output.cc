@@ -65,6 +65,31 @@ Json describe_sequences(const std::vector<detail::Sequence>& sequences,
   return list;
 }
 
+Json describe_rank(const detail::RankReport& rank) {
+  return {{"device", rank.device},
+          {"weight_bytes", rank.weight_bytes},
+          {"idle_memory_bytes", rank.idle_memory_bytes},
+          {"peak_memory_bytes", rank.peak_memory_bytes}};
+}
+
+Json describe_stage(const detail::StageReport& stage) {
+  Json ranks = Json::array();
+  detail::RankReport sum{stage.ranks.front().device};
+  for (const detail::RankReport& rank : stage.ranks) {
+    ranks.push_back(describe_rank(rank));
+    sum.weight_bytes += rank.weight_bytes;
+    sum.idle_memory_bytes += rank.idle_memory_bytes;
+    sum.peak_memory_bytes += rank.peak_memory_bytes;
+  }
+  Json all{{"layers", stage.layers},
+           {"busy_seconds", in_seconds(stage.times.busy)},
+           {"waiting_seconds", in_seconds(stage.times.waiting)},
+           {"transfer_seconds", in_seconds(stage.times.transfer)}};
+  all.update(describe_rank(sum));
+  all["ranks"] = ranks;
+  return all;
+}
+
 std::string as_line(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
 }
@@ -227,18 +252,22 @@ std::string format_generation_table(const detail::GenerationReport& report) {
   }
   table += "stage  layers    busy s  waiting s  transfer s  peak MB  device\n";
   for (std::size_t index = 0; const detail::StageReport& stage : report.stages) {
-    table +=
-        fmt::format("{:5}  {:6}  {:8.3f}  {:9.3f}  {:10.3f}  {:7.1f}  {}\n", index++, stage.layers,
-                    in_seconds(stage.times.busy), in_seconds(stage.times.waiting),
-                    in_seconds(stage.times.transfer), in_megabytes(stage.peak_memory_bytes), stage.device);
+    // Each further rank of the stage has a line with only its own figures.
+    std::string start = fmt::format("{:5}  {:6}  {:8.3f}  {:9.3f}  {:10.3f}", index++, stage.layers,
+                                    in_seconds(stage.times.busy), in_seconds(stage.times.waiting),
+                                    in_seconds(stage.times.transfer));
+    for (const detail::RankReport& rank : stage.ranks) {
+      table += fmt::format("{}  {:7.1f}  {}\n", start, in_megabytes(rank.peak_memory_bytes), rank.device);
+      start.assign(start.size(), ' ');
+    }
   }
   for (const std::string& note : slow_stage_notes(report)) table += note + '\n';
   return table;
 }
 
-std::string format_generation_json(const GenerateOutcome& outcome, const std::vector<detail::Tokens>& prompts,
+std::string format_generation_json(const detail::GenerationReport& report,
+                                   const std::vector<detail::Tokens>& prompts,
                                    const detail::AnswerFormat& format) {
-  const detail::GenerationReport& report = outcome.report;
   const auto phase = [](const detail::PhaseReport& figures) {
     return Json{{"tokens", figures.tokens},
                 {"seconds", figures.seconds},
@@ -246,14 +275,7 @@ std::string format_generation_json(const GenerateOutcome& outcome, const std::ve
   };
   Json stages = Json::array();
   for (const detail::StageReport& stage : report.stages) {
-    stages.push_back({{"layers", stage.layers},
-                      {"device", stage.device},
-                      {"busy_seconds", in_seconds(stage.times.busy)},
-                      {"waiting_seconds", in_seconds(stage.times.waiting)},
-                      {"transfer_seconds", in_seconds(stage.times.transfer)},
-                      {"weight_bytes", stage.weight_bytes},
-                      {"idle_memory_bytes", outcome.idle_memory_bytes[stages.size()]},
-                      {"peak_memory_bytes", stage.peak_memory_bytes}});
+    stages.push_back(describe_stage(stage));
     if (report.forecast) stages.back()["speed"] = report.forecast->speeds[stages.size() - 1];
   }
   Json all{{"version", json_version},

@@ -116,14 +116,9 @@ class LogitsFile {
   std::size_t tokens_;
 };
 
-struct GenerateOutcome {
-  const detail::GenerationReport& report;
-  /// By stage: its resident memory before it read anything of the model.
-  const std::vector<std::uint64_t>& idle_memory_bytes;
-};
-
 std::string format_generation_table(const detail::GenerationReport& report);
-std::string format_generation_json(const GenerateOutcome& outcome, const std::vector<detail::Tokens>& prompts,
+std::string format_generation_json(const detail::GenerationReport& report,
+                                   const std::vector<detail::Tokens>& prompts,
                                    const detail::AnswerFormat& format);
 /// For a job that failed after `tokens`, and so has no figures. The prompts of a conversation may be missing.
 std::string format_failure_json(std::string_view error, const std::vector<detail::NewToken>& tokens,

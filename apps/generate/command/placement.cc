@@ -1,17 +1,36 @@
 #include "command/placement.h"
 
 #include "base/errors.h"
+#include "command/program.h"
 #include "models/split.h"
+#include "models/tensor_share.h"
 
 namespace collectives::tools {
+namespace {
+
+/// Nothing if neither the launcher nor --stages says.
+std::optional<int> wanted_stages(const GenerateFlags& flags, std::optional<int> ranks) {
+  const int each = flags.tensor_parallel;
+  if (!ranks) return flags.stages;
+  if (flags.stages && *ranks != *flags.stages * each) {
+    detail::throw_invalid("--stages is {}{}, but the launcher started {} ranks", *flags.stages,
+                          each > 1 ? fmt::format(" and --tensor-parallel is {}", each) : "", *ranks);
+  }
+  if (*ranks % each != 0) {
+    detail::throw_invalid("--tensor-parallel is {}, which does not divide the launcher's {} ranks", each,
+                          *ranks);
+  }
+  return *ranks / each;
+}
+
+}  // namespace
 
 pipeline::Plan first_plan(const GenerateFlags& flags, const detail::LlamaFiles& model,
                           std::optional<int> ranks, std::vector<std::string>& notes) {
-  if (ranks && flags.stages && ranks != flags.stages) {
-    detail::throw_invalid("--stages is {}, but the launcher started {} ranks", *flags.stages, *ranks);
-  }
-  const std::optional<int> wanted = ranks ? ranks : flags.stages;
-  const int stages = wanted.value_or(static_cast<int>(flags.devices.size()));
+  detail::check_tensor_parallel(model.config, flags.tensor_parallel);
+  const std::optional<int> wanted = wanted_stages(flags, ranks);
+  const int stages =
+      wanted.value_or(std::max(static_cast<int>(flags.devices.size()) / flags.tensor_parallel, 1));
   pipeline::Plan plan = flags.has_plan_file()  ? detail::plan_from_file(model, flags.plan, notes)
                         : flags.plan == "even" ? detail::plan_even_layers(model, stages)
                                                : detail::plan_even_bytes(model, stages);
@@ -19,9 +38,13 @@ pipeline::Plan first_plan(const GenerateFlags& flags, const detail::LlamaFiles& 
     detail::throw_invalid("{}: \"stages\" has {} entries, but the job has {} stages", flags.plan,
                           plan.layers.size(), stages);
   }
-  if (flags.devices.size() > 1 && flags.devices.size() != plan.layers.size()) {
-    detail::throw_invalid("--device has {} entries, but must have 1 or one for each of the {} stages",
-                          flags.devices.size(), plan.layers.size());
+  const auto needed = std::ssize(plan.layers) * flags.tensor_parallel;
+  if (flags.devices.size() > 1 && std::ssize(flags.devices) != needed) {
+    detail::throw_invalid("--device has {} entries, but must have 1 or one for each of the {} ranks",
+                          flags.devices.size(), needed);
+  }
+  if (!ranks && needed > most_stages()) {
+    detail::throw_invalid("the job would have {} ranks, but one host may have {}", needed, most_stages());
   }
   plan.micro_batches = flags.micro_batches.value_or(plan.micro_batches);
   return plan;

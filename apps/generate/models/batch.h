@@ -22,8 +22,14 @@ struct BatchLists {
   List output_rows;
   /// The index of that row's prompt.
   List output_sequences;
+  /// How many new tokens that prompt has already.
+  List output_indices;
 
-  std::array<List*, 5> lists() { return {&tokens, &positions, &slots, &output_rows, &output_sequences}; }
+  static constexpr std::size_t list_count = 6;
+
+  std::array<List*, list_count> lists() {
+    return {&tokens, &positions, &slots, &output_rows, &output_sequences, &output_indices};
+  }
 };
 
 using Batch = BatchLists<std::vector<std::int32_t>>;
@@ -36,7 +42,7 @@ inline void write_parameters(Batch& batch, pipeline::Tensors& parameters) {
 
 inline BatchView read_parameters(const pipeline::Tensors& parameters) {
   const auto list = [&](std::size_t index) { return parameters.values<std::int32_t>(index); };
-  return {list(0), list(1), list(2), list(3), list(4)};
+  return {list(0), list(1), list(2), list(3), list(4), list(5)};
 }
 
 /// What the stages must have room for.

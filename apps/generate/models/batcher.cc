@@ -10,27 +10,28 @@ std::size_t largest_share(std::size_t items, std::size_t shares) { return (items
 
 }  // namespace
 
-Batcher::Batcher(std::span<const Tokens> prompts, BatchingRules rules)
+Batcher::Batcher(std::span<const Tokens> prompts, BatchingRules rules, std::vector<Sequence> so_far)
     : prompts_(prompts),
       rules_(std::move(rules)),
-      sequences_(prompts.size()),
+      sequences_(std::move(so_far)),
       slot_of_(prompts.size()),
       flights_(rules_.micro_batches) {
-  std::size_t prompt_tokens = 0;
+  sequences_.resize(prompts.size());
   for (std::size_t index = 0; index < prompts.size(); ++index) {
-    prompt_tokens += prompts[index].size();
+    if (sequences_[index].ending == Ending::none) prompt_rows_ += length_of(index);
     sequences_[index].tokens.reserve(most_new_tokens(index));
     limits_.positions = std::max(limits_.positions, prompts[index].size() + most_new_tokens(index) - 1);
   }
   limits_.slots = std::min(prompts.size(), rules_.micro_batches * rules_.batch_sequences);
   limits_.output_rows = largest_share(limits_.slots, rules_.micro_batches);
-  limits_.rows = std::max(std::min(prompt_tokens, rules_.chunk_rows), limits_.output_rows);
+  limits_.rows = std::max(std::min(prompt_rows_, rules_.chunk_rows), limits_.output_rows);
 
   free_slots_.resize(limits_.slots);
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
   if (rules_.cached_tokens > 0) {
     free_slots_.pop_back();
     next_position_ = rules_.cached_tokens;
+    prompt_rows_ -= rules_.cached_tokens;
   }
   ready_.reserve(limits_.slots);
   for (Flight& flight : flights_) {
@@ -41,6 +42,10 @@ Batcher::Batcher(std::span<const Tokens> prompts, BatchingRules rules)
 /// The last token is never fed back, so it needs no position.
 std::size_t Batcher::most_new_tokens(std::size_t sequence) const {
   return std::min(rules_.max_tokens, rules_.context_length + 1 - prompts_[sequence].size());
+}
+
+std::size_t Batcher::length_of(std::size_t sequence) const {
+  return prompts_[sequence].size() + sequences_[sequence].tokens.size();
 }
 
 Batcher::Flight* Batcher::start() {
@@ -58,12 +63,14 @@ Batcher::Flight* Batcher::start() {
 }
 
 void Batcher::add_row(Batch& batch, std::size_t sequence, std::size_t position, bool is_output) {
+  const Tokens& prompt = prompts_[sequence];
+  const Tokens& added = sequences_[sequence].tokens;
   if (is_output) {
     batch.output_rows.push_back(static_cast<std::int32_t>(batch.tokens.size()));
     batch.output_sequences.push_back(static_cast<std::int32_t>(sequence));
+    batch.output_indices.push_back(static_cast<std::int32_t>(added.size()));
   }
-  const Tokens& prompt = prompts_[sequence];
-  batch.tokens.push_back(position < prompt.size() ? prompt[position] : sequences_[sequence].tokens.back());
+  batch.tokens.push_back(position < prompt.size() ? prompt[position] : added[position - prompt.size()]);
   batch.positions.push_back(static_cast<std::int32_t>(position));
   batch.slots.push_back(slot_of_[sequence]);
 }
@@ -71,12 +78,16 @@ void Batcher::add_row(Batch& batch, std::size_t sequence, std::size_t position, 
 void Batcher::add_prompts(Batch& batch) {
   while (next_prompt_ < prompts_.size() && batch.tokens.size() < rules_.chunk_rows &&
          batch.output_rows.size() < limits_.output_rows) {
+    if (sequences_[next_prompt_].ending != Ending::none) {
+      ++next_prompt_;
+      continue;
+    }
     if (next_position_ == 0) {
       if (free_slots_.empty()) return;
       slot_of_[next_prompt_] = free_slots_.back();
       free_slots_.pop_back();
     }
-    const bool is_last = next_position_ + 1 == prompts_[next_prompt_].size();
+    const bool is_last = next_position_ + 1 == length_of(next_prompt_);
     add_row(batch, next_prompt_, next_position_++, is_last);
     if (is_last) {
       ++next_prompt_;
@@ -92,7 +103,7 @@ void Batcher::add_ready(Batch& batch) {
   const std::size_t count =
       std::min(largest_share(ready_.size(), free_lanes), largest_share(running, flights_.size()));
   for (const std::size_t sequence : std::span(ready_).first(count)) {
-    add_row(batch, sequence, prompts_[sequence].size() + sequences_[sequence].tokens.size() - 1, true);
+    add_row(batch, sequence, length_of(sequence) - 1, true);
   }
   ready_.erase(ready_.begin(), ready_.begin() + static_cast<std::ptrdiff_t>(count));
 }

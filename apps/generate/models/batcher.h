@@ -50,10 +50,13 @@ class Batcher {
     std::int64_t step = 0;
   };
 
-  /// The prompts must outlive it. Each has from 1 to context_length tokens.
-  Batcher(std::span<const Tokens> prompts, BatchingRules rules);
+  /// The prompts must outlive it. Each has from 1 to context_length tokens. `so_far` has what an earlier
+  /// Batcher made of the first of them; the new tokens of one that has not ended are sent with its prompt.
+  Batcher(std::span<const Tokens> prompts, BatchingRules rules, std::vector<Sequence> so_far = {});
 
   const BatchLimits& limits() const noexcept { return limits_; }
+  /// The rows of all its micro-batches of prompts.
+  std::size_t prompt_rows() const noexcept { return prompt_rows_; }
 
   /// The next micro-batch to send, or null if a result must come first.
   Flight* start();
@@ -66,6 +69,7 @@ class Batcher {
 
  private:
   std::size_t most_new_tokens(std::size_t sequence) const;
+  std::size_t length_of(std::size_t sequence) const;
   void add_row(Batch& batch, std::size_t sequence, std::size_t position, bool is_output);
   void add_prompts(Batch& batch);
   void add_ready(Batch& batch);
@@ -77,6 +81,7 @@ class Batcher {
   std::vector<std::int32_t> slot_of_;
   std::vector<std::int32_t> free_slots_;
   std::vector<std::size_t> ready_;  // sequences whose last token has yet to be sent, oldest first
+  std::size_t prompt_rows_ = 0;
   std::size_t next_prompt_ = 0;
   std::size_t next_position_ = 0;  // in that prompt
   std::vector<Flight> flights_;    // a ring

@@ -6,7 +6,7 @@
 #include "base/clock.h"
 #include "base/errors.h"
 #include "base/wire.h"
-#include "models/llama_stage.h"
+#include "models/leader.h"
 #include "models/memory_use.h"
 #include "models/together.h"
 
@@ -15,10 +15,6 @@ namespace {
 
 /// A profile takes about as long as 4 steps, which is 3% of these.
 constexpr std::size_t least_tokens_for_planning = 128;
-
-double seconds_between(TimePoint start, TimePoint end) {
-  return std::chrono::duration<double>(end - start).count();
-}
 
 LogitsRules choose_rules(const ModelConfig& config, const GenerationRequest& request) {
   LogitsRules rules = config.generation.rules;
@@ -92,6 +88,7 @@ std::optional<PlanGoal> choose_goal(const GenerationRequest& request, const pipe
 
 struct SharedSettings {
   StageSettings stage{};
+  pipeline::Plan plan{};
   bool is_conversation = false;
   std::optional<PlanGoal> goal{};
 };
@@ -127,13 +124,16 @@ SharedSettings share_settings(GroupCoordinator& group, const SharedSettings& own
   const std::string message = group.broadcast_bytes(
       encode_limits(own.stage.limits) + encode(std::bit_cast<SamplingWords>(own.stage.sampling)) +
           encode_rules(own.stage.rules) +
-          encode(static_cast<char>(own.stage.returns_logits), static_cast<char>(own.is_conversation)) +
+          encode(static_cast<char>(own.stage.returns_logits), own.plan.layers, own.plan.micro_batches,
+                 static_cast<char>(own.is_conversation)) +
           (own.goal ? encode(*own.goal) : ""),
       0);
   WireReader reader(message);
-  SharedSettings settings{{decode_limits(reader), std::bit_cast<Sampling>(reader.get<SamplingWords>()),
-                           decode_rules(reader), reader.get<char>() != 0},
-                          reader.get<char>() != 0};
+  SharedSettings settings{
+      {decode_limits(reader), std::bit_cast<Sampling>(reader.get<SamplingWords>()), decode_rules(reader),
+       reader.get<char>() != 0},
+      {.layers = reader.get<std::vector<std::vector<int>>>(), .micro_batches = reader.get<int>()},
+      reader.get<char>() != 0};
   if (!reader.done()) settings.goal = reader.get<PlanGoal>();
   return settings;
 }
@@ -145,128 +145,41 @@ void check_same_files(GroupCoordinator& group, const LlamaFiles& model) {
   const std::string first = group.broadcast_bytes(own, 0);
   fail_together(group, [&](Progress&) {
     if (own == first) return;
-    throw_invalid("{} has another configuration or other weights than the model of stage 0",
+    throw_invalid("{} has another configuration or other weights than the model of rank 0",
                   model.path.string());
   });
 }
 
-/// The first stage's part: it feeds the pipeline, and adds what comes back to the report.
-class Leader {
- public:
-  Leader(pipeline::Pipeline& stages, const GenerationRequest& request, GenerationReport& report)
-      : stages_(stages), request_(request), report_(report) {}
-
-  /// The batcher has `prompt_tokens` to send.
-  void run(Batcher& batcher, std::size_t prompt_tokens) {
-    pipeline::MicroBatch work;
-    TimePoint last_result = Clock::now();
-    std::vector<TimePoint> started(report_.micro_batches);
-    const std::size_t earlier_tokens = report_.prompt.tokens;
-    const auto announce_progress = [&] {
-      if (request_.on_prompt_progress)
-        request_.on_prompt_progress(report_.prompt.tokens - earlier_tokens, prompt_tokens);
-    };
-    announce_progress();
-    while (!request_.should_stop || !request_.should_stop()) {
-      while (Batcher::Flight* flight = batcher.start()) {
-        started[flight->lane] = Clock::now();
-        write_parameters(flight->batch, work.parameters);
-        stages_.submit(work, flight->step, flight->lane);
-      }
-      const Batcher::Flight* flight = batcher.oldest();
-      if (flight == nullptr) break;
-      const pipeline::Tensors& outputs = stages_.next_result().outputs;
-      batcher.finish(outputs.empty() ? std::span<std::int32_t>() : outputs.values<std::int32_t>(0));
-
-      const TimePoint now = Clock::now();
-      PhaseReport& phase = flight->is_prompt ? report_.prompt : report_.decode;
-      phase.tokens += flight->batch.tokens.size();
-      phase.seconds += seconds_between(std::exchange(last_result, now), now);
-      if (flight->is_prompt) {
-        announce_progress();
-      } else {
-        between_tokens_ +=
-            seconds_between(started[flight->lane], now) * static_cast<double>(flight->batch.tokens.size());
-      }
-      announce_tokens(flight->batch, outputs, batcher);
-    }
-    stages_.stop();
-    std::ranges::copy(batcher.sequences(), std::back_inserter(report_.sequences));
-    if (report_.decode.tokens > 0)
-      report_.step_seconds = between_tokens_ / static_cast<double>(report_.decode.tokens);
-  }
-
-  /// One turn of a conversation.
-  void answer(const Tokens& prompt, BatchingRules batching, const LogitsRules& rules) {
-    // These rules count from a prompt's end, which the last stage learns only of a prompt that it sees whole.
-    if (rules.min_new_tokens > 0 || !rules.banned_first_tokens.empty()) cached_.clear();
-    const auto shared = static_cast<std::size_t>(std::ranges::mismatch(prompt, cached_).in1 - prompt.begin());
-    batching.cached_tokens = std::min(shared, prompt.size() - 1);
-    Batcher batcher({&prompt, 1}, batching);
-    run(batcher, prompt.size() - batching.cached_tokens);
-
-    cached_.clear();
-    const Tokens& added = report_.sequences.back().tokens;
-    if (added.empty()) return;
-    cached_ = prompt;
-    // The last token is never fed back.
-    cached_.insert(cached_.end(), added.begin(), added.end() - 1);
-  }
-
- private:
-  void announce_tokens(const Batch& batch, const pipeline::Tensors& outputs, const Batcher& batcher) const {
-    const std::size_t count = batch.output_sequences.size();
-    if (count == 0 || !request_.on_token) return;
-    const std::span<const float> logits =
-        request_.returns_logits ? outputs.values<float>(1) : std::span<float>();
-    const std::size_t width = logits.size() / count;
-    for (std::size_t row = 0; row < count; ++row) {
-      const auto index = static_cast<std::size_t>(batch.output_sequences[row]);
-      const Sequence& sequence = batcher.sequences()[index];
-      request_.on_token({.sequence = report_.sequences.size() + index,
-                         .index = sequence.tokens.size() - 1,
-                         .token = sequence.tokens.back(),
-                         .ending = sequence.ending,
-                         .logits = logits.subspan(row * width, width)});
-    }
-  }
-
-  pipeline::Pipeline& stages_;
-  const GenerationRequest& request_;
-  GenerationReport& report_;
-  double between_tokens_ = 0;
-  /// The tokens of a conversation whose keys and values the stages hold.
-  Tokens cached_;
-};
-
-/// Every rank learns whether there is another turn. Only the first gets its prompt.
+/// Every rank learns whether there is another turn. The first has its prompt in Answers::open_turn.
 bool await_turn(GroupCoordinator& group, const ModelConfig& config, const GenerationRequest& request,
-                std::optional<Tokens>& prompt) {
+                Answers& answers) {
   fail_together(group, [&](Progress& progress) {
     if (!group.is_first_rank()) return;
-    prompt = request.next_prompt(progress);
-    if (prompt) check_prompts(config, {&*prompt, 1});
+    if (!answers.open_turn) {
+      answers.open_turn = request.next_prompt(progress);
+      if (!answers.open_turn) return;
+      answers.sequences.emplace_back();
+    }
+    check_prompts(config, {&*answers.open_turn, 1});
   });
-  return !group.broadcast_bytes(prompt ? "more" : "", 0).empty();
+  return !group.broadcast_bytes(answers.open_turn ? "more" : "", 0).empty();
 }
 
-std::vector<StageReport> gather_stages(GroupCoordinator& group, const LlamaFiles& model,
-                                       const compute::ComputeDevice& device, const pipeline::Plan& plan,
-                                       const std::vector<pipeline::StageStatistics>& times) {
+std::vector<StageReport> gather_stages(GroupCoordinator& group, const LlamaFiles& model, LlamaStage& stage,
+                                       const pipeline::Plan& plan, std::size_t idle_memory_bytes) {
+  const std::size_t stage_ranks = group.size() / plan.layers.size();
+  const Workspace& space = stage.workspace();
+  const std::size_t weight_bytes = Footprint{model, space.share}.of_stage(plan, group.rank() / stage_ranks);
+  const std::string own = encode(stage.statistics(), space.device.description(), weight_bytes,
+                                 idle_memory_bytes, peak_resident_bytes());
   std::vector<StageReport> stages;
-  std::size_t next_layer = 0;
-  for (const std::string& message :
-       group.all_gather_bytes(encode(device.description(), peak_resident_bytes()))) {
+  for (std::size_t rank = 0; const std::string& message : group.all_gather_bytes(own)) {
     WireReader reader(message);
-    StageReport stage{.device = reader.get<std::string>(),
-                      .layers = plan.layers[stages.size()].front(),
-                      .times = times[stages.size()],
-                      .peak_memory_bytes = reader.get<std::size_t>()};
-    for (int left = stage.layers; left > 0; --left)
-      stage.weight_bytes += model.decoders[next_layer++].matrix_bytes();
-    stages.push_back(std::move(stage));
+    const auto times = reader.get<pipeline::StageStatistics>();
+    if (rank++ % stage_ranks == 0) stages.push_back({plan.layers[stages.size()].front(), times});
+    stages.back().ranks.push_back({reader.get<std::string>(), reader.get<std::size_t>(),
+                                   reader.get<std::size_t>(), reader.get<std::size_t>()});
   }
-  stages.back().weight_bytes += model.output_head.weights.front().size_bytes();
   return stages;
 }
 
@@ -292,49 +205,59 @@ void check_prompts(const ModelConfig& config, std::span<const Tokens> prompts) {
 
 GenerationReport generate(GroupCoordinator& group, const LlamaFiles& model,
                           const compute::ComputeDevice& device, const pipeline::Plan& plan,
-                          const GenerationRequest& request) {
-  std::optional<Batcher> batcher;
+                          const GenerationRequest& request, Answers* so_far) {
+  Answers fresh;
+  Answers& answers = so_far != nullptr ? *so_far : fresh;
   BatchingRules batching;
   SharedSettings settings;
   fail_together(group, [&](Progress&) {
     if (!group.is_first_rank()) return;
     const LogitsRules rules = choose_rules(model.config, request);
     batching = choose_batching(model.config, rules.end_tokens, plan, request);
+    if (group.size() % plan.layers.size() != 0) {
+      throw_invalid("{} ranks cannot be divided evenly among {} stages", group.size(), plan.layers.size());
+    }
     BatchLimits limits = request.next_prompt ? conversation_limits(batching)
-                                             : batcher.emplace(request.prompts, batching).limits();
+                                             : Batcher(request.prompts, batching, answers.sequences).limits();
     limits.cache_type = request.cache_type.value_or(default_cache_type(model));
-    settings = {{limits, request.sampling, rules, request.returns_logits},
-                request.next_prompt != nullptr,
-                choose_goal(request, plan, limits)};
+    settings = {
+        {limits, request.sampling, rules, request.returns_logits}, plan, request.next_prompt != nullptr};
+    if (std::ssize(plan.layers) == group.size()) settings.goal = choose_goal(request, plan, limits);
   });
   settings = share_settings(group, settings);
   check_same_files(group, model);
-  LlamaStage stage(group, model, device, settings.stage);
-  stage.load(plan);
+  pipeline::Plan& chosen = settings.plan;
+  LlamaStage stage(group, group.size() / static_cast<int>(chosen.layers.size()), model, device,
+                   settings.stage);
+  stage.load(chosen);
 
   GenerationReport report;
-  report.micro_batches = plan.micro_batches;
-  pipeline::Plan chosen = plan;
   if (settings.goal) {
     const TimePoint start = Clock::now();
     MeasuredPlan measured =
-        profile_and_plan(group, model, stage, plan, *settings.goal, request.profile_clock);
+        profile_and_plan(group, model, stage, chosen, *settings.goal, request.profile_clock);
     chosen = std::move(measured.plan);
     stage.load(chosen);
     report.forecast = std::move(measured.forecast);
-    report.profile_seconds = seconds_between(start, Clock::now());
+    report.profile_seconds = std::chrono::duration<double>(Clock::now() - start).count();
   }
 
-  pipeline::Pipeline& stages = stage.start(request.records.value_or(device.device().is_cuda()));
-  Leader leader(stages, request, report);
+  stage.start(request.records.value_or(device.device().is_cuda()));
+  Leader leader(stage, request, batching, answers);
   if (settings.is_conversation) {
-    for (std::optional<Tokens> prompt; await_turn(group, model.config, request, prompt);) {
-      prompt ? leader.answer(*prompt, batching, settings.stage.rules) : stages.serve();
+    while (await_turn(group, model.config, request, answers)) {
+      group.is_first_rank() ? leader.answer_turn() : stage.serve();
     }
   } else {
-    batcher ? leader.run(*batcher, count_tokens(request.prompts)) : stages.serve();
+    group.is_first_rank() ? leader.answer_prompts() : stage.serve();
   }
-  report.stages = gather_stages(group, model, device, chosen, stages.gather_statistics());
+  report.stages = gather_stages(group, model, stage, chosen, request.idle_memory_bytes);
+  report.micro_batches = chosen.micro_batches;
+  report.sequences = answers.sequences;
+  report.prompt = answers.prompt;
+  report.decode = answers.decode;
+  if (answers.decode.tokens > 0)
+    report.step_seconds = answers.seconds_between_tokens / static_cast<double>(answers.decode.tokens);
   return report;
 }
 

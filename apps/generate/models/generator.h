@@ -29,10 +29,10 @@ struct NewToken {
 };
 
 /// Whether to time the stages under the plan that was given, and then move layers between them. That needs a
-/// decoder layer on each.
+/// decoder layer on each. Stages of several ranks are never timed.
 enum class Planning { never, when_it_pays, always };
 
-/// Only the first rank's is read, except for `records` and `profile_clock`.
+/// Only the first rank's is read, except for those from `records` on.
 struct GenerationRequest {
   std::vector<Tokens> prompts{};
   /// Replaces `prompts` with a conversation. It gives each turn's whole prompt once the model is loaded and
@@ -67,6 +67,8 @@ struct GenerationRequest {
   /// lose the layers' spans in the trace.
   std::optional<bool> records{};
   std::function<TimePoint()> profile_clock = Clock::now;
+  /// For the report.
+  std::size_t idle_memory_bytes = 0;
 };
 
 struct PhaseReport {
@@ -78,14 +80,32 @@ struct PhaseReport {
   }
 };
 
-struct StageReport {
+struct RankReport {
   std::string device;
-  int layers = 0;
   /// Of the matrices, all of which a decode step reads.
   std::size_t weight_bytes = 0;
-  pipeline::StageStatistics times;
-  /// The process's resident memory on the host, at its highest.
+  /// The process's resident memory on the host, before it read anything of the model and at its highest.
+  std::size_t idle_memory_bytes = 0;
   std::size_t peak_memory_bytes = 0;
+};
+
+struct StageReport {
+  int layers = 0;
+  /// Of its leading rank, which is busy in the stage's own collectives too.
+  pipeline::StageStatistics times{};
+  std::vector<RankReport> ranks{};
+};
+
+/// What the first rank has made so far. A generate() that throws leaves it fit for another to go on from.
+struct Answers {
+  /// By prompt, or by turn. Those that have not begun may be missing.
+  std::vector<Sequence> sequences;
+  /// The prompt of the turn that is being answered, which is the last of the sequences.
+  std::optional<Tokens> open_turn;
+  PhaseReport prompt;
+  PhaseReport decode;
+  /// The sum of the times from one token of a sequence to its next.
+  double seconds_between_tokens = 0;
 };
 
 struct GenerationReport {
@@ -109,10 +129,13 @@ struct GenerationReport {
 /// Throws invalid_argument if a prompt is empty, longer than the context, or has a token beyond the model's.
 void check_prompts(const ModelConfig& config, std::span<const Tokens> prompts);
 
-/// Every rank calls this with the same model and plan, and a device that is the CPU or the group's. A bad
-/// request is invalid_argument on every rank.
+/// Every rank calls this with the same model, and a device that is the CPU or the group's. The plan's stages
+/// each take an equal number of adjacent ranks. A bad request is invalid_argument on every rank.
+///
+/// With `so_far`, the first rank goes on from there. The keys and values of its tokens are computed again,
+/// and the request's callbacks hear only of the tokens that follow.
 GenerationReport generate(GroupCoordinator& group, const LlamaFiles& model,
                           const compute::ComputeDevice& device, const pipeline::Plan& plan,
-                          const GenerationRequest& request);
+                          const GenerationRequest& request, Answers* so_far = nullptr);
 
 }  // namespace collectives::detail

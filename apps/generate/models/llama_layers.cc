@@ -1,35 +1,12 @@
 #include "models/llama_layers.h"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
 #include <numeric>
-#include <optional>
-
-#include "models/linear.h"
-#include "models/logits_processor.h"
 
 namespace collectives::detail {
 namespace {
 
 using compute::Matrix;
-
-Tensor allocate_rows(compute::ComputeDevice& device, std::size_t rows, std::size_t columns,
-                     DataType type = DataType::float32) {
-  return device.allocate({static_cast<std::int64_t>(rows), static_cast<std::int64_t>(columns)}, type);
-}
-
-Buffer first_elements(const Tensor& tensor, std::size_t count) {
-  return {tensor.data.data(), count, tensor.data.type(), tensor.data.device()};
-}
-
-Matrix first_rows(const Tensor& tensor, std::size_t rows) {
-  return {tensor.data, rows, static_cast<std::size_t>(tensor.shape[1])};
-}
-
-void copy_to_start(compute::ComputeDevice& device, ConstBuffer from, const Tensor& to) {
-  device.copy(from, first_elements(to, from.count()));
-}
 
 /// The table stays on disk: a step reads just its tokens' rows, which the kernel's page cache keeps.
 class EmbeddingLayer final : public LlamaLayer {
@@ -65,6 +42,7 @@ class EmbeddingLayer final : public LlamaLayer {
   void compute(BatchSize size) override {
     space_.device.embed(rows_.data, first_elements(in_order_, size.rows),
                         first_rows(space_.hidden, size.rows));
+    space_.broadcast_hidden(size.rows);
   }
 
  private:
@@ -80,16 +58,18 @@ class DecoderLayer final : public LlamaLayer {
   DecoderLayer(Workspace& workspace, const StoredDecoder& stored, Progress& progress)
       : LlamaLayer(workspace),
         attention_norm_(load_vector(space_.device, stored.attention_norm)),
-        query_key_value_(space_.device, stored.query_key_value, {}, progress),
-        attention_output_(space_.device, stored.attention_output, {}, progress),
+        query_key_value_(space_.device, stored.query_key_value, space_.share.query_key_value, progress),
+        attention_output_(space_.device, stored.attention_output, space_.share.attention_output, progress),
         mlp_norm_(load_vector(space_.device, stored.mlp_norm)),
-        gate_up_(space_.device, stored.gate_up, {}, progress),
-        down_(space_.device, stored.down, {}, progress),
-        cache_(space_.device.make_kv_cache({.sequences = space_.limits.slots,
-                                            .capacity = space_.limits.positions,
-                                            .kv_heads = space_.config.kv_heads,
-                                            .head_size = space_.config.head_size,
-                                            .type = space_.limits.cache_type})) {
+        gate_up_(space_.device, stored.gate_up, space_.share.gate_up, progress),
+        down_(space_.device, stored.down, space_.share.down, progress) {
+    for (const HeadRun& run : space_.share.head_runs) {
+      caches_.push_back(space_.device.make_kv_cache({.sequences = space_.limits.slots,
+                                                     .capacity = space_.limits.positions,
+                                                     .kv_heads = run.keys.count,
+                                                     .head_size = space_.config.head_size,
+                                                     .type = space_.limits.cache_type}));
+    }
     for (const StoredTensor& norm : stored.query_key_norms) {
       query_key_norms_.push_back(load_vector(space_.device, norm));
     }
@@ -108,8 +88,9 @@ class DecoderLayer final : public LlamaLayer {
     linear.multiply(space_.device, normalized, out);
   }
 
-  void add_to_hidden(Matrix in, const Linear& linear) {
-    linear.multiply(space_.device, in, first_rows(space_.hidden, in.rows()), /*accumulate=*/true);
+  Matrix heads_in(Matrix matrix, IndexRange heads) const {
+    const IndexRange columns = heads.times(space_.config.head_size);
+    return matrix.column_range(columns.first, columns.count);
   }
 
   /// One matrix can view the heads of a row, or one head in every row. This takes the way with fewer calls.
@@ -127,31 +108,37 @@ class DecoderLayer final : public LlamaLayer {
   }
 
   void add_attention(std::size_t rows) {
-    const std::size_t queries = space_.config.heads * space_.config.head_size;
-    const std::size_t keys = space_.config.kv_heads * space_.config.head_size;
+    const TensorShare& share = space_.share;
     const Matrix all = first_rows(space_.query_key_value, rows);
+    const Matrix queries = heads_in(all, {0, share.heads.count});
+    const Matrix keys = heads_in(all, {share.heads.count, share.kv_heads.count});
+    const Matrix values = all.column_range(queries.columns() + keys.columns(), keys.columns());
     const Matrix attended = first_rows(space_.attended, rows);
     const Buffer positions = first_elements(space_.positions, rows);
     project_hidden(attention_norm_, query_key_value_, all);
     if (space_.config.query_key_norm) {
-      normalize_heads(all.column_range(0, queries), query_key_norms_[0]);
-      normalize_heads(all.column_range(queries, keys), query_key_norms_[1]);
+      normalize_heads(queries, query_key_norms_[0]);
+      normalize_heads(keys, query_key_norms_[1]);
     }
-    space_.device.rotate(all.column_range(0, queries + keys), positions, space_.rotary_frequencies.data,
-                         space_.config.rotary_scale);
-    space_.device.attend(all.column_range(0, queries), all.column_range(queries, keys),
-                         all.column_range(queries + keys, keys), first_elements(space_.slots, rows),
-                         positions, cache_, attended);
-    add_to_hidden(attended, attention_output_);
+    space_.device.rotate(all.column_range(0, queries.columns() + keys.columns()), positions,
+                         space_.rotary_frequencies.data, space_.config.rotary_scale);
+    for (std::size_t index = 0; const HeadRun& run : share.head_runs) {
+      space_.device.attend(heads_in(queries, run.queries), heads_in(keys, run.keys),
+                           heads_in(values, run.keys), first_elements(space_.slots, rows), positions,
+                           caches_[index++], heads_in(heads_in(attended, share.heads), run.queries));
+    }
+    space_.add_to_hidden(attended, attention_output_);
   }
 
   void add_mlp(std::size_t rows) {
-    const std::size_t inner = space_.config.intermediate_size;
+    const IndexRange inner = space_.share.inner;
     const Matrix both = first_rows(space_.gate_up, rows);
-    const Matrix gate = both.column_range(0, inner);
+    const Matrix gate = both.column_range(0, inner.count);
+    const Matrix activated = space_.peers ? first_rows(space_.activated, rows) : gate;
     project_hidden(mlp_norm_, gate_up_, both);
-    space_.device.gated_activation(gate, both.column_range(inner, inner), gate);
-    add_to_hidden(gate, down_);
+    space_.device.gated_activation(gate, both.column_range(inner.count, inner.count),
+                                   activated.column_range(inner.first, inner.count));
+    space_.add_to_hidden(activated, down_);
   }
 
   Tensor attention_norm_;
@@ -161,130 +148,17 @@ class DecoderLayer final : public LlamaLayer {
   Tensor mlp_norm_;
   Linear gate_up_;
   Linear down_;
-  compute::KvCache cache_;
-};
-
-class OutputLayer final : public LlamaLayer {
- public:
-  OutputLayer(Workspace& workspace, const LlamaFiles& model, const Sampling& sampling,
-              const LogitsRules& rules, bool returns_logits, Progress& progress)
-      : LlamaLayer(workspace),
-        vocabulary_(model.config.vocabulary_size),
-        chooses_on_device_(sampling.is_greedy() && !rules.changes_logits()),
-        returns_logits_(returns_logits),
-        norm_(load_vector(space_.device, model.output_norm)),
-        head_(space_.device, model.output_head, {}, progress),
-        output_rows_(allocate_rows(space_.device, space_.limits.output_rows, 1, DataType::int32)),
-        logits_(allocate_rows(space_.device, space_.limits.output_rows, vocabulary_)),
-        likeliest_(allocate_rows(space_.device, 2, space_.limits.output_rows, DataType::int32)),
-        cpu_logits_(chooses_on_device_ && !returns_logits ? 0 : logits_.data.count()),
-        tokens_(likeliest_.data.count()),
-        sampler_(sampling, vocabulary_) {
-    if (rules.changes_logits()) processor_.emplace(rules, space_.limits, vocabulary_);
-  }
-
-  void prepare(const BatchView& batch) override {
-    const BatchSize size = size_of_batch(batch);
-    if (size.output_rows > 0 && size.output_rows < size.rows) {
-      copy_to_start(space_.device, batch.output_rows, output_rows_);
-    }
-  }
-
-  void compute(BatchSize size) override {
-    if (size.output_rows == 0) return;
-    const Matrix normalized = first_rows(space_.normalized, size.output_rows);
-    const Matrix logits = first_rows(logits_, size.output_rows);
-    Matrix chosen = first_rows(space_.hidden, size.rows);
-    if (size.output_rows < size.rows) {
-      space_.device.embed(space_.hidden.data, first_elements(output_rows_, size.output_rows), normalized);
-      chosen = normalized;
-    }
-    space_.device.rms_norm(chosen, norm_.data, space_.config.norm_epsilon, normalized);
-    head_.multiply(space_.device, normalized, logits);
-    if (chooses_on_device_) find_likeliest(logits);
-  }
-
-  void finish(const BatchView& batch, pipeline::Tensors& outputs) override {
-    const std::size_t count = batch.output_rows.size();
-    if (processor_) processor_->observe(batch);
-    if (count == 0) return;
-    const std::span tokens(tokens_.data(), count);
-    const std::span logits(cpu_logits_.data(), cpu_logits_.empty() ? 0 : count * vocabulary_);
-    if (!logits.empty()) space_.device.copy(first_elements(logits_, logits.size()), logits);
-    if (chooses_on_device_)
-      space_.device.copy(first_elements(likeliest_, 2 * count), std::span(tokens_).first(2 * count));
-    for (std::size_t row = 0; row < count; ++row) {
-      const std::int32_t sequence = batch.output_sequences[row];
-      const std::int32_t position = batch.positions[batch.output_rows[row]];
-      if (!chooses_on_device_) {
-        std::span<const float> scores = logits.subspan(row * vocabulary_, vocabulary_);
-        if (processor_) scores = processor_->apply(scores, batch.slots[batch.output_rows[row]]);
-        tokens[row] = sampler_.draw(scores, sequence, position);
-      } else if (!std::isfinite(std::bit_cast<float>(tokens_[count + row]))) {
-        refuse_logits(sequence, position);
-      }
-    }
-    outputs.add(Buffer(tokens));
-    if (returns_logits_) outputs.add(Buffer(logits));
-  }
-
- private:
-  /// Puts each row's token in likeliest_, and after those their logits, so that one copy brings both from a
-  /// GPU. A NaN wins, so a row is sound if its winner is finite.
-  void find_likeliest(Matrix logits) {
-    const std::size_t rows = logits.rows();
-    auto* const words = static_cast<std::int32_t*>(likeliest_.data.data());
-    const Device device = logits.device();
-    space_.device.arg_max(logits, first_elements(likeliest_, rows));
-    for (std::size_t row = 0; row < rows; ++row) {
-      space_.device.embed({logits.row_range(row, 1).data(), vocabulary_, DataType::float32, device},
-                          {words + row, 1, DataType::int32, device},
-                          {{words + rows + row, 1, DataType::float32, device}, 1, 1});
-    }
-  }
-
-  std::size_t vocabulary_;
-  bool chooses_on_device_;  // if the token is the largest of the unchanged logits
-  bool returns_logits_;
-  Tensor norm_;
-  Linear head_;
-  Tensor output_rows_;
-  Tensor logits_;
-  Tensor likeliest_;
-  std::vector<float> cpu_logits_;
-  std::vector<std::int32_t> tokens_;
-  Sampler sampler_;
-  std::optional<LogitsProcessor> processor_;
+  std::vector<compute::KvCache> caches_;  // by run of heads
 };
 
 }  // namespace
 
-Workspace::Workspace(const compute::ComputeDevice& on, const ModelConfig& model, const BatchLimits& room)
-    : device(on),
-      config(model),
-      limits(room),
-      hidden(allocate_rows(device, limits.rows, config.hidden_size)),
-      normalized(allocate_rows(device, limits.rows, config.hidden_size)),
-      query_key_value(
-          allocate_rows(device, limits.rows, (config.heads + 2 * config.kv_heads) * config.head_size)),
-      attended(allocate_rows(device, limits.rows, config.heads * config.head_size)),
-      gate_up(allocate_rows(device, limits.rows, 2 * config.intermediate_size)),
-      positions(allocate_rows(device, limits.rows, 1, DataType::int32)),
-      slots(allocate_rows(device, limits.rows, 1, DataType::int32)),
-      rotary_frequencies(allocate_rows(device, config.rotary_frequencies.size(), 1)) {
-  device.copy(config.rotary_frequencies, rotary_frequencies.data);
-}
-
-void Workspace::begin(const BatchView& batch, const pipeline::Tensors& inputs) {
-  copy_to_start(device, batch.positions, positions);
-  copy_to_start(device, batch.slots, slots);
-  if (!inputs.empty())
-    device.copy(inputs[0].data, first_elements(hidden, batch.tokens.size() * config.hidden_size));
-}
-
 void LlamaLayer::forward(const pipeline::Context& context, const pipeline::Tensors& /*inputs*/,
                          pipeline::Tensors& outputs) {
-  const BatchView batch = read_parameters(context.parameters);
+  run(read_parameters(context.parameters), outputs);
+}
+
+void LlamaLayer::run(const BatchView& batch, pipeline::Tensors& outputs) {
   prepare(batch);
   compute(size_of_batch(batch));
   finish(batch, outputs);
@@ -302,12 +176,6 @@ std::unique_ptr<LlamaLayer> make_embedding_layer(Workspace& workspace, const Sto
 std::unique_ptr<LlamaLayer> make_decoder_layer(Workspace& workspace, const StoredDecoder& stored,
                                                Progress& progress) {
   return std::make_unique<DecoderLayer>(workspace, stored, progress);
-}
-
-std::unique_ptr<LlamaLayer> make_output_layer(Workspace& workspace, const LlamaFiles& model,
-                                              const Sampling& sampling, const LogitsRules& rules,
-                                              bool returns_logits, Progress& progress) {
-  return std::make_unique<OutputLayer>(workspace, model, sampling, rules, returns_logits, progress);
 }
 
 }  // namespace collectives::detail

@@ -6,9 +6,8 @@
 
 #include <memory>
 
-#include "models/batch.h"
-#include "models/llama_files.h"
 #include "models/sampler.h"
+#include "models/workspace.h"
 
 namespace collectives::detail {
 
@@ -21,28 +20,6 @@ inline BatchSize size_of_batch(const BatchView& batch) {
   return {batch.tokens.size(), batch.output_rows.size()};
 }
 
-/// The memory that the layers of a stage share. It never moves, which lets a recording refer to it.
-struct Workspace {
-  Workspace(const compute::ComputeDevice& on, const ModelConfig& model, const BatchLimits& room);
-
-  /// Takes in a micro-batch. `inputs` has the previous stage's hidden states, or nothing.
-  void begin(const BatchView& batch, const pipeline::Tensors& inputs);
-
-  compute::ComputeDevice device;
-  const ModelConfig& config;
-  BatchLimits limits;
-
-  /// The residual stream, which each layer updates in place.
-  Tensor hidden;
-  Tensor normalized;
-  Tensor query_key_value;
-  Tensor attended;
-  Tensor gate_up;
-  Tensor positions;
-  Tensor slots;
-  Tensor rotary_frequencies;
-};
-
 /// A layer on a Workspace. It works in three parts, because only the middle one can be recorded.
 class LlamaLayer : public pipeline::Layer {
  public:
@@ -50,6 +27,8 @@ class LlamaLayer : public pipeline::Layer {
 
   void forward(const pipeline::Context& context, const pipeline::Tensors& inputs,
                pipeline::Tensors& outputs) final;
+  /// All three parts.
+  void run(const BatchView& batch, pipeline::Tensors& outputs);
 
   /// Brings what the layer needs from the CPU.
   virtual void prepare(const BatchView& /*batch*/) {}
@@ -66,7 +45,7 @@ std::unique_ptr<LlamaLayer> make_embedding_layer(Workspace& workspace, const Sto
 std::unique_ptr<LlamaLayer> make_decoder_layer(Workspace& workspace, const StoredDecoder& stored,
                                                Progress& progress);
 /// The layer's outputs are the new tokens and, with `returns_logits`, their logits as they were before the
-/// rules.
+/// rules. Of a stage's ranks, only the leading one has outputs.
 std::unique_ptr<LlamaLayer> make_output_layer(Workspace& workspace, const LlamaFiles& model,
                                               const Sampling& sampling, const LogitsRules& rules,
                                               bool returns_logits, Progress& progress);

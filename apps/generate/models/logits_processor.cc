@@ -6,10 +6,7 @@
 namespace collectives::detail {
 
 LogitsProcessor::LogitsProcessor(LogitsRules rules, const BatchLimits& limits, std::size_t vocabulary_size)
-    : rules_(std::move(rules)),
-      sequences_(limits.slots),
-      prompt_lengths_(limits.slots),
-      scores_(vocabulary_size) {
+    : rules_(std::move(rules)), sequences_(limits.slots), scores_(vocabulary_size) {
   for (Tokens& sequence : sequences_) sequence.reserve(limits.positions);
 }
 
@@ -17,16 +14,12 @@ void LogitsProcessor::observe(const BatchView& batch) {
   for (std::size_t row = 0; row < batch.tokens.size(); ++row) {
     Tokens& sequence = sequences_[batch.slots[row]];
     sequence.resize(batch.positions[row]);
-    if (sequence.empty()) prompt_lengths_[batch.slots[row]] = 0;
     sequence.push_back(batch.tokens[row]);
-  }
-  for (const std::int32_t row : batch.output_rows) {
-    std::size_t& length = prompt_lengths_[batch.slots[row]];
-    if (length == 0) length = sequences_[batch.slots[row]].size();
   }
 }
 
-std::span<const float> LogitsProcessor::apply(std::span<const float> logits, std::int32_t slot) {
+std::span<const float> LogitsProcessor::apply(std::span<const float> logits, std::int32_t slot,
+                                              std::size_t new_tokens) {
   const std::span<const std::int32_t> sequence = sequences_[slot];
   std::ranges::copy(logits, scores_.begin());
   // Reading from `logits` penalises a token once, however often it has come.
@@ -40,7 +33,6 @@ std::span<const float> LogitsProcessor::apply(std::span<const float> logits, std
   }
   for (const Tokens& run : rules_.banned_runs) ban_completion(sequence, run);
 
-  const std::size_t new_tokens = sequence.size() - prompt_lengths_[slot];
   if (new_tokens == 0) ban(rules_.banned_first_tokens);
   if (sequence.size() < rules_.min_length || new_tokens < rules_.min_new_tokens) ban(rules_.end_tokens);
   return scores_;

@@ -16,8 +16,9 @@ class LogitsProcessor {
 
   /// Must see every micro-batch, since the rules depend on each sequence's tokens so far.
   void observe(const BatchView& batch);
-  /// `logits` follow the last token observed in `slot`. The result lasts until the next call.
-  std::span<const float> apply(std::span<const float> logits, std::int32_t slot);
+  /// `logits` follow the last token observed in `slot`, whose last `new_tokens` came after its prompt. The
+  /// result lasts until the next call.
+  std::span<const float> apply(std::span<const float> logits, std::int32_t slot, std::size_t new_tokens);
 
  private:
   void ban(std::span<const std::int32_t> tokens);
@@ -25,8 +26,7 @@ class LogitsProcessor {
   void ban_completion(std::span<const std::int32_t> sequence, std::span<const std::int32_t> run);
 
   LogitsRules rules_;
-  std::vector<Tokens> sequences_;            // by slot
-  std::vector<std::size_t> prompt_lengths_;  // by slot; zero until the prompt's last token has come
+  std::vector<Tokens> sequences_;  // by slot
   std::vector<float> scores_;
 };
 

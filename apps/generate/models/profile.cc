@@ -6,10 +6,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "base/limits.h"
 #include "base/wire.h"
-#include "cuda/runtime.h"
-#include "models/split.h"
+#include "models/memory_use.h"
 
 namespace collectives::detail {
 namespace {
@@ -36,31 +34,6 @@ nanoseconds typical(Samples samples) {
 
 double in_milliseconds(nanoseconds time) { return std::chrono::duration<double, std::milli>(time).count(); }
 
-/// With its keys and values.
-std::size_t decoder_bytes(const LlamaFiles& model, const BatchLimits& limits, std::size_t layer) {
-  const std::size_t row = 2 * model.config.kv_heads * model.config.head_size * size_of(limits.cache_type);
-  return model.decoders[layer].matrix_bytes() + limits.slots * limits.positions * row;
-}
-
-std::size_t stage_bytes(const LlamaFiles& model, const BatchLimits& limits, const pipeline::Plan& plan,
-                        std::size_t stage) {
-  std::size_t bytes = stage + 1 == plan.layers.size() ? matrix_bytes(model.output_head) : 0;
-  const IndexRange layers = decoders_of_stage(plan, stage);
-  for (std::size_t layer = layers.first; layer < layers.end(); ++layer)
-    bytes += decoder_bytes(model, limits, layer);
-  return bytes;
-}
-
-/// Stages that compute on the same memory get equal parts of it. A collective.
-std::size_t room_on(GroupCoordinator& group, Device device, std::size_t held_bytes) {
-  const GpuProperties gpu = device.is_cuda() ? load_cuda().cuda->properties(device.index()) : GpuProperties();
-  const std::string own = group.rank_info(group.rank()).host_name + gpu.uuid;
-  const auto sharers = static_cast<double>(std::ranges::count(group.all_gather_bytes(own), own));
-  const std::size_t bytes = device.is_cuda() ? gpu.memory_bytes : available_memory();
-  const auto share = static_cast<std::size_t>(usable_share * static_cast<double>(bytes) / sharers);
-  return device.is_cuda() ? share : held_bytes + share;
-}
-
 nanoseconds measure_latency(GroupCoordinator& group) {
   Samples samples{};
   for (nanoseconds& sample : samples) {
@@ -80,7 +53,7 @@ void time_layers(const GroupCoordinator& group, LlamaStage& stage, const PlanGoa
   const std::vector<std::int32_t> positions(rows, static_cast<std::int32_t>(goal.position));
   std::vector<std::int32_t> counting(rows);
   std::iota(counting.begin(), counting.end(), 0);
-  const BatchView batch{zeros, positions, counting, counting, zeros};
+  const BatchView batch{zeros, positions, counting, counting, zeros, zeros};
   // Zeros would make all logits equal, which is the sampler's worst case.
   std::vector<float> hidden(rows * space.config.hidden_size);
   std::ranges::generate(hidden, [angle = 0.F]() mutable { return std::sin(++angle); });
@@ -154,10 +127,11 @@ MeasuredPlan plan_from_profiles(const LlamaFiles& model, const BatchLimits& limi
   const double quickest = in_milliseconds(std::ranges::min(profiles, {}, &StageProfile::decoder).decoder);
   MeasuredPlan measured{current, {}};
   std::vector<double>& speeds = measured.forecast.speeds;
+  const Footprint footprint{model, {model.config, 0, 1}, limits};
   double largest = 0;
   for (std::size_t stage = 0; stage < profiles.size(); ++stage) {
     speeds.push_back(quickest / in_milliseconds(profiles[stage].decoder));
-    largest = std::max(largest, in_mb(stage_bytes(model, limits, current, stage)));
+    largest = std::max(largest, in_mb(footprint.of_stage(current, stage)));
   }
   const bool fills_memory = goal.may_fill_memory != 0 && std::ranges::min(speeds) * much_slower <= 1;
 
@@ -166,7 +140,7 @@ MeasuredPlan plan_from_profiles(const LlamaFiles& model, const BatchLimits& limi
     double limit = in_mb(profiles[stage].room_bytes);
     if (!fills_memory) limit = std::min(limit, most_growth * largest);
     // What it holds now fits, whatever the rounding.
-    limit = std::max(limit, in_mb(stage_bytes(model, limits, current, stage) + 1));
+    limit = std::max(limit, in_mb(footprint.of_stage(current, stage) + 1));
     request.stages.push_back({.speed = speeds[stage],
                               .memory_limit = limit,
                               .link_latency = in_milliseconds(profiles[stage].latency)});
@@ -179,7 +153,7 @@ MeasuredPlan plan_from_profiles(const LlamaFiles& model, const BatchLimits& limi
   for (std::size_t layer = 0; layer < model.decoders.size(); ++layer) {
     costs.layers.push_back({.name = fmt::format("decoder {}", layer),
                             .forward_time = quickest,
-                            .parameter_memory = in_mb(decoder_bytes(model, limits, layer))});
+                            .parameter_memory = in_mb(footprint.of_decoder(layer))});
   }
   costs.layers.push_back({.name = "output",
                           .kind = pipeline::LayerKind::tail,
@@ -198,10 +172,15 @@ MeasuredPlan plan_from_profiles(const LlamaFiles& model, const BatchLimits& limi
 MeasuredPlan profile_and_plan(GroupCoordinator& group, const LlamaFiles& model, LlamaStage& stage,
                               const pipeline::Plan& current, const PlanGoal& goal,
                               const std::function<TimePoint()>& now) {
-  const BatchLimits& limits = stage.workspace().limits;
+  const Workspace& space = stage.workspace();
+  const BatchLimits& limits = space.limits;
+  const Device device = space.device.device();
+  // A GPU's room is its whole memory, of which the layers that it holds are a part.
+  const std::size_t held =
+      device.is_cuda() ? 0 : Footprint{model, space.share, limits}.of_stage(current, group.rank());
   StageProfile own{.latency = group.size() == 1 ? nanoseconds() : measure_latency(group),
-                   .room_bytes = room_on(group, stage.workspace().device.device(),
-                                         stage_bytes(model, limits, current, group.rank()))};
+                   .room_bytes = held + static_cast<std::size_t>(
+                                            usable_share * static_cast<double>(room_on(group, device)))};
   // As many stages work at once as will in the run, since they may share a memory bus.
   const int lanes = static_cast<int>(goal.lanes);
   const int turns = (group.size() + lanes - 1) / lanes;

@@ -57,8 +57,8 @@ MeasuredPlan plan_from_profiles(const LlamaFiles& model, const BatchLimits& limi
                                 const pipeline::Plan& current, std::span<const StageProfile> profiles,
                                 const PlanGoal& goal);
 
-/// Every rank calls this, with a stage that has loaded `current` and has a decoder layer, and gets the same
-/// answer. What it leaves in the caches of keys and values is written again before it is read.
+/// Every rank calls this, with a stage of one rank that has loaded `current` and has a decoder layer, and
+/// gets the same answer. What it leaves in the caches of keys and values is written again before it is read.
 MeasuredPlan profile_and_plan(GroupCoordinator& group, const LlamaFiles& model, LlamaStage& stage,
                               const pipeline::Plan& current, const PlanGoal& goal,
                               const std::function<TimePoint()>& now);

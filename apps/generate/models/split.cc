@@ -3,39 +3,23 @@
 #include <algorithm>
 
 #include "base/errors.h"
+#include "models/memory_use.h"
 
 namespace collectives::detail {
 namespace {
 
-std::size_t stage_matrix_bytes(const LlamaFiles& model, const pipeline::Plan& plan, std::size_t stage) {
-  const IndexRange layers = decoders_of_stage(plan, stage);
-  std::size_t bytes = stage + 1 == plan.layers.size() ? matrix_bytes(model.output_head) : 0;
-  for (const StoredDecoder& decoder : std::span(model.decoders).subspan(layers.first, layers.count)) {
-    bytes += decoder.matrix_bytes();
-  }
-  return bytes;
-}
-
 /// Passes one layer on to a neighbouring stage, if that makes the larger of the two smaller.
-bool pass_layer(const LlamaFiles& model, pipeline::Plan& plan, std::size_t from, std::size_t to) {
+bool pass_layer(const Footprint& footprint, pipeline::Plan& plan, std::size_t from, std::size_t to) {
   if (plan.layers[from].front() == 1) return false;
   pipeline::Plan moved = plan;
   --moved.layers[from].front();
   ++moved.layers[to].front();
-  if (stage_matrix_bytes(model, moved, to) >= stage_matrix_bytes(model, plan, from)) return false;
+  if (footprint.of_stage(moved, to) >= footprint.of_stage(plan, from)) return false;
   plan = std::move(moved);
   return true;
 }
 
 }  // namespace
-
-IndexRange decoders_of_stage(const pipeline::Plan& plan, std::size_t stage) {
-  IndexRange layers;
-  for (const std::vector<int>& chunks : std::span(plan.layers).first(stage + 1)) {
-    layers = {layers.end(), static_cast<std::size_t>(chunks.front())};
-  }
-  return layers;
-}
 
 pipeline::Plan plan_even_layers(const LlamaFiles& model, int stages) {
   const auto layers = static_cast<int>(model.config.layers);
@@ -60,9 +44,10 @@ pipeline::Plan plan_even_bytes(const LlamaFiles& model, int stages) {
     ++plan.layers[lightest - bytes.begin()].front();
   }
   // That took each layer for a mean one, but the layers of a quantised model differ.
+  const Footprint footprint{model, {model.config, 0, 1}};
   for (std::size_t stage = 1; stage < bytes.size();) {
     const bool has_moved =
-        pass_layer(model, plan, stage - 1, stage) || pass_layer(model, plan, stage, stage - 1);
+        pass_layer(footprint, plan, stage - 1, stage) || pass_layer(footprint, plan, stage, stage - 1);
     stage = has_moved ? 1 : stage + 1;
   }
   return plan;

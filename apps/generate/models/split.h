@@ -6,11 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "models/linear.h"
+#include "models/llama_files.h"
 
 namespace collectives::detail {
-
-IndexRange decoders_of_stage(const pipeline::Plan& plan, std::size_t stage);
 
 /// Each of these is forward-only, with a micro-batch in flight for each stage. More stages than layers is
 /// invalid_argument.

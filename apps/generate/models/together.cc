@@ -49,7 +49,7 @@ class Heartbeat {
 };
 
 void Progress::advance() {
-  if (is_in_vain_) throw Error(ErrorCode::aborted, "the other stages are no longer waiting");
+  if (is_in_vain_) throw Error(ErrorCode::aborted, "the other ranks are no longer waiting");
   state_ = State::advanced;
 }
 
@@ -76,8 +76,8 @@ void fail_together(GroupCoordinator& group, const std::function<void(Progress&)>
   const auto code = reader.get<ErrorCode>();
   const auto text = reader.get<std::string>();
   if (std::ranges::count(failures, *first) == group.size()) throw Error(code, text);
-  const auto stage = first - failures.begin();
-  throw Error(code, fmt::format("stage {}: {}", stage, text), {group.ranks()[stage]});
+  const auto rank = first - failures.begin();
+  throw Error(code, fmt::format("rank {}: {}", rank, text), {group.ranks()[rank]});
 }
 
 }  // namespace collectives::detail
