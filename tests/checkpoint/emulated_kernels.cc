@@ -1,13 +1,5 @@
 #include "compute/cuda/emulation/language.h"
 
-// NOLINTNEXTLINE(readability-identifier-naming)
-inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
-  const std::uint64_t bytes = std::uint64_t{high} << 32 | low;
-  unsigned result = 0;
-  for (int byte = 0; byte < 4; ++byte) result |= (bytes >> (selector >> byte * 4 & 7) * 8 & 0xff) << byte * 8;
-  return result;
-}
-
 // The language comes first.
 #include "checkpoint/cuda/kernels.cu"
 

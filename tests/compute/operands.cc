@@ -238,7 +238,8 @@ Answers SlowCache::attend(const Floats& queries, const Floats& keys, const Float
         sum += term;
         magnitude += std::abs(term);
       }
-      answers.push_back({sum, (32 + 8 * score_magnitude) * unit * magnitude});
+      const double error = (32 + 8 * score_magnitude) * unit + (1 + 2 * score_magnitude) * input_error_;
+      answers.push_back({sum, error * magnitude});
     }
   }
   return answers;

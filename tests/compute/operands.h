@@ -40,7 +40,8 @@ struct Rounded {
 /// Random blocks with small scales, and the weights that they stand for.
 struct Quantized {
   /// With `byte`, that is all the rest of each block.
-  Quantized(Random& random, std::size_t count, Quantization stored_format, std::optional<std::uint8_t> byte = {});
+  Quantized(Random& random, std::size_t count, Quantization stored_format,
+            std::optional<std::uint8_t> byte = {});
 
   Floats values;
   Quantization format;
@@ -90,13 +91,16 @@ Answers slow_gated_activation(const Floats& gate, const Floats& up);
 
 class SlowCache {
  public:
-  explicit SlowCache(const KvCacheShape& shape) : shape_(shape) {}
+  /// `input_error` is relative, in each query and each weight.
+  explicit SlowCache(const KvCacheShape& shape, double input_error = 0)
+      : shape_(shape), input_error_(input_error) {}
 
   Answers attend(const Floats& queries, const Floats& keys, const Floats& values, const Indices& sequences,
                  const Indices& positions);
 
  private:
   KvCacheShape shape_;
+  double input_error_;
   std::map<std::int32_t, Floats> keys_;  // by sequence, as [position][head][dimension]
   std::map<std::int32_t, Floats> values_;
 };

@@ -25,6 +25,8 @@ struct DeviceCase {
   double bfloat16_activation_error = 0;
   /// The same for each term of a product with quantised weights, where activations need no rounding.
   double quantized_weight_error = 0;
+  /// The same for each query and each weight of attention to a float16 cache.
+  double float16_attention_error = 0;
 };
 
 inline void PrintTo(const DeviceCase& given, std::ostream* out) { *out << given.name; }

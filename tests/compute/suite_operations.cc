@@ -228,7 +228,8 @@ struct AttentionTrial {
   KvCacheShape shape;
   std::size_t group;
   KvCache cache = device.make_kv_cache(shape);
-  SlowCache slow{shape};
+  SlowCache slow{shape,
+                 shape.type == DataType::float16 ? ComputeSuite::GetParam().float16_attention_error : 0};
 };
 
 TEST_P(ComputeSuite, AttendsOverMixedBatches) {

@@ -31,11 +31,11 @@ struct Largest {
   }
 };
 
-/// Every lane gets the result.
-template <class T, class Combine>
+/// Combines each run of `Lanes` lanes, all of which get the result.
+template <int Lanes = warp_size, class T, class Combine>
 __device__ T across_warp(T value, Combine combine) {
 #pragma unroll
-  for (int distance = warp_size / 2; distance > 0; distance /= 2) {
+  for (int distance = Lanes / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(~0U, value, distance));
   }
   return value;
@@ -62,11 +62,38 @@ __device__ inline std::uint16_t narrow(float value, Format format) {
                                    : __bfloat16_as_ushort(__float2bfloat16_rn(value));
 }
 
+__device__ inline unsigned float16_pair(float first, float second) {
+  const __half2_raw pair = __floats2half2_rn(first, second);
+  return pair.x | static_cast<unsigned>(pair.y) << 16;
+}
+
+/// The elements in 16 bytes.
+__device__ constexpr int chunk_columns(Format format) { return format == Format::float32 ? 4 : 8; }
+
+/// The first four elements of 16 bytes, or the second four.
+template <Format Stored>
+__device__ float4 quad_of(uint4 chunk, int which) {
+  if constexpr (Stored == Format::float32) {
+    return {__uint_as_float(chunk.x), __uint_as_float(chunk.y), __uint_as_float(chunk.z),
+            __uint_as_float(chunk.w)};
+  } else {
+    const unsigned a = which == 0 ? chunk.x : chunk.z;
+    const unsigned b = which == 0 ? chunk.y : chunk.w;
+    return {widen(a & 0xffffU, Stored), widen(a >> 16, Stored), widen(b & 0xffffU, Stored),
+            widen(b >> 16, Stored)};
+  }
+}
+
+__device__ inline float power_of_two(int exponent) {
+  return __uint_as_float(static_cast<unsigned>(exponent + 127) << 23);
+}
+
 __device__ inline float add_dot(float sum, float4 a, float4 b) {
   return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
 }
 
 __device__ inline bool is_below(int index, int limit) { return index >= 0 && index < limit; }
+__device__ inline int within(int index, int limit) { return index < limit ? index : limit - 1; }
 
 /// All threads of a row call it alike, and one reports.
 __device__ inline bool check_index(int index, int limit, IndexKind kind, Fault fault) {

@@ -2,10 +2,28 @@
 
 #include "base/errors.h"
 #include "compute/cuda/operations.h"
+#include "compute/cuda/packing.h"
 #include "compute/cuda/uploader.h"
 
 namespace collectives::detail {
 namespace {
+
+/// Rows as the GPU keeps them.
+std::vector<std::byte> laid_out(const GpuWeights& weights, Bytes rows) {
+  const std::size_t count = rows.size() / weights.row_bytes();
+  std::vector<std::byte> result(count * weights.stride_bytes);
+  for (std::size_t row = 0; row < count; ++row) {
+    const Bytes from = slice(rows, row * weights.row_bytes(), weights.row_bytes());
+    std::byte* const to = &result[row * weights.stride_bytes];
+    if (weights.quantization) {
+      pack_row(*weights.quantization, weights.inputs, reinterpret_cast<const std::uint8_t*>(from.data()),
+               reinterpret_cast<std::uint8_t*>(to));
+    } else {
+      copy_bytes(to, from);
+    }
+  }
+  return result;
+}
 
 class CudaEngine final : public Engine, public std::enable_shared_from_this<CudaEngine> {
  public:
@@ -49,23 +67,17 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
   }
 
   std::shared_ptr<WeightStore> make_weights(const WeightShape& shape) override {
-    return operations_.make_weights(shape.outputs, shape.inputs, shape.type);
+    return operations_.make_weights(shape);
   }
 
   void write_rows(WeightStore& store, std::size_t first_row, ConstBuffer rows) override {
     queue_->forbid_recording("write weights");
     const auto& weights = static_cast<GpuWeights&>(store);
-    const std::size_t row_bytes = weights.inputs * size_of(weights.type);
-    const std::size_t stride_bytes = weights.stride * size_of(weights.type);
-    std::byte* const to = weights.memory.get() + first_row * stride_bytes;
-    if (row_bytes == stride_bytes) {
+    std::byte* const to = weights.memory.get() + first_row * weights.stride_bytes;
+    if (!weights.quantization && weights.row_bytes() == weights.stride_bytes) {
       uploader_.upload(bytes_of(rows), to);
     } else {
-      std::vector<std::byte> spaced(rows.size_bytes() / row_bytes * stride_bytes);
-      for (std::size_t row = 0; row * stride_bytes < spaced.size(); ++row) {
-        copy_bytes(&spaced[row * stride_bytes], slice(bytes_of(rows), row * row_bytes, row_bytes));
-      }
-      uploader_.upload(spaced, to);
+      uploader_.upload(laid_out(weights, bytes_of(rows)), to);
     }
     // Another engine, with another stream, may use the weights next.
     queue_->wait();

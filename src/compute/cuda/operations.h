@@ -7,9 +7,9 @@
 namespace collectives::detail {
 
 struct GpuWeights : WeightStore {
-  /// Row-major, with each row padded with zeros to `stride` elements.
+  /// Row-major. A row is a PackedTable's, or else is padded with zeros to a multiple of `input_group`.
   std::shared_ptr<std::byte> memory;
-  std::size_t stride = 0;
+  std::size_t stride_bytes = 0;
 };
 
 struct GpuCache : CacheStore {
@@ -27,7 +27,7 @@ class GpuOperations {
   /// Needs a Gpu::Scope. The queue must outlive it, and be waited for before it is destroyed.
   explicit GpuOperations(GpuQueue& queue);
 
-  std::shared_ptr<GpuWeights> make_weights(std::size_t outputs, std::size_t inputs, DataType type);
+  std::shared_ptr<GpuWeights> make_weights(const WeightShape& shape);
   std::shared_ptr<GpuCache> make_kv_cache(const compute::KvCacheShape& shape);
 
   void multiply(ConstMatrix in, const GpuWeights& weights, Matrix out,
@@ -52,6 +52,10 @@ class GpuOperations {
     COLLECTIVES_IMPORT_KERNEL(attend_128);
     COLLECTIVES_IMPORT_KERNEL(attend_256);
     COLLECTIVES_IMPORT_KERNEL(attend_512);
+    COLLECTIVES_IMPORT_KERNEL(attend_float16_prompt_64);
+    COLLECTIVES_IMPORT_KERNEL(attend_float16_prompt_128);
+    COLLECTIVES_IMPORT_KERNEL(attend_float32_prompt_64);
+    COLLECTIVES_IMPORT_KERNEL(attend_float32_prompt_128);
     COLLECTIVES_IMPORT_KERNEL(embed);
     COLLECTIVES_IMPORT_KERNEL(gated_activation);
     COLLECTIVES_IMPORT_KERNEL(join_products);
@@ -59,16 +63,23 @@ class GpuOperations {
     COLLECTIVES_IMPORT_KERNEL(multiply_1);
     COLLECTIVES_IMPORT_KERNEL(multiply_2);
     COLLECTIVES_IMPORT_KERNEL(multiply_4);
+    COLLECTIVES_IMPORT_KERNEL(multiply_packed_1);
+    COLLECTIVES_IMPORT_KERNEL(multiply_packed_2);
+    COLLECTIVES_IMPORT_KERNEL(multiply_packed_4);
     COLLECTIVES_IMPORT_KERNEL(rms_norm);
     COLLECTIVES_IMPORT_KERNEL(rotate);
     COLLECTIVES_IMPORT_KERNEL(split_rows);
     COLLECTIVES_IMPORT_KERNEL(store_keys_and_values);
+    COLLECTIVES_IMPORT_KERNEL(unpack_rows);
   };
 
-  void multiply_few(ConstMatrix in, const kernels::Table& weights, const float* bias, bool accumulate,
+  void multiply_few(ConstMatrix in, const GpuWeights& weights, const float* bias, bool accumulate,
                     Matrix out);
-  void multiply_many(ConstMatrix in, const kernels::Table& weights, const float* bias, bool accumulate,
+  void multiply_many(ConstMatrix in, const GpuWeights& weights, const float* bias, bool accumulate,
                      Matrix out);
+  void attend_prompt(const GpuQueue::Turn& turn, ConstMatrix queries, const std::int32_t* sequences,
+                     const std::int32_t* positions, const kernels::Cache& cache,
+                     const kernels::AttentionShape& shape, std::uint8_t* pending, Matrix out);
   kernels::Fault fault() const noexcept { return {reinterpret_cast<std::uint64_t*>(fault_.get())}; }
 
   GpuQueue& queue_;

@@ -1,19 +1,17 @@
-// Products of float32 rows and 16-bit weights. A few rows are multiplied here. Many go to cuBLAS, whose
-// tensor cores want both sides in one type, as the sum of two 16-bit parts.
+// Products of float32 rows and weights. A few rows are multiplied here. Many go to cuBLAS, whose tensor cores
+// want both sides in one 16-bit type: as the sum of two parts, or as one beside quantised weights.
 #pragma once
 
-#include "compute/cuda/common.cuh"
+#include <type_traits>
+
+#include "compute/cuda/packed.cuh"
 
 namespace collectives::detail::kernels {
 
 /// Lifts the low part out of float16's subnormals. A high part under 2^15 leaves at most 2^3 for it.
 inline constexpr float low_part_gain = 2048;
 
-__device__ inline float power_of_two(int exponent) {
-  return __uint_as_float(static_cast<unsigned>(exponent + 127) << 23);
-}
-
-COLLECTIVES_KERNEL split_rows(Input in, int columns, Format format, Rows<std::uint16_t> parts,
+COLLECTIVES_KERNEL split_rows(Input in, int columns, Format format, int part_count, Rows<std::uint16_t> parts,
                               float* scales) {
   __shared__ float by_warp[block_threads / warp_size];
   const float* const row = row_of(in, blockIdx.x);
@@ -36,7 +34,7 @@ COLLECTIVES_KERNEL split_rows(Input in, int columns, Format format, Rows<std::ui
     const std::uint16_t high = narrow(value, format);
     const float rest = std::fabs(value) < INFINITY ? value - widen(high, format) : 0;
     row_of(parts, blockIdx.x)[column] = high;
-    row_of(parts, gridDim.x + blockIdx.x)[column] = narrow(rest * low_part_gain, format);
+    if (part_count == 2) row_of(parts, gridDim.x + blockIdx.x)[column] = narrow(rest * low_part_gain, format);
   }
 }
 
@@ -46,16 +44,18 @@ __device__ inline void finish_output(float product, const float* bias, bool accu
   row[column] = accumulate ? row[column] + product : product;
 }
 
-COLLECTIVES_KERNEL join_products(Input products, const float* scales, const float* bias, bool accumulate,
-                                 Output out, int columns) {
+COLLECTIVES_KERNEL join_products(Input products, int part_count, const float* scales,
+                                 const float* column_scales, const float* bias, bool accumulate, Output out,
+                                 int columns) {
   for (int column = first_column(); column < columns; column += column_step()) {
     float product = row_of(products, blockIdx.x)[column];
-    if (scales != nullptr) {
+    if (part_count == 2) {
       const float low = row_of(products, gridDim.x + blockIdx.x)[column];
       // Beside an infinite high part, the low one may be 0 x infinity.
       if (std::fabs(product) < INFINITY) product += low / low_part_gain;
-      product *= scales[blockIdx.x];
     }
+    if (column_scales != nullptr) product *= column_scales[column];
+    if (scales != nullptr) product *= scales[blockIdx.x];
     finish_output(product, bias, accumulate, row_of(out, blockIdx.x), column);
   }
 }
@@ -64,6 +64,9 @@ COLLECTIVES_KERNEL join_products(Input products, const float* scales, const floa
 template <Format Stored>
 struct WeightGroup {
   static constexpr int words = Stored == Format::float32 ? 2 : 1;
+  /// Of a warp's loads, for each output.
+  static constexpr int batch = 4 / words;
+
   uint4 bits[words];
 
   __device__ void load(const Table& weights, int output, int group) {
@@ -72,30 +75,20 @@ struct WeightGroup {
     for (int word = 0; word < words; ++word)
       bits[word] = __ldg(static_cast<const uint4*>(weights.data) + at + word);
   }
-  __device__ float4 quad(int which) const {
-    if constexpr (Stored == Format::float32) {
-      const uint4 word = bits[which];
-      return {__uint_as_float(word.x), __uint_as_float(word.y), __uint_as_float(word.z),
-              __uint_as_float(word.w)};
-    } else {
-      const unsigned a = which == 0 ? bits[0].x : bits[0].z;
-      const unsigned b = which == 0 ? bits[0].y : bits[0].w;
-      return {widen(a & 0xffffU, Stored), widen(a >> 16, Stored), widen(b & 0xffffU, Stored),
-              widen(b >> 16, Stored)};
-    }
+  __device__ float4 quad(const Table& /*weights*/, int /*group*/, int which) const {
+    return quad_of<Stored>(bits[which % words], which);
   }
 };
 
-template <int MostRows, Format Stored>
-__device__ void add_products(Input in, const Table& weights, const ProductShape& shape, int first_output,
+template <class Group, int MostRows, class Weights>
+__device__ void add_products(Input in, const Weights& weights, const ProductShape& shape, int first_output,
                              float (&sums)[MostRows][outputs_per_warp]) {
   // Loads are issued in batches before any is used, since only those in flight hide the memory's latency.
-  constexpr int batch = 4 / WeightGroup<Stored>::words;
+  constexpr int batch = Group::batch;
   const int groups = shape.inputs / input_group;
   // Indices past an edge repeat the last one, so that no load needs a branch.
-  const auto within = [](int index, int limit) { return index < limit ? index : limit - 1; };
   for (int first = lane_number(); first < groups; first += batch * warp_size) {
-    WeightGroup<Stored> loaded[batch][outputs_per_warp];
+    Group loaded[batch][outputs_per_warp];
 #pragma unroll
     for (int step = 0; step < batch; ++step) {
 #pragma unroll
@@ -107,6 +100,10 @@ __device__ void add_products(Input in, const Table& weights, const ProductShape&
 #pragma unroll
     for (int step = 0; step < batch; ++step) {
       const int group = first + step * warp_size;
+      float4 quads[outputs_per_warp][2];
+#pragma unroll
+      for (int at = 0; at < 2 * outputs_per_warp; ++at)
+        quads[at / 2][at % 2] = loaded[step][at / 2].quad(weights, within(group, groups), at % 2);
 #pragma unroll
       for (int row = 0; row < MostRows; ++row) {
         const float4* const x =
@@ -115,8 +112,8 @@ __device__ void add_products(Input in, const Table& weights, const ProductShape&
         const float4 back = __ldg(x + 1);
 #pragma unroll
         for (int output = 0; output < outputs_per_warp; ++output) {
-          const WeightGroup<Stored>& w = loaded[step][output];
-          const float sum = add_dot(add_dot(sums[row][output], front, w.quad(0)), back, w.quad(1));
+          const float sum =
+              add_dot(add_dot(sums[row][output], front, quads[output][0]), back, quads[output][1]);
           sums[row][output] = group < groups ? sum : sums[row][output];
         }
       }
@@ -124,18 +121,20 @@ __device__ void add_products(Input in, const Table& weights, const ProductShape&
   }
 }
 
-template <int MostRows>
-__device__ void multiply_few(Input in, const Table& weights, const float* bias, Output out,
+template <int MostRows, class Weights>
+__device__ void multiply_few(Input in, const Weights& weights, const float* bias, Output out,
                              const ProductShape& shape) {
   const int first_output = (static_cast<int>(blockIdx.x) * product_warps + warp_number()) * outputs_per_warp;
   if (first_output >= shape.outputs) return;
   float sums[MostRows][outputs_per_warp] = {};
-  if (weights.format == Format::bfloat16) {
-    add_products<MostRows, Format::bfloat16>(in, weights, shape, first_output, sums);
+  if constexpr (std::is_same_v<Weights, PackedTable>) {
+    add_products<PackedGroup>(in, weights, shape, first_output, sums);
+  } else if (weights.format == Format::bfloat16) {
+    add_products<WeightGroup<Format::bfloat16>>(in, weights, shape, first_output, sums);
   } else if (weights.format == Format::float16) {
-    add_products<MostRows, Format::float16>(in, weights, shape, first_output, sums);
+    add_products<WeightGroup<Format::float16>>(in, weights, shape, first_output, sums);
   } else {
-    add_products<MostRows, Format::float32>(in, weights, shape, first_output, sums);
+    add_products<WeightGroup<Format::float32>>(in, weights, shape, first_output, sums);
   }
   // Each result goes to a lane of its own, so that they are all stored at once.
   float mine = 0;
@@ -162,6 +161,18 @@ COLLECTIVES_KERNEL COLLECTIVES_LAUNCH_BOUNDS(product_warps* warp_size, 3)
 }
 COLLECTIVES_KERNEL COLLECTIVES_LAUNCH_BOUNDS(product_warps* warp_size, 3)
     multiply_4(Input in, Table weights, const float* bias, Output out, ProductShape shape) {
+  multiply_few<4>(in, weights, bias, out, shape);
+}
+COLLECTIVES_KERNEL COLLECTIVES_LAUNCH_BOUNDS(product_warps* warp_size, 3)
+    multiply_packed_1(Input in, PackedTable weights, const float* bias, Output out, ProductShape shape) {
+  multiply_few<1>(in, weights, bias, out, shape);
+}
+COLLECTIVES_KERNEL COLLECTIVES_LAUNCH_BOUNDS(product_warps* warp_size, 3)
+    multiply_packed_2(Input in, PackedTable weights, const float* bias, Output out, ProductShape shape) {
+  multiply_few<2>(in, weights, bias, out, shape);
+}
+COLLECTIVES_KERNEL COLLECTIVES_LAUNCH_BOUNDS(product_warps* warp_size, 3)
+    multiply_packed_4(Input in, PackedTable weights, const float* bias, Output out, ProductShape shape) {
   multiply_few<4>(in, weights, bias, out, shape);
 }
 

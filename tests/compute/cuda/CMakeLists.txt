@@ -11,14 +11,15 @@ endif()
 # The stand-in, with kernels and cuBLAS. A process gets it by having gpu_emulation's folder as its
 # LD_LIBRARY_PATH. Another folder adds its kernels with target_sources() and a file like emulated_kernels.cc.
 set(emulation_folder "${CMAKE_CURRENT_BINARY_DIR}/emulation")
-add_library(gpu_emulation SHARED emulated_kernels.cc emulation/blocks.cc emulation/cublas.cc emulation/runtime.cc)
+add_library(gpu_emulation SHARED
+  emulated_kernels.cc emulation/blocks.cc emulation/cublas.cc emulation/instructions.cc emulation/runtime.cc)
 collectives_configure(gpu_emulation)
 set_target_properties(gpu_emulation PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${emulation_folder}")
 target_include_directories(gpu_emulation PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 # Kernels read floats in fours and unroll their loops, in nvcc's dialect.
 target_compile_options(gpu_emulation PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
-# These two are not under test, check their own bounds, and would take most of a sanitized run's time.
-set_source_files_properties(emulation/blocks.cc emulation/cublas.cc PROPERTIES
+# These are not under test, check their own bounds, and would take most of a sanitized run's time.
+set_source_files_properties(emulation/blocks.cc emulation/cublas.cc emulation/instructions.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 target_link_libraries(gpu_emulation PRIVATE gpu_stand_in Boost::context)
 # In every release so far, cuBLAS has the runtime's major version.
@@ -34,11 +35,12 @@ set_target_properties(gpu_tests PROPERTIES EMULATION_FOLDER "${emulation_folder}
 add_dependencies(gpu_tests gpu_emulation)
 
 # Each test exists twice: Emulated/... runs anywhere, and Gpu/... needs hardware.
-collectives_add_program(cuda_compute_tests engine_test.cc)
+collectives_add_program(cuda_compute_tests attention_test.cc engine_test.cc quantized_test.cc)
 set_target_properties(cuda_compute_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 target_include_directories(cuda_compute_tests PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 target_compile_options(cuda_compute_tests PRIVATE ${collectives_test_optimisation})
-target_link_libraries(cuda_compute_tests PRIVATE collectives_compute_suite collectives_kernels GTest::gtest_main)
+target_link_libraries(cuda_compute_tests PRIVATE
+  collectives_compute_suite collectives_compute_cuda collectives_kernels GTest::gtest_main)
 add_dependencies(cuda_compute_tests gpu_emulation)
 gtest_discover_tests(cuda_compute_tests TEST_FILTER "Emulated/*" DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                      NO_PRETTY_VALUES PROPERTIES TIMEOUT 300 LABELS stand-in

@@ -1,4 +1,6 @@
 // The shared suite on a GPU and on its emulation, and what only the CUDA engine promises.
+#include "compute/cuda/engine_test.h"
+
 #include <collectives/error.h>
 #include <cuda.h>
 
@@ -6,8 +8,6 @@
 #include <future>
 #include <numeric>
 
-#include "compute/operands.h"
-#include "compute/suite.h"
 #include "cuda/gpu.h"
 
 namespace collectives::compute::test {
@@ -33,36 +33,32 @@ const DeviceCase emulated{.name = "cuda",
                           .open = open_emulation,
                           .required = true,
                           .counts_allocations = false,
-                          .bfloat16_activation_error = two_parts_error};
-const DeviceCase hardware{
-    .name = "cuda", .open = open_last_gpu, .large = true, .bfloat16_activation_error = two_parts_error};
+                          .bfloat16_activation_error = two_parts_error,
+                          .quantized_weight_error = float16_error,
+                          .float16_attention_error = float16_error};
+const DeviceCase hardware{.name = "cuda",
+                          .open = open_last_gpu,
+                          .large = true,
+                          .bfloat16_activation_error = two_parts_error,
+                          .quantized_weight_error = float16_error,
+                          .float16_attention_error = float16_error};
 
-class CudaEngine : public ComputeSuite {
- protected:
-  Floats download(const Tensor& tensor) {
-    Floats values(tensor.data.count());
-    device().copy(tensor.data, values);
-    return values;
-  }
-
-  /// Each row has a magnitude of its own.
-  void check_product(DataType type, const Floats& magnitudes, std::size_t outputs, std::size_t inputs) {
-    SCOPED_TRACE(testing::Message() << to_string(type) << " " << magnitudes.size() << " x " << inputs
-                                    << " to " << outputs);
-    Floats x;
-    for (const float limit : magnitudes)
-      std::ranges::copy(random_floats(random_, inputs, limit), std::back_inserter(x));
-    const Rounded stored(random_floats(random_, outputs * inputs), type);
-    const Weights weights = upload_weights(device(), stored, inputs);
-    const Guarded in(device(), magnitudes.size(), inputs, 4, x);
-    const Guarded out(device(), magnitudes.size(), outputs, 1);
-    device().multiply(in.view, weights, out.view);
-    expect_near(out.read(), slow_multiply(x, stored.values, inputs, {}, {},
-                                          type == DataType::bfloat16 ? two_parts_error : 0));
-  }
-
-  Random random_{30};
-};
+/// Each row has a magnitude of its own.
+void check_product(ComputeDevice& device, Random& random, DataType type, const Floats& magnitudes,
+                   std::size_t outputs, std::size_t inputs) {
+  SCOPED_TRACE(testing::Message() << to_string(type) << " " << magnitudes.size() << " x " << inputs << " to "
+                                  << outputs);
+  Floats x;
+  for (const float limit : magnitudes)
+    std::ranges::copy(random_floats(random, inputs, limit), std::back_inserter(x));
+  const Rounded stored(random_floats(random, outputs * inputs), type);
+  const Weights weights = upload_weights(device, stored, inputs);
+  const Guarded in(device, magnitudes.size(), inputs, 4, x);
+  const Guarded out(device, magnitudes.size(), outputs, 1);
+  device.multiply(in.view, weights, out.view);
+  expect_near(out.read(), slow_multiply(x, stored.values, inputs, {}, {},
+                                        type == DataType::bfloat16 ? two_parts_error : 0));
+}
 
 /// Holds up a stream, as a long kernel would, until it is destroyed.
 class Stall {
@@ -85,13 +81,14 @@ TEST_P(CudaEngine, MultipliesAFewAlignedRows) {
   for (const DataType type : weight_types) {
     for (std::size_t rows = 1; rows <= 5; ++rows) {
       for (const std::size_t inputs : {8, 576, 1032})
-        check_product(type, Floats(rows, 1), pick(random_, 1, 19), inputs);
+        check_product(device(), random_, type, Floats(rows, 1), pick(random_, 1, 19), inputs);
     }
   }
 }
 
 TEST_P(CudaEngine, KeepsActivationsFarOutsideTheRangeOfFloat16) {
-  for (const DataType type : weight_types) check_product(type, {1e-30F, 1e-7F, 0, 1, 7e4F, 1e36F}, 9, 40);
+  for (const DataType type : weight_types)
+    check_product(device(), random_, type, {1e-30F, 1e-7F, 0, 1, 7e4F, 1e36F}, 9, 40);
 }
 
 TEST_P(CudaEngine, AnOutlierOrAnInfinitySpoilsNoOtherActivation) {
@@ -122,31 +119,6 @@ TEST_P(CudaEngine, MultipliesInPiecesWhatExceedsTheWorkspace) {
   device().multiply(in, weights, out.view, {.accumulate = true});
   expect_same_bits(out.read(), {102, 104, 106, 108, 110});
   expect_refused("at most 4194304 inputs", [&] { device().make_weights(1, inputs + 1, DataType::bfloat16); });
-}
-
-TEST_P(CudaEngine, AttendsInOneShareAndInMany) {
-  const auto check = [&](const KvCacheShape& shape, const std::vector<Indices>& batches) {
-    const KvCache cache = device().make_kv_cache(shape);
-    SlowCache slow(shape);
-    const std::size_t width = shape.kv_heads * shape.head_size;
-    for (const Indices& positions : batches) {
-      const Indices sequences(positions.size());
-      const Floats x = random_floats(random_, positions.size() * width, 2);
-      const Guarded in(device(), positions.size(), width, 0, x);
-      const Guarded out(device(), positions.size(), width, 0);
-      const Tensor of = upload(device(), sequences);
-      const Tensor at = upload(device(), positions);
-      device().attend(in.view, in.view, in.view, of.data, at.data, cache, out.view);
-      expect_near(out.read(), slow.attend(x, x, x, sequences, positions));
-    }
-  };
-  Indices prompt(70);
-  std::iota(prompt.begin(), prompt.end(), 0);
-  // So many heads leave one share, of up to three tiles.
-  check({1, 71, 15, 3}, {prompt, {70}});
-  check({1, 71, 1, 130}, {prompt, {70}});
-  // Every share is used, and the first two twice. Positions never written hold zeros.
-  check({1, 2100, 1, 5}, {{3, 40, 1030, 1500, 2040, 2050, 2090}, {2099}});
 }
 
 TEST_P(CudaEngine, ABadIndexSkipsOnlyItsRowAndIsReportedOnce) {

@@ -12,8 +12,6 @@ namespace {
 
 using boost::context::fiber;
 
-constexpr unsigned lanes = 32;
-constexpr unsigned most_threads = 1024;
 constexpr std::size_t stack_bytes = std::size_t{128} << 10;
 
 enum class Stop { warp_barrier, block_barrier, finished };
@@ -22,8 +20,6 @@ struct Thread {
   fiber own;
   fiber scheduler;
   Stop stop = Stop::finished;
-  /// Exchanges alternate between two slots, so that a lane that is ahead overwrites nothing unread.
-  std::array<std::uint64_t, 2> offered{};
   unsigned exchanges = 0;
 };
 
@@ -110,12 +106,10 @@ void run_blocks(dim3 blocks, unsigned threads, const std::function<void()>& thre
 void meet_block() { stop_at(Stop::block_barrier); }
 void meet_warp() { stop_at(Stop::warp_barrier); }
 
+unsigned next_slot() { return multiprocessor().threads[threadIdx.x].exchanges++ % 2; }
+
 std::uint64_t exchange(std::uint64_t value, int distance) {
-  Thread& self = multiprocessor().threads[threadIdx.x];
-  const unsigned slot = self.exchanges++ % 2;
-  self.offered[slot] = value;
-  meet_warp();
-  return multiprocessor().threads[threadIdx.x ^ distance].offered[slot];
+  return gather(value)[threadIdx.x % lanes ^ distance];
 }
 
 }  // namespace emulation

@@ -41,6 +41,13 @@ T __ldg(const T* address) {
   return *address;
 }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const std::uint64_t bytes = std::uint64_t{high} << 32 | low;
+  unsigned result = 0;
+  for (int byte = 0; byte < 4; ++byte) result |= (bytes >> (selector >> byte * 4 & 7) * 8 & 0xff) << byte * 8;
+  return result;
+}
+
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 
