@@ -12,7 +12,14 @@ using compute::Matrix;
 using Call = std::function<void()>;
 
 constexpr std::size_t prompt_rows = 512;
+constexpr std::size_t long_prompt_rows = 2048;
 constexpr std::size_t decode_context = 512;
+
+std::size_t row_bytes(WeightFormat format, std::size_t inputs) {
+  if (!format.quantization) return inputs * size_of(format.type);
+  const compute::BlockSize block = block_size(*format.quantization);
+  return inputs / block.weights * block.bytes;
+}
 
 struct OwnedMatrix {
   Tensor tensor;
@@ -22,13 +29,15 @@ struct OwnedMatrix {
 /// Makes operands. They are random because a processor draws less power on zeros, and runs faster.
 class Operands {
  public:
-  Operands(ComputeDevice& device, DataType weight_type) : device_(device), weight_type_(weight_type) {
+  Operands(ComputeDevice& device, WeightFormat format) : device_(device), format_(format) {
     std::minstd_rand random;
     std::uniform_real_distribution<float> uniform(-1, 1);
     for (float& value : floats_) value = uniform(random);
     for (std::size_t at = 0; at < halves_.size(); ++at) {
-      halves_[at] = weight_type == DataType::float16 ? Float16(floats_[at]).bits : BFloat16(floats_[at]).bits;
+      halves_[at] = format.type == DataType::float16 ? Float16(floats_[at]).bits : BFloat16(floats_[at]).bits;
     }
+    // Every pair of bytes is a finite float16, so it does not matter where a format keeps its scales.
+    for (std::uint16_t& pair : blocks_) pair = random() & 0xBFFF;
   }
 
   Tensor tensor(std::size_t count, DataType type = DataType::float32) const {
@@ -56,10 +65,16 @@ class Operands {
   }
 
   compute::Weights weights(std::size_t outputs, std::size_t inputs) const {
-    compute::Weights made = device_.make_weights(outputs, inputs, weight_type_);
+    compute::Weights made = format_.quantization
+                                ? device_.make_weights(outputs, inputs, *format_.quantization)
+                                : device_.make_weights(outputs, inputs, format_.type);
     const std::size_t step = pool_size / inputs;
     for (std::size_t row = 0; row < outputs; row += step) {
-      device_.write_rows(made, row, values(std::min(step, outputs - row) * inputs, weight_type_));
+      const std::size_t rows = std::min(step, outputs - row);
+      device_.write_rows(made, row,
+                         format_.quantization
+                             ? ConstBuffer(blocks_.data(), rows * row_bytes(format_, inputs), DataType::uint8)
+                             : values(rows * inputs, format_.type));
     }
     return made;
   }
@@ -73,15 +88,17 @@ class Operands {
   }
 
   ComputeDevice& device_;
-  DataType weight_type_;
+  WeightFormat format_;
   std::vector<float> floats_ = std::vector<float>(pool_size);
   std::vector<std::uint16_t> halves_ = std::vector<std::uint16_t>(pool_size);
+  std::vector<std::uint16_t> blocks_ = std::vector<std::uint16_t>(pool_size);
 };
 
 struct CaseList {
   void add_product(const std::string& name, std::size_t rows, std::size_t outputs, std::size_t inputs) {
+    if (format.quantization && inputs % block_size(*format.quantization).weights != 0) return;
     cases.push_back(
-        {"multiply " + name, rows, outputs * inputs * size_of(type) + 4 * rows * (inputs + outputs),
+        {"multiply " + name, rows, outputs * row_bytes(format, inputs) + 4 * rows * (inputs + outputs),
          2 * rows * outputs * inputs, [=, &on = device, make = operands]() -> Call {
            return [&on, in = make->matrix(rows, inputs), weights = make->weights(outputs, inputs),
                    out = make->matrix(rows, outputs)] { on.multiply(in.view, weights, out.view); };
@@ -90,10 +107,10 @@ struct CaseList {
 
   /// A prompt is one sequence from its start. Otherwise each row is the last position of a sequence of its
   /// own.
-  void add_attention(std::size_t rows) {
-    const bool prompt = rows == prompt_rows;
+  void add_attention(std::size_t rows, DataType cache_type) {
+    const bool prompt = rows >= prompt_rows;
     const compute::KvCacheShape shape{prompt ? 1 : rows, prompt ? rows : decode_context, model.kv_heads,
-                                      model.head_size};
+                                      model.head_size, cache_type};
     const std::size_t width = model.heads * model.head_size;
     const std::size_t kv_width = model.kv_heads * model.head_size;
     const std::size_t pairs = prompt ? rows * (rows + 1) / 2 : rows * decode_context;
@@ -115,7 +132,8 @@ struct CaseList {
       }
       return call(rows, width, make->indices(rows, 0, 1), make->indices(rows, decode_context - 1, 0));
     };
-    cases.push_back({"attend", rows, 8 * (shape.sequences * shape.capacity * kv_width + rows * width),
+    cases.push_back({"attend " + std::string(to_string(cache_type)), rows,
+                     2 * size_of(cache_type) * shape.sequences * shape.capacity * kv_width + 8 * rows * width,
                      4 * pairs * width, prepare});
   }
 
@@ -125,8 +143,8 @@ struct CaseList {
                        [prepare, &on = device, make = operands]() -> Call { return prepare(on, *make); }});
     };
     const ModelShape shape = model;
-    add("embed", shape.hidden * (4 + size_of(type)),
-        [=, stored = type](ComputeDevice& on, const Operands& make) {
+    add("embed", shape.hidden * (4 + size_of(format.type)),
+        [=, stored = format.type](ComputeDevice& on, const Operands& make) {
           return [&on, table = make.tensor(rows * shape.hidden, stored), ids = make.indices(rows, 0, 1),
                   out = make.matrix(rows, shape.hidden)] { on.embed(table.data, ids.data, out.view); };
         });
@@ -155,8 +173,8 @@ struct CaseList {
 
   ComputeDevice& device;
   ModelShape model;
-  DataType type;
-  std::shared_ptr<const Operands> operands = std::make_shared<Operands>(device, type);
+  WeightFormat format;
+  std::shared_ptr<const Operands> operands = std::make_shared<Operands>(device, format);
   std::vector<ComputeCase> cases{};
 };
 
@@ -165,23 +183,26 @@ struct CaseList {
 ComputeCase copy_case(ComputeDevice& device) {
   constexpr std::size_t count = std::size_t{64} << 20;
   return {"copy", 1, 8 * count, 0, [&device]() -> Call {
-            const Operands make(device, DataType::float32);
+            const Operands make(device, {DataType::float32});
             return [&device, from = make.tensor(count), to = make.tensor(count)] {
               device.copy(from.data, to.data);
             };
           }};
 }
 
-std::vector<ComputeCase> model_cases(ComputeDevice& device, const ModelShape& model, DataType type) {
-  CaseList list{device, model, type};
+std::vector<ComputeCase> model_cases(ComputeDevice& device, const ModelShape& model, WeightFormat format) {
+  CaseList list{device, model, format};
   for (const std::size_t rows : {std::size_t{1}, std::size_t{8}, prompt_rows}) {
     list.add_product("qkv", rows, (model.heads + 2 * model.kv_heads) * model.head_size, model.hidden);
     list.add_product("output", rows, model.hidden, model.heads * model.head_size);
     list.add_product("gate_up", rows, 2 * model.mlp, model.hidden);
     list.add_product("down", rows, model.hidden, model.mlp);
     if (rows != prompt_rows) list.add_product("logits", rows, model.vocabulary, model.hidden);
-    list.add_attention(rows);
     list.add_row_operations(rows);
+  }
+  for (const std::size_t rows : {std::size_t{1}, std::size_t{8}, prompt_rows, long_prompt_rows}) {
+    for (const DataType cache_type : {DataType::float32, DataType::float16})
+      list.add_attention(rows, cache_type);
   }
   return std::move(list.cases);
 }

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,6 +26,14 @@ struct ModelShape {
 inline constexpr ModelShape small_model{"small", 576, 1536, 9, 3, 64, 49152};
 inline constexpr ModelShape large_model{"large", 4096, 14336, 32, 8, 128, 128256};
 
+struct WeightFormat {
+  std::string_view name() const { return quantization ? to_string(*quantization) : to_string(type); }
+
+  /// Beside quantised weights, that of the table of embeddings.
+  DataType type = DataType::bfloat16;
+  std::optional<compute::Quantization> quantization{};
+};
+
 struct ComputeCase {
   std::string operation;
   std::size_t rows = 1;
@@ -37,6 +46,7 @@ struct ComputeCase {
 
 /// The cases keep a reference to `device`.
 ComputeCase copy_case(compute::ComputeDevice& device);
-std::vector<ComputeCase> model_cases(compute::ComputeDevice& device, const ModelShape& model, DataType type);
+std::vector<ComputeCase> model_cases(compute::ComputeDevice& device, const ModelShape& model,
+                                     WeightFormat format);
 
 }  // namespace collectives::bench

@@ -11,6 +11,7 @@
 #include "base/errors.h"
 #include "base/text.h"
 #include "cases.h"
+#include "compute/block_formats.h"
 #include "launch/program.h"
 
 namespace collectives::bench {
@@ -21,7 +22,8 @@ Usage: compute_bench [OPTION VALUE]...
   --device NAME   auto (default), cpu, cuda or cuda:N
   --threads T     CPU threads (default: one for each core)
   --model NAME    the shapes of small (SmolLM2-135M), large (Llama 3 8B) or both (default)
-  --type NAME     of the weights: bfloat16 (default), float16 or float32
+  --type NAME     of the weights: bfloat16 (default), float16, float32, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K,
+                  Q5_K or Q6_K. A product whose inputs are not whole blocks is left out.
   --only TEXT     time only the operations whose names contain TEXT
   --json FILE     also write the results there
 )";
@@ -30,15 +32,18 @@ struct ComputeOptions {
   std::string device = "auto";
   int threads = 0;
   std::string_view model = "both";
-  DataType type = DataType::bfloat16;
+  WeightFormat format;
   std::string only;
   std::optional<std::string> json;
 };
 
 ComputeOptions parse_compute_options(detail::Flags& flags) {
   constexpr auto models = std::to_array<std::string_view>({"small", "large", "both"});
-  constexpr auto type_names = std::to_array<std::string_view>({"bfloat16", "float16", "float32"});
-  constexpr std::array types{DataType::bfloat16, DataType::float16, DataType::float32};
+  std::vector<WeightFormat> formats{{DataType::bfloat16}, {DataType::float16}, {DataType::float32}};
+  for (std::size_t at = 0; at < detail::block_formats.size(); ++at)
+    formats.push_back({.quantization = static_cast<compute::Quantization>(at)});
+  std::vector<std::string_view> format_names(formats.size());
+  std::ranges::transform(formats, format_names.begin(), &WeightFormat::name);
   ComputeOptions options;
   while (flags.next()) {
     if (flags.is("--device")) {
@@ -46,7 +51,7 @@ ComputeOptions parse_compute_options(detail::Flags& flags) {
     } else if (flags.is("--threads")) {
       options.threads = static_cast<int>(flags.number(1, 1024));
     } else if (flags.is("--type")) {
-      options.type = types[flags.choice(type_names)];
+      options.format = formats[flags.choice(format_names)];
     } else if (flags.is("--only")) {
       options.only = flags.value();
     } else if (flags.is("--json")) {
@@ -94,7 +99,7 @@ void run_compute_bench(const ComputeOptions& options) {
   std::vector<std::pair<std::string_view, ComputeCase>> cases;
   for (const ModelShape& model : {small_model, large_model}) {
     if (options.model != "both" && options.model != model.name) continue;
-    for (ComputeCase& one : model_cases(device, model, options.type)) {
+    for (ComputeCase& one : model_cases(device, model, options.format)) {
       if (one.operation.find(options.only) != std::string::npos)
         cases.emplace_back(model.name, std::move(one));
     }
@@ -110,7 +115,7 @@ void run_compute_bench(const ComputeOptions& options) {
   const ComputeCase copy = copy_case(device);
   const double copy_rate = static_cast<double>(copy.bytes) / time_case(device, copy) / 1e9;
   std::cout << fmt::format("{}, {} weights\ncopy: {:.1f} GB/s, read plus written\n\n", device.description(),
-                           to_string(options.type), copy_rate)
+                           options.format.name(), copy_rate)
             << fmt::format("{:<6}{:<18}{:>5}{:>12}{:>9}{:>9}{:>10}\n", "model", "operation", "rows", "us",
                            "GB/s", "of copy", "GFLOP/s");
   std::string results;
@@ -130,7 +135,7 @@ void run_compute_bench(const ComputeOptions& options) {
   if (!options.json) return;
   file << fmt::format(
       R"({{"version": 1, "device": {}, "weights": "{}", "copy_gb_per_s": {}, "results": [{}]}})",
-      detail::quote(device.description()), to_string(options.type), copy_rate, results);
+      detail::quote(device.description()), options.format.name(), copy_rate, results);
   if (!(file << '\n' << std::flush)) detail::throw_errno("write " + detail::quote(*options.json));
 }
 
