@@ -61,10 +61,10 @@ TEST_P(CudaEngine, QuantizedProductsKeepOperandsFarOutsideTheRangeOfFloat16) {
 }
 
 TEST_P(CudaEngine, UnpacksInSlabsWhatExceedsTheWorkspace) {
-  // A slab holds four such outputs, and the rest of the workspace five rows.
-  constexpr std::size_t inputs = 3 << 20;
+  // A slab holds four such outputs, and the rest of the workspace 11 rows.
+  constexpr std::size_t inputs = (1 << 21) + 32;
   constexpr std::size_t outputs = 5;
-  const std::size_t rows = GetParam().large ? 11 : 1;
+  const std::size_t rows = GetParam().large ? 13 : 1;
   const Quantized ends(random_, outputs * 32, Quantization::q4_0);
   const Weights weights = device().make_weights(outputs, inputs, Quantization::q4_0);
   std::vector<std::uint8_t> blocks(inputs / 32 * 18);
