@@ -19,7 +19,7 @@ target_link_libraries(store_fuzz PRIVATE collectives_base)
 
 # The readers of model files, without those that download.
 get_target_property(readers collectives_model_files SOURCES)
-list(FILTER readers EXCLUDE REGEX "checksum|http|hub|progress_bar")
+list(FILTER readers EXCLUDE REGEX "checksum|http|hub|partial_file|progress_bar")
 list(TRANSFORM readers PREPEND "${PROJECT_SOURCE_DIR}/apps/generate/models/files/")
 collectives_add_layer(collectives_fuzzed_readers ${readers})
 target_include_directories(collectives_fuzzed_readers PUBLIC "${PROJECT_SOURCE_DIR}/apps/generate")

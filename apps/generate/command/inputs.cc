@@ -50,19 +50,20 @@ std::vector<detail::Tokens> encode_prompts(const std::vector<Prompt>& texts, con
   return prompts;
 }
 
-std::filesystem::path fetch_model(const std::string& name, detail::Progress& progress) {
-  // A download that stalls ends by itself.
-  progress.excuse();
-  std::filesystem::path path = detail::locate_model(name, detail::HubOptions::from_environment());
-  progress.advance();
-  return path;
-}
-
 }  // namespace
 
-GenerateInputs::GenerateInputs(const GenerateFlags& flags, std::optional<int> ranks,
+detail::LlamaFiles fetch_model(const GenerateFlags& flags, detail::Progress& progress) {
+  // A download that stalls ends by itself.
+  progress.excuse();
+  const std::filesystem::path path =
+      detail::locate_model(flags.model, detail::HubOptions::from_environment());
+  progress.advance();
+  return detail::LlamaFiles(path);
+}
+
+GenerateInputs::GenerateInputs(const GenerateFlags& flags, detail::LlamaFiles files, std::optional<int> ranks,
                                const std::optional<std::vector<Prompt>>& texts, detail::Progress& progress)
-    : model(fetch_model(flags.model, progress)), plan(first_plan(flags, model, ranks, notes)) {
+    : model(std::move(files)), plan(first_plan(flags, model, ranks, notes)) {
   if (!texts) return;
   sampling = choose_sampling(flags.decoding, model.config.generation, notes);
   progress.advance();

@@ -9,10 +9,13 @@
 
 namespace collectives::tools {
 
+/// Downloads it if need be.
+detail::LlamaFiles fetch_model(const GenerateFlags& flags, detail::Progress& progress);
+
 struct GenerateInputs {
   /// `ranks` is the size of the job, if it has been started. Only the first stage has `texts`, which are
   /// empty for a conversation.
-  GenerateInputs(const GenerateFlags& flags, std::optional<int> ranks,
+  GenerateInputs(const GenerateFlags& flags, detail::LlamaFiles files, std::optional<int> ranks,
                  const std::optional<std::vector<Prompt>>& texts, detail::Progress& progress);
 
   detail::AnswerFormat answer_format() const noexcept {

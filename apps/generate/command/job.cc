@@ -22,6 +22,7 @@
 #include "cuda/runtime.h"
 #include "models/files/unicode.h"
 #include "models/memory_use.h"
+#include "models/model_transfer.h"
 #include "models/together.h"
 
 namespace collectives::tools {
@@ -263,8 +264,14 @@ void run_stage(const GenerateFlags& flags, int rank, std::optional<std::vector<P
       progress.advance();
     }
     device = open_stage_device(wanted, world.device(), flags.threads.value_or(cores));
-    inputs.emplace(flags, world.size(), texts, progress);
-    if (world.is_first_rank()) session.emplace(flags, *inputs).attach(request);
+    if (!world.is_first_rank()) return;
+    inputs.emplace(flags, fetch_model(flags, progress), world.size(), texts, progress);
+    session.emplace(flags, *inputs).attach(request);
+  });
+  std::optional<detail::LlamaFiles> shared =
+      detail::share_model(world, inputs ? &inputs->model : nullptr, flags.model);
+  detail::fail_together(world, [&](detail::Progress& progress) {
+    if (shared) inputs.emplace(flags, std::move(*shared), world.size(), texts, progress);
     catch_interrupt();
   });
   if (device->device().is_cuda()) request.chunk_rows = gpu_chunk_rows;
@@ -313,7 +320,7 @@ void run_generate(const GenerateFlags& flags) {
     if (!is_alone || flags.tensor_parallel > 1) {
       // Checking here gives one progress bar, and one message for a bad input.
       detail::Progress unwatched;
-      const GenerateInputs inputs(flags, std::nullopt, texts, unwatched);
+      const GenerateInputs inputs(flags, fetch_model(flags, unwatched), std::nullopt, texts, unwatched);
       if (inputs.plan.layers.size() > 1 || flags.tensor_parallel > 1)
         return start_stages(flags, inputs, *texts);
     }

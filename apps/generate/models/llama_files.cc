@@ -90,7 +90,6 @@ class TensorFinder {
     for (const auto& [name, entry] : files_.entries()) {
       // Old checkpoints saved the frequencies, which follow from the configuration.
       if (used_.contains(name) || name.ends_with(".rotary_emb.inv_freq")) continue;
-      if (&names_ == &gguf_names && name == rotary_divisors_name) continue;
       throw_invalid("{}: tensor {} has no place in the model that {} describes ({} is {})",
                     entry.file->path(), quote(name), config.path, names_.layer_count, config.layers);
     }
@@ -156,11 +155,18 @@ std::size_t StoredDecoder::matrix_bytes() const {
 LlamaFiles::LlamaFiles(const std::filesystem::path& model, const FileOpener& open) : path(model) {
   const bool is_one_file = is_gguf(model);
   if (!is_one_file) config = read_model_config(model);
-  const WeightFiles files(model, open);
-  if (is_one_file) config = read_gguf_config(GgufFile(open(model)), files);
+  const FileOpener open_once = [&](const std::filesystem::path& file) {
+    std::shared_ptr<const InputFile>& kept = files[file.filename()];
+    return kept ? kept : kept = open(file);
+  };
+  const WeightFiles weights(model, open_once);
+  if (is_one_file) config = read_gguf_config(GgufFile(open_once(model)), weights);
 
   const TensorNames& names = is_one_file ? gguf_names : safetensors_names;
-  TensorFinder tensors(files, names);
+  TensorFinder tensors(weights, names);
+  if (is_one_file && weights.contains(rotary_divisors_name)) {
+    rotary_divisors = tensors.get(rotary_divisors_name, {config.head_size / 2});
+  }
   embedding = tensors.weight(names.embedding, {config.vocabulary_size, config.hidden_size});
   for (std::size_t index = 0; index < config.layers; ++index) {
     decoders.push_back(find_decoder(tensors, config, index));
@@ -168,7 +174,7 @@ LlamaFiles::LlamaFiles(const std::filesystem::path& model, const FileOpener& ope
   output_norm = tensors.weight(names.output_norm, {config.hidden_size});
   // Some tied models store the head as well. transformers then uses what is stored.
   const std::string head(names.output_head);
-  if (config.tied_embeddings && !files.contains(head + ".weight")) {
+  if (config.tied_embeddings && !weights.contains(head + ".weight")) {
     output_head.weights = {embedding};
   } else {
     output_head = tensors.linear({{head, config.vocabulary_size}}, config.hidden_size, false);
@@ -207,6 +213,7 @@ std::vector<StoredTensor> LlamaFiles::tensors() const {
 }
 
 std::uint64_t LlamaFiles::fingerprint(Progress& progress) const {
+  if (original_fingerprint) return *original_fingerprint;
   std::uint64_t hash = std::bit_cast<std::uint32_t>(config.norm_epsilon);
   for (const std::size_t size : {config.hidden_size, config.intermediate_size, config.heads, config.kv_heads,
                                  config.vocabulary_size, config.context_length}) {

@@ -45,7 +45,14 @@ struct LlamaFiles {
   std::uint64_t fingerprint(Progress& progress) const;
 
   std::filesystem::path path;
+  /// Those that hold weights, by name.
+  std::map<std::string, std::shared_ptr<const InputFile>> files;
+  /// Set for a copy of the first rank's model, which lacks the samples.
+  std::optional<std::uint64_t> original_fingerprint;
+
   ModelConfig config;
+  /// Already applied to `config`. It has no file if the model has none.
+  StoredTensor rotary_divisors;
   StoredTensor embedding;
   std::vector<StoredDecoder> decoders;
   StoredTensor output_norm;

@@ -1,6 +1,7 @@
 #include "models/llama_stage.h"
 
 #include "base/errors.h"
+#include "models/model_transfer.h"
 #include "models/together.h"
 
 namespace collectives::detail {
@@ -47,6 +48,7 @@ void LlamaStage::load(const pipeline::Plan& plan) {
   plan_ = plan;
   layers_.clear();
   std::erase_if(loaded_, [&](const auto& held) { return !std::ranges::binary_search(own, held.first); });
+  fetch_tensors(group_, model_, workspace_->share.tensors_to_read(model_, own));
   fail_together(group_, [&](Progress& progress) {
     for (const int index : own) {
       std::unique_ptr<LlamaLayer>& layer = loaded_[index];

@@ -72,4 +72,27 @@ std::size_t TensorShare::matrix_bytes(const StoredDecoder& decoder) const {
          detail::matrix_bytes(decoder.gate_up, gate_up) + detail::matrix_bytes(decoder.down, down);
 }
 
+std::vector<StoredTensor> TensorShare::tensors_to_read(const LlamaFiles& model,
+                                                       const std::vector<int>& layers) const {
+  std::vector<StoredTensor> all;
+  for (const std::size_t layer : layers) {
+    std::vector<StoredTensor> own = model.tensors(layer);
+    const auto cut = [&](const StoredLinear& stored, const LinearSlice& slice) {
+      for (std::size_t index = 0; const IndexRange& rows : slice.rows) {
+        StoredTensor& matrix = *std::ranges::find(own, stored.weights[index++].name, &StoredTensor::name);
+        matrix.offset += rows.first * matrix.row_bytes;
+        matrix.rows = rows.count;
+      }
+    };
+    if (layer > model.decoders.size()) {
+      cut(model.output_head, output_head);
+    } else if (layer > 0) {
+      cut(model.decoders[layer - 1].query_key_value, query_key_value);
+      cut(model.decoders[layer - 1].gate_up, gate_up);
+    }
+    std::ranges::move(own, std::back_inserter(all));
+  }
+  return all;
+}
+
 }  // namespace collectives::detail

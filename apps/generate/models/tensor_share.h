@@ -19,6 +19,8 @@ struct TensorShare {
   TensorShare(const ModelConfig& config, int rank, int ranks);
 
   std::size_t matrix_bytes(const StoredDecoder& decoder) const;
+  /// The tensors of these layers, each cut down to the rows that the rank reads.
+  std::vector<StoredTensor> tensors_to_read(const LlamaFiles& model, const std::vector<int>& layers) const;
 
   IndexRange heads;
   /// Two ranks both hold a head of keys and values if each has queries for it.

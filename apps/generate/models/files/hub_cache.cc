@@ -28,7 +28,8 @@ void make_parent_folder(const std::filesystem::path& path) {
   }
 }
 
-/// Readers take no lock, so what they read is made under another name first.
+}  // namespace
+
 void replace_atomically(const std::filesystem::path& path, const std::filesystem::path& draft_folder,
                         const std::function<void(const std::filesystem::path&)>& make) {
   make_parent_folder(path);
@@ -41,8 +42,6 @@ void replace_atomically(const std::filesystem::path& path, const std::filesystem
     throw;
   }
 }
-
-}  // namespace
 
 Fd open_for_update(const std::filesystem::path& path) {
   make_parent_folder(path);

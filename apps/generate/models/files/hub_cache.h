@@ -40,6 +40,9 @@ class HubCache {
   std::filesystem::path locks_;
 };
 
+/// Readers take no lock, so what they read is made under another name first, in `draft_folder`.
+void replace_atomically(const std::filesystem::path& path, const std::filesystem::path& draft_folder,
+                        const std::function<void(const std::filesystem::path&)>& make);
 /// Opens a file for writing and keeps what it holds. Creates it and its folder if need be.
 Fd open_for_update(const std::filesystem::path& path);
 void write_at(const Fd& file, const std::filesystem::path& path, std::uint64_t offset,

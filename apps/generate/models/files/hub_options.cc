@@ -43,9 +43,8 @@ void read_timeout_variable(const char* name, Milliseconds& timeout) {
 
 std::filesystem::path hub_home() {
   if (auto home = path_variable({"HF_HOME"}); !home.empty()) return home;
-  if (const auto caches = path_variable({"XDG_CACHE_HOME"}); !caches.empty()) return caches / "huggingface";
-  const auto home = path_variable({"HOME"});
-  return home.empty() ? home : home / ".cache/huggingface";
+  const std::filesystem::path caches = user_cache_folder();
+  return caches.empty() ? caches : caches / "huggingface";
 }
 
 std::string hub_token(const std::filesystem::path& home) {
@@ -62,6 +61,12 @@ std::string hub_token(const std::filesystem::path& home) {
 }
 
 }  // namespace
+
+std::filesystem::path user_cache_folder() {
+  if (auto caches = path_variable({"XDG_CACHE_HOME"}); !caches.empty()) return caches;
+  const auto home = path_variable({"HOME"});
+  return home.empty() ? home : home / ".cache";
+}
 
 HubOptions HubOptions::from_environment() {
   HubOptions options;

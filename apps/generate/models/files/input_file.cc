@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "base/errors.h"
+#include "base/hash.h"
 
 namespace collectives::detail {
 
@@ -24,7 +25,10 @@ InputFile::InputFile(const std::filesystem::path& path)
     throw_invalid("{}: it is {}", path_,
                   S_ISDIR(status.st_mode) ? "a folder, not a file" : "no regular file");
   }
-  size_ = status.st_size;
+  stamp_ = size_ = status.st_size;
+  // A program can set the first time back, but not the second.
+  for (const timespec& time : {status.st_mtim, status.st_ctim})
+    stamp_ = mix(mix(stamp_, time.tv_sec), time.tv_nsec);
 }
 
 void InputFile::read(std::uint64_t offset, MutableBytes out) const {

@@ -17,19 +17,29 @@ class InputFile {
  public:
   /// Throws invalid_argument if it is missing, unreadable or no regular file.
   explicit InputFile(const std::filesystem::path& path);
+  virtual ~InputFile() = default;
 
   const std::string& path() const noexcept { return path_; }
   /// When it was opened.
   std::uint64_t size() const noexcept { return size_; }
+  /// Of its size and times then, so that it differs once the file has been changed or replaced.
+  std::uint64_t stamp() const noexcept { return stamp_; }
 
   /// Fills `out` or throws. It allocates nothing.
-  void read(std::uint64_t offset, MutableBytes out) const;
+  virtual void read(std::uint64_t offset, MutableBytes out) const;
   std::string read_text(std::uint64_t offset, std::size_t bytes) const;
+
+ protected:
+  InputFile(std::string path, Fd fd, std::uint64_t size, std::uint64_t stamp)
+      : path_(std::move(path)), fd_(std::move(fd)), size_(size), stamp_(stamp) {}
+
+  const Fd& descriptor() const noexcept { return fd_; }
 
  private:
   std::string path_;
   Fd fd_;
   std::uint64_t size_ = 0;
+  std::uint64_t stamp_ = 0;
 };
 
 using FileOpener = std::function<std::shared_ptr<const InputFile>(const std::filesystem::path&)>;
