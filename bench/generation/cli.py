@@ -5,14 +5,19 @@ import json
 import sys
 import tempfile
 from collections import defaultdict
-from dataclasses import asdict
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from comparison.machine import describe_hardware, physical_cores
+from comparison.machine import describe_hardware, network, physical_cores
 from comparison.tools import ROOT, ComparisonError, call_script, say
-from generation.measure import BATCH_SIZES, best_pipelining, measure_round, ratios
-from generation.programs import Json, LlamaCpp, Ours, installed, output_of
+from generation.llama_cpp import LlamaCpp
+from generation.programs import Ours, installed, output_of
+from generation.quantized import KINDS, GgufCase, Samples
+from generation.ratios import format_table, ratios
+from generation.stages import BATCH_SIZES, best_pipelining, measure_stages, stage_comparisons
 
+SUITES = ("threads", "ranks", "stages")
 DOWNLOAD = """
 import sys, huggingface_hub
 print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "model*.safetensors"]))
@@ -25,7 +30,14 @@ def parse_arguments() -> argparse.Namespace:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a Hub name"
     )
     parser.add_argument("--rounds", type=int, default=5, help="how often to take every figure (default: 5)")
-    parser.add_argument("--no-peer", action="store_true", help="leave llama.cpp out")
+    parser.add_argument(
+        "--suite",
+        choices=SUITES,
+        action="append",
+        help="threads: 1 rank beside llama.cpp; ranks: tensor parallelism, which takes root; stages: pipelines "
+        "(default: all)",
+    )
+    parser.add_argument("--no-peer", action="store_true", help="leave out the suites that need llama.cpp")
     parser.add_argument("--from", dest="build", type=Path, help="use this finished build, and build nothing")
     parser.add_argument(
         "--json", type=Path, help="where to write every sample (default: generate.json in the build folder)"
@@ -33,59 +45,69 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error(f"--rounds is {arguments.rounds}, but must be at least 1")
+    arguments.suite = ["stages"] if arguments.no_peer else arguments.suite or SUITES
     return arguments
 
 
-def format_table(results: Json) -> str:
-    lines = ["| Figure (tokens/s unless named) | Median | Beside | Median | Ratio | Target |"]
-    lines.append("| --- | ---: | --- | ---: | ---: | --- |")
-    for row in results["ratios"]:
-        bounds = [("at least", row["at_least"]), ("at most", row["at_most"])]
-        target = ", ".join(f"{words} {bound}" for words, bound in bounds if bound)
-        target += "" if row["met"] else ": MISSED"
-        lines.append(
-            f"| {row['name']} | {row['value']:.1f} | {row['baseline'].partition(': ')[2]} "
-            f"| {row['baseline_value']:.1f} | {row['ratio']:.3f} | {target} |"
-        )
-    lines.append("")
-    lines += [
-        "Micro-batches of {batch_size}: {micro_batches} in flight, layers split {split}.".format(**pipeline)
-        for pipeline in results["pipelines"]
+def gguf_cases(ours: Ours, peer: LlamaCpp) -> list[GgufCase]:
+    given = peer.files_of(ours.model, ("BF16", *KINDS))
+    large = peer.files_of_large_model(ours.model, KINDS)
+    return [
+        *(GgufCase(kind, replace(ours, model=file), peer, is_large=False) for kind, file in given.items()),
+        *(
+            GgufCase(f"1B {kind}", replace(ours, model=file, decode_tokens=32), peer, is_large=True)
+            for kind, file in large.items()
+        ),
     ]
-    return "\n".join(lines)
 
 
 def run(arguments: argparse.Namespace, scratch: Path) -> None:
     cores = physical_cores()[:2]
     if len(cores) < 2:
         raise ComparisonError("this takes two cores")
-    if not arguments.build and call_script("build_programs", "bin/collectives", "read_bandwidth") is None:
+    targets = ("bin/collectives", "perplexity", "read_bandwidth")
+    if not arguments.build and call_script("build_programs", *targets) is None:
         raise ComparisonError("the build failed")
     build = (arguments.build or ROOT / "build").absolute()
     python = installed("transformers_environment") / "bin/python"
     model = Path(arguments.model).absolute()
     if not model.is_dir():
         model = Path(output_of([str(python), "-c", DOWNLOAD, arguments.model]).strip())
-    peer = None if arguments.no_peer else LlamaCpp.install(model, python)
     ours = Ours(build, model, scratch)
-
-    say("Looking for the best split")
-    pipelines = [best_pipelining(ours, cores, size) for size in BATCH_SIZES]
+    suites = set(arguments.suite)
+    cases = gguf_cases(ours, LlamaCpp.install(python)) if suites != {"stages"} else []
+    pipelines = [best_pipelining(ours, cores, size) for size in BATCH_SIZES if "stages" in suites]
     samples: dict[str, list[float]] = defaultdict(list)
-    for number in range(1, arguments.rounds + 1):
-        say(f"Round {number} of {arguments.rounds}")
-        for name, value in measure_round(ours, peer, cores, pipelines):
+
+    def keep(taken: Samples) -> None:
+        for name, value in taken:
             samples[name].append(value)
 
+    with network(2, gigabits=None) if "ranks" in suites else nullcontext([]) as hosts:
+        for number in range(1, arguments.rounds + 1):
+            say(f"Round {number} of {arguments.rounds}")
+            for case in cases:
+                if "threads" in suites:
+                    keep(case.measure_threads(cores))
+                if "threads" in suites and number == 1 and not case.is_large:
+                    keep(case.measure_perplexity(cores))
+                if "ranks" in suites:
+                    keep(case.measure_ranks(cores, hosts))
+            if "stages" in suites:
+                keep(measure_stages(ours, cores, pipelines))
+
+    rows = ratios(samples, [row for case in cases for row in case.comparisons()] + stage_comparisons())
     results = {
         "version": 1,
         "model": arguments.model,
         "hardware": describe_hardware(),
         "pipelines": [asdict(pipeline) for pipeline in pipelines],
-        "ratios": ratios(samples),
+        "ratios": rows,
         "samples": samples,
     }
-    print(format_table(results))
+    print(format_table(rows, "Tokens per second, unless named"))
+    for pipeline in map(asdict, pipelines):
+        print("Micro-batches of {batch_size}: {micro_batches} in flight, layers split {split}.".format(**pipeline))
     path = arguments.json or build / "generate.json"
     path.write_text(json.dumps(results, indent=1) + "\n")
     say(f"Wrote {path}")

@@ -1,22 +1,22 @@
-"""Runs the two contenders, and reads what they print."""
+"""Runs our programs, and reads what they print."""
 
 import json
 import os
+import secrets
 import subprocess
-import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from comparison.tools import ROOT, ComparisonError, say
+from comparison.machine import Host
+from comparison.tools import ROOT, ComparisonError
 
 Json = dict[str, Any]
 PROMPT_TOKENS = 512
-DECODE_TOKENS = 128
 # One token in the tokenizers of the Llama family.
 WORD = " hello"
 PROGRAM_SECONDS = 600
-IDLE_WAIT_SECONDS = 30
 
 
 def output_of(command: list[str], cores: list[int] | None = None, **variables: str) -> str:
@@ -38,25 +38,12 @@ def output_of(command: list[str], cores: list[int] | None = None, **variables: s
     return result.stdout
 
 
-def busy_share(cores: list[int]) -> float:
-    """Of the busiest of these cores, over a moment."""
-
-    def ticks() -> list[tuple[int, int]]:
-        rows = {name: rest for name, *rest in map(str.split, Path("/proc/stat").read_text().splitlines())}
-        counts = [[int(count) for count in rows[f"cpu{core}"][:8]] for core in cores]
-        return [(sum(row[3:5]), sum(row)) for row in counts]
-
-    before = ticks()
-    time.sleep(0.2)
-    return max(1 - (b[0] - a[0]) / max(b[1] - a[1], 1) for a, b in zip(before, ticks(), strict=True))
+def command_on(host: Host | None, command: list[str]) -> list[str]:
+    return ["ip", "netns", "exec", str(host.namespace), *command] if host else command
 
 
-def wait_for_idle(cores: list[int]) -> None:
-    """llama.cpp's threads spin for each other. When they share their cores, a token takes them seconds."""
-    deadline = time.monotonic() + IDLE_WAIT_SECONDS
-    while busy_share(cores) > 0.5:
-        if time.monotonic() > deadline:
-            raise ComparisonError(f"other programs keep CPUs {cores} busy; stop them, or use --no-peer")
+def decode_speed(report: Json) -> float:
+    return float(report["decode"]["tokens_per_second"])
 
 
 def installed(function: str) -> Path:
@@ -73,12 +60,14 @@ class Ours:
     build: Path
     model: Path
     scratch: Path
+    decode_tokens: int = 128
+
+    def command(self, *flags: str) -> list[str]:
+        command = [str(self.build / "bin/collectives"), "generate", "--model", str(self.model)]
+        return [*command, "--device", "cpu", "--ignore-eos", "--json", *flags]
 
     def run(self, cores: list[int], *flags: str) -> Json:
-        command = [str(self.build / "bin/collectives"), "generate", "--model", str(self.model)]
-        report: Json = json.loads(
-            output_of([*command, "--device", "cpu", "--ignore-eos", "--json", *flags], cores)
-        )
+        report: Json = json.loads(output_of(self.command(*flags), cores))
         return report
 
     def prompt(self, cores: list[int]) -> Json:
@@ -86,10 +75,35 @@ class Ours:
             cores, "--threads", str(len(cores)), "--max-tokens", "1", "--prompt", WORD * PROMPT_TOKENS
         )
 
-    def decode(self, cores: list[int], *flags: str, threads: int = 1, sequences: int = 1) -> Json:
+    def decode_flags(self, threads: int = 1, sequences: int = 1) -> list[str]:
         # The first new token comes with the prompt.
-        sizes = ["--threads", str(threads), "--max-tokens", str(DECODE_TOKENS + 1)]
-        return self.run(cores, *sizes, *flags, "--prompt", *[WORD] * sequences)
+        sizes = ["--threads", str(threads), "--max-tokens", str(self.decode_tokens + 1)]
+        return [*sizes, "--prompt", *[WORD] * sequences]
+
+    def decode(self, cores: list[int], *flags: str, threads: int = 1, sequences: int = 1) -> Json:
+        return self.run(cores, *flags, *self.decode_flags(threads, sequences))
+
+    def decode_on_hosts(self, hosts: list[Host], cores: list[int], *flags: str) -> Json:
+        """With a rank of one thread on each."""
+        command = self.command(*flags, *self.decode_flags())
+        job = {
+            "WORLD_SIZE": str(len(hosts)),
+            "MASTER_ADDR": hosts[0].address,
+            "MASTER_PORT": "29500",
+            "COLLECTIVES_TOKEN": secrets.token_hex(),
+        }
+
+        def run_rank(rank: int) -> str:
+            return output_of(command_on(hosts[rank], command), [cores[rank]], RANK=str(rank), **job)
+
+        with ThreadPoolExecutor(len(hosts)) as pool:
+            first, *_ = pool.map(run_rank, range(len(hosts)))
+        report: Json = json.loads(first)
+        return report
+
+    def perplexity(self, cores: list[int], text: Path, chunks: int) -> float:
+        arguments = [self.build / "bench/perplexity", self.model, text, PROMPT_TOKENS, chunks]
+        return float(output_of(list(map(str, arguments)), cores))
 
     def plan_file(self, split: tuple[int, int]) -> str:
         path = self.scratch / "plan.json"
@@ -98,32 +112,3 @@ class Ours:
 
     def read_bandwidth(self, cores: list[int]) -> float:
         return float(output_of([str(self.build / "bench/read_bandwidth")], cores))
-
-
-@dataclass(frozen=True)
-class LlamaCpp:
-    tree: Path
-    files: dict[str, Path]
-
-    @staticmethod
-    def install(model: Path, python: Path) -> "LlamaCpp":
-        tree = installed("llama_cpp")
-        # A snapshot's folder is named after its revision; any other folder is told apart by its weights' age.
-        newest = max(file.stat().st_mtime_ns for file in model.glob("*.safetensors"))
-        files = {kind: tree / "models" / f"{model.name}-{newest}-{kind}.gguf" for kind in ("f16", "bf16")}
-        for kind, file in files.items():
-            if not file.exists():
-                say(f"Converting the model to GGUF, as {kind}")
-                partial = file.with_suffix(".partial")
-                converter = [str(python), str(tree / "convert_hf_to_gguf.py"), str(model)]
-                output_of([*converter, "--outtype", kind, "--outfile", str(partial)], HF_HUB_OFFLINE="1")
-                partial.rename(file)
-        return LlamaCpp(tree, files)
-
-    def speeds(self, cores: list[int], kind: str) -> dict[str, float]:
-        """Tokens per second, by phase."""
-        program = [str(self.tree / "build/bin/llama-bench"), "--model", str(self.files[kind])]
-        flags = f"-p {PROMPT_TOKENS} -n {DECODE_TOKENS} --threads {len(cores)} --repetitions 1 --output json"
-        wait_for_idle(cores)
-        tests = json.loads(output_of(program + flags.split(), cores))
-        return {"prompt" if test["n_prompt"] else "decode": test["avg_ts"] for test in tests}

@@ -1,11 +1,12 @@
-"""What one round measures, and the ratios that the medians give."""
+"""The suite on a model folder: pipeline stages and their planning."""
 
 import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from generation.programs import Json, LlamaCpp, Ours
+from generation.programs import Json, Ours, decode_speed
+from generation.ratios import Comparison
 
 BATCH_SIZES = (1, 4)
 
@@ -19,10 +20,6 @@ class Pipelining:
     def speed(self, ours: Ours, cores: list[int]) -> float:
         flags = ["--plan", ours.plan_file(self.split), "--micro-batches", str(self.micro_batches)]
         return decode_speed(ours.decode(cores, *flags, sequences=self.micro_batches * self.batch_size))
-
-
-def decode_speed(report: Json) -> float:
-    return float(report["decode"]["tokens_per_second"])
 
 
 def busy_seconds(report: Json) -> float:
@@ -74,18 +71,7 @@ def measure_planning(ours: Ours, cores: list[int], size: int) -> Iterator[tuple[
             yield "MB: peak less idle, --plan auto", memory_in_use(report)
 
 
-def measure_round(
-    ours: Ours, peer: LlamaCpp | None, cores: list[int], pipelines: list[Pipelining]
-) -> Iterator[tuple[str, float]]:
-    yield "prompt: 1 stage, 2 threads", ours.prompt(cores)["prompt"]["tokens_per_second"]
-    if peer:
-        for kind in peer.files:
-            for phase, speed in peer.speeds(cores, kind).items():
-                yield f"{phase}: llama.cpp, {kind}", speed
-    decode = ours.decode(cores, threads=2)
-    yield "decode: 1 stage, 2 threads", decode_speed(decode)
-    yield "GB/s: weights read by decode", decode_speed(decode) * decode["stages"][0]["weight_bytes"] / 1e9
-    yield "GB/s: memory read by 2 threads", ours.read_bandwidth(cores) / 1e9
+def measure_stages(ours: Ours, cores: list[int], pipelines: list[Pipelining]) -> Iterator[tuple[str, float]]:
     for pipeline in pipelines:
         size = pipeline.batch_size
         # A virtual machine's cores share a memory link in some spells and not in others.
@@ -106,14 +92,9 @@ def measure_round(
             yield f"MB: peak less idle, {name}", memory_in_use(report)
 
 
-def ratios(samples: dict[str, list[float]]) -> list[Json]:
-    """Each compares a figure of ours with the best of those whose names start as given."""
-    medians = {name: statistics.median(values) for name, values in samples.items()}
+def stage_comparisons() -> list[Comparison]:
     in_layers = "ms: both stages' time in layers"
     comparisons = [
-        ("decode: 1 stage, 2 threads", "decode: llama.cpp", 1.0, None),
-        ("prompt: 1 stage, 2 threads", "prompt: llama.cpp", 0.8, None),
-        ("GB/s: weights read by decode", "GB/s: memory read", None, None),
         *(
             (
                 f"decode: 2 stages, micro-batches of {size}",
@@ -138,24 +119,4 @@ def ratios(samples: dict[str, list[float]]) -> list[Json]:
         ("ms: planning", "ms: decoding after it", None, None),
         ("MB: peak less idle, --plan auto", "MB: peak less idle, 1 stage", None, 0.6),
     ]
-    rows = []
-    for name, start, least, most in comparisons:
-        if baselines := [other for other in medians if other.startswith(start)]:
-            baseline = max(baselines, key=medians.__getitem__)
-            # Samples taken side by side share whatever else was slowing the machine.
-            repeats = len(samples[name]) // len(samples[baseline])
-            beside = [value for value in samples[baseline] for _ in range(repeats)]
-            ratio = statistics.median(a / b for a, b in zip(samples[name], beside, strict=True))
-            rows.append(
-                {
-                    "name": name,
-                    "value": medians[name],
-                    "baseline": baseline,
-                    "baseline_value": medians[baseline],
-                    "ratio": ratio,
-                    "at_least": least,
-                    "at_most": most,
-                    "met": (least or 0) <= ratio <= (most or ratio),
-                }
-            )
-    return rows
+    return [Comparison(*comparison) for comparison in comparisons]
