@@ -34,8 +34,8 @@ def parse_arguments() -> argparse.Namespace:
         "--suite",
         choices=SUITES,
         action="append",
-        help="threads: 1 rank beside llama.cpp; ranks: tensor parallelism, which takes root; stages: pipelines "
-        "(default: all)",
+        help="threads: 1 rank beside llama.cpp; ranks: tensor parallelism, which takes root; "
+        "stages: pipelines (default: all)",
     )
     parser.add_argument("--no-peer", action="store_true", help="leave out the suites that need llama.cpp")
     parser.add_argument("--from", dest="build", type=Path, help="use this finished build, and build nothing")
@@ -107,7 +107,11 @@ def run(arguments: argparse.Namespace, scratch: Path) -> None:
     }
     print(format_table(rows, "Tokens per second, unless named"))
     for pipeline in map(asdict, pipelines):
-        print("Micro-batches of {batch_size}: {micro_batches} in flight, layers split {split}.".format(**pipeline))
+        print(
+            "Micro-batches of {batch_size}: {micro_batches} in flight, layers split {split}.".format(
+                **pipeline
+            )
+        )
     path = arguments.json or build / "generate.json"
     path.write_text(json.dumps(results, indent=1) + "\n")
     say(f"Wrote {path}")

@@ -1,4 +1,4 @@
-"""Writes a model of Llama 3.2 1B's shape with random weights. Usage: large_model.py TOKENIZER_FOLDER FOLDER"""
+"""Writes a random model of Llama 3.2 1B's shape. Usage: large_model.py TOKENIZER_FOLDER FOLDER"""
 
 import shutil
 import sys

@@ -1,5 +1,5 @@
-// Prints a model's perplexity on a text, as llama.cpp's tool reckons it: the text is cut into chunks, and each
-// chunk's first half is only context for its second. The model must put no token before a text.
+// Prints a model's perplexity on a text, as llama.cpp's tool reckons it: the text is cut into chunks, and
+// each chunk's first half is only context for its second. The model must put no token before a text.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -20,7 +20,8 @@ double surprise_at(std::span<const float> logits, std::int32_t token) {
   return std::log(total) + largest - logits[token];
 }
 
-double perplexity_of(const std::string& path, const std::string& text, std::size_t length, std::size_t chunks) {
+double perplexity_of(const std::string& path, const std::string& text, std::size_t length,
+                     std::size_t chunks) {
   const LlamaFiles model(path);
   const Tokens tokens = Tokenizer(path).encode(text);
   if (tokens.size() < length * chunks) throw_invalid("the text has only {} tokens", tokens.size());
@@ -31,13 +32,17 @@ double perplexity_of(const std::string& path, const std::string& text, std::size
   const auto scored = std::span<const std::int32_t>(positions).subspan(length / 2, length / 2 - 1);
   const auto for_scored = std::span(zeros).first(scored.size());
   Workspace space(compute::ComputeDevice("cpu"), model.config,
-                  {.rows = length, .output_rows = scored.size(), .slots = 1, .positions = length,
+                  {.rows = length,
+                   .output_rows = scored.size(),
+                   .slots = 1,
+                   .positions = length,
                    .cache_type = DataType::float16},
                   {});
   Progress unwatched;
   std::vector<std::unique_ptr<LlamaLayer>> layers;
   layers.push_back(make_embedding_layer(space, model.embedding));
-  for (const StoredDecoder& decoder : model.decoders) layers.push_back(make_decoder_layer(space, decoder, unwatched));
+  for (const StoredDecoder& decoder : model.decoders)
+    layers.push_back(make_decoder_layer(space, decoder, unwatched));
   layers.push_back(make_output_layer(space, model, {}, {}, /*returns_logits=*/true, unwatched));
 
   double surprise = 0;

@@ -61,7 +61,10 @@ class GgufCase:
         """In MB, of the rank that needs most. Its cache, of a few MB, is counted against it."""
         peaks = [rank["peak_memory_bytes"] for rank in report["stages"][0]["ranks"]]
         yield f"{self.name}, MB, {ranks}: peak", max(peaks) / 1e6
-        yield f"{self.name}, MB, {ranks}: share of the file", self.ours.model.stat().st_size / len(peaks) / 1e6
+        yield (
+            f"{self.name}, MB, {ranks}: share of the file",
+            self.ours.model.stat().st_size / len(peaks) / 1e6,
+        )
 
     def comparisons(self) -> list[Comparison]:
         def of(figure: str, ours: str, beside: str, **bounds: float) -> Comparison:

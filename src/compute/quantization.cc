@@ -66,7 +66,8 @@ WeightGroup read_q4_k_or_q5_k(const BlockFormat& format, const std::uint8_t* blo
                     .minimum = unaligned<std::uint16_t>(block + 2),
                     .scale_factors = {scale_factor, scale_factor},
                     .minimum_factor = static_cast<std::int8_t>(-factor(1))};
-  add_bits<group_weights>(group.codes.data(), block + format.bytes - 128 + index / 2 * 32, index % 2 * 4, 4, 0);
+  add_bits<group_weights>(group.codes.data(), block + format.bytes - 128 + index / 2 * 32, index % 2 * 4, 4,
+                          0);
   if (format.bits == 5) add_bits<group_weights>(group.codes.data(), block + 16, index, 1, 4);
   return group;
 }
@@ -121,7 +122,8 @@ void dequantize(Quantization format, ConstBuffer blocks, std::span<float> weight
                "byte of the weights' blocks");
   check.apart("weights", ConstBuffer(weights), "blocks", blocks);
   for (std::size_t index = 0; index < weights.size() / detail::group_weights; ++index) {
-    const auto* block = static_cast<const std::uint8_t*>(blocks.data()) + index / layout.groups * layout.bytes;
+    const auto* block =
+        static_cast<const std::uint8_t*>(blocks.data()) + index / layout.groups * layout.bytes;
     const detail::WeightGroup group = detail::read_group(format, block, index % layout.groups);
     const float scale = detail::from_half(group.scale);
     const float minimum = detail::from_half(group.minimum) * static_cast<float>(group.minimum_factor);

@@ -104,7 +104,8 @@ TEST_F(ComputeArguments, Quantization) {
   expect_refused("`inputs` is 0", [&] { cpu_.make_weights(1, 0, Quantization::q4_0); });
   expect_refused("8 is no Quantization", [&] { cpu_.make_weights(1, 256, static_cast<Quantization>(8)); });
   const Weights weights = cpu_.make_weights(2, 64, Quantization::q4_0);
-  expect_refused("has 18 elements, but must be whole rows of 36", [&] { cpu_.write_rows(weights, 0, block); });
+  expect_refused("has 18 elements, but must be whole rows of 36",
+                 [&] { cpu_.write_rows(weights, 0, block); });
   expect_refused("is float32, but must be uint8", [&] { cpu_.write_rows(weights, 0, Floats(36)); });
   expect_refused("has 4 elements, but a block of Q4_0 has 32",
                  [&] { dequantize(Quantization::q4_0, block, four_); });

@@ -25,7 +25,8 @@ int main(int argc, char** argv) {
     for (std::size_t at = 0; at < inputs; ++at) identity[at * inputs + at] = 1;
     device.multiply(Matrix(identity, inputs, inputs), weights,
                     Matrix(std::span(results).last(count), inputs, count / inputs));
-    std::cout.write(reinterpret_cast<const char*>(results.data()), std::ssize(std::as_bytes(std::span(results))));
+    std::cout.write(reinterpret_cast<const char*>(results.data()),
+                    std::ssize(std::as_bytes(std::span(results))));
     return 0;
   }
   return 2;

@@ -13,7 +13,8 @@ namespace {
 Floats exact_activations(Random& random, std::size_t count) {
   Floats values(count);
   for (std::size_t first = 0; first < count; first += 32) {
-    const float scale = std::ldexp(pick(random, 0, 1) == 0 ? 1.F : -1.F, -static_cast<int>(pick(random, 5, 8)));
+    const float scale =
+        std::ldexp(pick(random, 0, 1) == 0 ? 1.F : -1.F, -static_cast<int>(pick(random, 5, 8)));
     for (std::size_t at = 0; at < 32; ++at)
       values[first + at] = scale * (static_cast<float>(pick(random, 0, 254)) - 127);
     values[first + pick(random, 0, 31)] = scale * 127;

@@ -63,7 +63,7 @@ inline void weigh_scores(QueryHead& head, float* scores, std::size_t count, floa
 
 template <class Format>
 void attend_tile(const AttentionBlock& block, const float* const* queries, QueryHead* heads,
-                        std::size_t count) {
+                 std::size_t count) {
   const std::size_t head_size = block.cache.shape.head_size;
   const std::size_t width = panels_for(head_size) * panel_width;
   const auto* const keys = block.cache.keys<typename Format::Stored>(block.sequence, block.head);
@@ -83,31 +83,32 @@ void attend_tile(const AttentionBlock& block, const float* const* queries, Query
       return std::clamp(positions, start, start + span_positions) - start;
     };
     // Adds the values of the span's positions `from` to `to` for `rows` heads from `first` on.
-    const auto add_values = [&](std::size_t first, std::size_t rows, std::size_t from,
-                                std::size_t to) HWY_ATTR {
-      if (from == to) return;
-      std::array<const float*, tile_rows> weights{};
-      for (std::size_t r = 0; r < rows; ++r) weights[r] = scores + (first + r) * span_positions + from;
-      multiply_panels<Format>({.left = weights.data(),
-                                      .rows = rows,
-                                      .right = values + (start + from) * panel_width,
-                                      .panel_stride = block.cache.value_panel_elements(),
-                                      .panels = width / panel_width,
-                                      .depth = to - from,
-                                      .sums = sums + first * width,
-                                      .sums_stride = width,
-                                      .from_zero = start + from == 0});
-    };
+    const auto add_values = [&](std::size_t first, std::size_t rows, std::size_t from, std::size_t to)
+                                HWY_ATTR {
+                                  if (from == to) return;
+                                  std::array<const float*, tile_rows> weights{};
+                                  for (std::size_t r = 0; r < rows; ++r)
+                                    weights[r] = scores + (first + r) * span_positions + from;
+                                  multiply_panels<Format>({.left = weights.data(),
+                                                           .rows = rows,
+                                                           .right = values + (start + from) * panel_width,
+                                                           .panel_stride = block.cache.value_panel_elements(),
+                                                           .panels = width / panel_width,
+                                                           .depth = to - from,
+                                                           .sums = sums + first * width,
+                                                           .sums_stride = width,
+                                                           .from_zero = start + from == 0});
+                                };
 
     multiply_panels<Format>({.left = queries,
-                                    .rows = count,
-                                    .right = keys + start * head_size,
-                                    .panel_stride = panel_width * head_size,
-                                    .panels = panels_for(in_span(longest)),
-                                    .depth = head_size,
-                                    .sums = scores,
-                                    .sums_stride = span_positions,
-                                    .from_zero = true});
+                             .rows = count,
+                             .right = keys + start * head_size,
+                             .panel_stride = panel_width * head_size,
+                             .panels = panels_for(in_span(longest)),
+                             .depth = head_size,
+                             .sums = scores,
+                             .sums_stride = span_positions,
+                             .from_zero = true});
     for (std::size_t r = 0; r < count; ++r) {
       if (heads[r].positions <= start) continue;
       weigh_scores(heads[r], scores + r * span_positions, in_span(heads[r].positions), scale,
@@ -147,14 +148,16 @@ void attend_block_of(const AttentionBlock& block) {
       queries[count] = block.queries.data() + row * block.queries.stride() + column;
       heads[count] = {.out = block.out.data() + row * block.out.stride() + column,
                       .positions = static_cast<std::size_t>(block.positions[row]) + 1};
-      if (++count == tile_rows) attend_tile<Format>(block, queries.data(), heads.data(), std::exchange(count, 0));
+      if (++count == tile_rows)
+        attend_tile<Format>(block, queries.data(), heads.data(), std::exchange(count, 0));
     }
   }
   if (count > 0) attend_tile<Format>(block, queries.data(), heads.data(), count);
 }
 
 inline void attend_block(const AttentionBlock& block) {
-  (block.cache.shape.type == DataType::float16 ? attend_block_of<Half> : attend_block_of<Native<float>>)(block);
+  (block.cache.shape.type == DataType::float16 ? attend_block_of<Half>
+                                               : attend_block_of<Native<float>>)(block);
 }
 
 template <class Format>
@@ -169,7 +172,8 @@ void remember_as(const PanelCache& cache, const CacheEntry& entry) {
   Stored key[max_head_size];
   narrow(entry.key, size, key);
   const std::size_t lane = entry.position % panel_width;
-  Stored* const column = cache.keys<Stored>(entry.sequence, entry.head) + (entry.position - lane) * size + lane;
+  Stored* const column =
+      cache.keys<Stored>(entry.sequence, entry.head) + (entry.position - lane) * size + lane;
   for (std::size_t at = 0; at < size; ++at) column[at * panel_width] = key[at];
   Stored* const slot = cache.values<Stored>(entry.sequence, entry.head) + entry.position * panel_width;
   for (std::size_t at = 0; at < size; at += panel_width) {

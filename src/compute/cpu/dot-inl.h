@@ -1,6 +1,6 @@
-// Dot products of quads, which are exact with any instructions. Each lane of `codes` has four codes of weights,
-// and each lane of `quads` the same four signed activations.
-// Highway includes this file once per target, hence the toggling guard.
+// Dot products of quads, which are exact with any instructions. Each lane of `codes` has four codes of
+// weights, and each lane of `quads` the same four signed activations. Highway includes this file once per
+// target, hence the toggling guard.
 #if defined(COLLECTIVES_COMPUTE_DOT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef COLLECTIVES_COMPUTE_DOT_INL_H
 #undef COLLECTIVES_COMPUTE_DOT_INL_H
@@ -26,8 +26,8 @@ HWY_INLINE IntegerVector in_each_byte(std::uint8_t byte) {
 }
 
 // A Dot has add(), which takes `run` vectors of each side. If it `centers`, it takes 128 off each code.
-// Dot<bits, true> uses an instruction that the caller must have found on this CPU. That is in assembly, because
-// Highway's targets do not set such CPUs apart.
+// Dot<bits, true> uses an instruction that the caller must have found on this CPU. That is in assembly,
+// because Highway's targets do not set such CPUs apart.
 
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
 
@@ -71,7 +71,8 @@ struct PairDot {
     } else {
 #pragma GCC unroll 4
       for (std::size_t at = 0; at < run; ++at)
-        pairs = COLLECTIVES_X86(add_epi16)(pairs, COLLECTIVES_X86(maddubs_epi16)(codes[at].raw, quads[at].raw));
+        pairs =
+            COLLECTIVES_X86(add_epi16)(pairs, COLLECTIVES_X86(maddubs_epi16)(codes[at].raw, quads[at].raw));
     }
     return hn::Add(sums, IntegerVector{COLLECTIVES_X86(madd_epi16)(pairs, COLLECTIVES_X86(set1_epi16)(1))});
   }
@@ -80,7 +81,9 @@ struct PairDot {
 #undef COLLECTIVES_X86
 
 template <int bits, bool has_instruction>
-using Dot = PairDot<bits == 8 ? 1 : bits == 6 ? 2 : 4>;
+using Dot = PairDot<bits == 8   ? 1
+                    : bits == 6 ? 2
+                                : 4>;
 
 #elif HWY_ARCH_ARM_A64 && HWY_TARGET < HWY_EMU128
 

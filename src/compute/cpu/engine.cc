@@ -106,7 +106,8 @@ class CpuEngine final : public Engine {
   std::shared_ptr<CacheStore> make_kv_cache(const compute::KvCacheShape& shape) override {
     auto cache = std::make_shared<PanelCache>();
     cache->shape = shape;
-    cache->memory = allocate_sparse(shape.sequences * shape.kv_heads * cache->head_elements() * size_of(shape.type));
+    cache->memory =
+        allocate_sparse(shape.sequences * shape.kv_heads * cache->head_elements() * size_of(shape.type));
     return cache;
   }
 
@@ -242,7 +243,8 @@ class CpuEngine final : public Engine {
 
   std::shared_ptr<ActivationStore> activations_for(std::size_t inputs) {
     const std::lock_guard lock(activations_mutex_);
-    if (!activations_ || activations_->inputs < inputs) activations_ = std::make_shared<ActivationStore>(inputs);
+    if (!activations_ || activations_->inputs < inputs)
+      activations_ = std::make_shared<ActivationStore>(inputs);
     return activations_;
   }
 
@@ -250,18 +252,18 @@ class CpuEngine final : public Engine {
   void remember(const ConstMatrix& keys, const ConstMatrix& values, const std::int32_t* sequences,
                 const std::int32_t* positions, const PanelCache& cache) {
     const std::size_t size = cache.shape.head_size;
-    pool_.for_each(
-        cache.shape.kv_heads, grain_for(keys.rows() * size), [&](std::size_t first, std::size_t last) {
-          for (std::size_t head = first; head < last; ++head) {
-            for (std::size_t row = 0; row < keys.rows(); ++row) {
-              kernels_.remember(cache, {.key = row_of(keys, row) + head * size,
-                                        .value = row_of(values, row) + head * size,
-                                        .sequence = static_cast<std::size_t>(sequences[row]),
-                                        .head = head,
-                                        .position = static_cast<std::size_t>(positions[row])});
-            }
-          }
-        });
+    pool_.for_each(cache.shape.kv_heads, grain_for(keys.rows() * size),
+                   [&](std::size_t first, std::size_t last) {
+                     for (std::size_t head = first; head < last; ++head) {
+                       for (std::size_t row = 0; row < keys.rows(); ++row) {
+                         kernels_.remember(cache, {.key = row_of(keys, row) + head * size,
+                                                   .value = row_of(values, row) + head * size,
+                                                   .sequence = static_cast<std::size_t>(sequences[row]),
+                                                   .head = head,
+                                                   .position = static_cast<std::size_t>(positions[row])});
+                       }
+                     }
+                   });
   }
 
   ThreadPool pool_;

@@ -176,7 +176,8 @@ inline void multiply_block(const ProductBlock& block) {
           .from_zero = step == 0};
       for (std::size_t r = 0; r < product.rows; ++r) {
         left[r] = block.in.data() + (row + r) * block.in.stride() + step;
-        prefetch_elements(block.out.data() + (row + r) * block.out.stride() + block.first_column(), block.columns());
+        prefetch_elements(block.out.data() + (row + r) * block.out.stride() + block.first_column(),
+                          block.columns());
       }
       if (weights.type == DataType::bfloat16) {
         multiply_panels<Brain>(product);

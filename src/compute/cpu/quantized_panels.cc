@@ -27,7 +27,8 @@ void set_element(std::byte* plane, std::size_t output, T value) {
   std::memcpy(plane + output * sizeof value, &value, sizeof value);
 }
 
-void pack_block(compute::Quantization quantization, const std::byte* from, std::size_t output, std::byte* to) {
+void pack_block(compute::Quantization quantization, const std::byte* from, std::size_t output,
+                std::byte* to) {
   const BlockFormat& format = block_format(quantization);
   const PanelLayout layout(format);
   for (std::size_t index = 0; index < format.groups; ++index) {

@@ -11,15 +11,15 @@ namespace collectives::detail {
 /// A quad is four codes in a word, which is what a lane of a dot-product instruction takes.
 inline constexpr std::size_t group_quads = group_weights / 4;
 
-/// A panel holds its outputs' first blocks together, then their second ones, and so on. Each field is a plane,
-/// with an element for each output.
+/// A panel holds its outputs' first blocks together, then their second ones, and so on. Each field is a
+/// plane, with an element for each output.
 ///
 ///     block: float16 scale, any float16 minimum, groups
 ///     group: if the block has several, two int8 factors; then a word for each bit of a code
 ///
-/// The second factor is the minimum's, or else the scale's in the second half. Words of 8-bit codes are quads.
-/// Otherwise word i has the low nibbles of quads 2i and 2i + 1, and the words after those have the higher
-/// bits, in the byte that they belong to, from the first quad up.
+/// The second factor is the minimum's, or else the scale's in the second half. Words of 8-bit codes are
+/// quads. Otherwise word i has the low nibbles of quads 2i and 2i + 1, and the words after those have the
+/// higher bits, in the byte that they belong to, from the first quad up.
 struct PanelLayout {
   static constexpr std::size_t word_plane = panel_width * sizeof(std::uint32_t);
   static constexpr std::size_t half_plane = panel_width * sizeof(std::uint16_t);

@@ -1,6 +1,6 @@
-// Products with quantised weights. Each group's integer sum is exact, and joins its output's sum in the order of
-// the inputs, so the bits are the same in every shape of tile. Highway includes this file once per target, hence
-// the toggling guard.
+// Products with quantised weights. Each group's integer sum is exact, and joins its output's sum in the order
+// of the inputs, so the bits are the same in every shape of tile. Highway includes this file once per target,
+// hence the toggling guard.
 #if defined(COLLECTIVES_COMPUTE_QUANTIZED_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef COLLECTIVES_COMPUTE_QUANTIZED_PRODUCT_INL_H
 #undef COLLECTIVES_COMPUTE_QUANTIZED_PRODUCT_INL_H
@@ -52,7 +52,8 @@ inline void round_group(const float* in, const BlockFormat& format, ActivationGr
 inline void round_activations(compute::ConstMatrix in, const BlockFormat& format, ActivationGroup* out) {
   for (std::size_t row = 0; row < in.rows(); ++row) {
     for (std::size_t group = 0; group < in.columns() / group_weights; ++group)
-      round_group(in.data() + row * in.stride() + group * group_weights, format, out[group * in.rows() + row]);
+      round_group(in.data() + row * in.stride() + group * group_weights, format,
+                  out[group * in.rows() + row]);
   }
 }
 
@@ -148,7 +149,8 @@ HWY_NOINLINE void unpack_groups(const void* panel, std::size_t first, std::size_
 HWY_INLINE void prefetch_ahead_of(const void* start, std::size_t offset, std::size_t bytes) {
   const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(start) + offset + prefetch_bytes;
 #pragma GCC unroll 20
-  for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));
+  for (std::size_t at = 0; at < bytes; at += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));
 }
 
 /// sums[row][output] += left[group][row] x the panel's group, for each group below `groups`.
@@ -173,7 +175,8 @@ HWY_INLINE void add_group(const ActivationGroup* left, const Group& group, std::
     IntegerVector dots[Rows * Vectors];
 #pragma GCC unroll 16
     for (std::size_t at = 0; at < Rows * Vectors; ++at)
-      dots[at] = hn::Set(Integers(), Dot::centers || Group::has_minimum ? 0 : left[at / Vectors].corrections[part]);
+      dots[at] =
+          hn::Set(Integers(), Dot::centers || Group::has_minimum ? 0 : left[at / Vectors].corrections[part]);
 #pragma GCC unroll 8
     for (std::size_t step = 0; step < group_quads / parts; step += Dot::run) {
       const std::size_t quad = part * group_quads / parts + step;
@@ -185,7 +188,8 @@ HWY_INLINE void add_group(const ActivationGroup* left, const Group& group, std::
       for (std::size_t row = 0; row < Rows; ++row) {
         IntegerVector quads[Dot::run];
 #pragma GCC unroll 4
-        for (std::size_t at = 0; at < Dot::run; ++at) quads[at] = hn::Set(Integers(), left[row].quads[quad + at]);
+        for (std::size_t at = 0; at < Dot::run; ++at)
+          quads[at] = hn::Set(Integers(), left[row].quads[quad + at]);
 #pragma GCC unroll 4
         for (std::size_t at = 0; at < Vectors; ++at)
           dots[row * Vectors + at] = Dot::add(dots[row * Vectors + at], codes + at * Dot::run, quads);
@@ -202,7 +206,8 @@ HWY_INLINE void add_group(const ActivationGroup* left, const Group& group, std::
   for (std::size_t at = 0; at < Rows * Vectors; ++at) {
     const ActivationGroup& row = left[at / Vectors];
     sums[at] = hn::MulAdd(products[at], hn::Set(d, row.scale), sums[at]);
-    if (Group::has_minimum) sums[at] = hn::MulAdd(group.minimum(output_of(at)), hn::Set(d, row.sum), sums[at]);
+    if (Group::has_minimum)
+      sums[at] = hn::MulAdd(group.minimum(output_of(at)), hn::Set(d, row.sum), sums[at]);
   }
 }
 
@@ -277,7 +282,8 @@ void multiply_quantized_panel(const GroupProduct& whole) {
 
 template <bool has_instruction, std::size_t... formats>
 constexpr auto quantized_panel_kernels(std::index_sequence<formats...> /*all*/) {
-  return std::array{multiply_quantized_panel<static_cast<compute::Quantization>(formats), has_instruction>...};
+  return std::array{
+      multiply_quantized_panel<static_cast<compute::Quantization>(formats), has_instruction>...};
 }
 
 template <bool has_instruction>
@@ -292,7 +298,8 @@ void multiply_quantized_block(const ProductBlock& block, const ActivationGroup* 
     kernels[static_cast<std::size_t>(*weights.quantization)](
         {.left = activations,
          .left_stride = block.in.rows(),
-         .panel = static_cast<const std::byte*>(weights.memory.get()) + (block.first_panel + panel) * panel_bytes,
+         .panel =
+             static_cast<const std::byte*>(weights.memory.get()) + (block.first_panel + panel) * panel_bytes,
          .groups = weights.inputs / group_weights,
          .sums = sums + panel * panel_width});
   }
