@@ -51,7 +51,9 @@ class GgufChecker:
         example = f", such as {differing[0]!a:.200}" if differing else ""
         self.checker.report(not differing, f"{name}: {len(differing)} of {len(texts)} texts differ{example}")
 
-    def compare(self, name: str, original: Path, converted: Path, prompts: list[str], most_error: float) -> None:
+    def compare(
+        self, name: str, original: Path, converted: Path, prompts: list[str], most_error: float
+    ) -> None:
         theirs, logits = self.checker.sequences(original, prompts, 16, stages=1)
         their_logits = numpy.load(logits)
         ours, logits = self.checker.sequences(converted, prompts, 16, stages=2)
@@ -111,8 +113,14 @@ def check_random_models(gguf: GgufChecker, real: Path) -> None:
 
 def check_sentencepiece(gguf: GgufChecker) -> None:
     folder = gguf.scratch / "Mistral"
-    check_model.save_random(transformers.MistralConfig(**check_model.random_sizes(700)), torch.float16, folder)
-    options: dict[str, Any] = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    check_model.save_random(
+        transformers.MistralConfig(**check_model.random_sizes(700)), torch.float16, folder
+    )
+    options: dict[str, Any] = {
+        "model_type": "bpe",
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+    }
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(PROMPTS + check_tokenizer.SAMPLES[1:-2]),
         model_prefix=str(folder / "tokenizer"),
@@ -124,7 +132,9 @@ def check_sentencepiece(gguf: GgufChecker) -> None:
     )
     theirs = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
     texts = random_texts(["     "])
-    gguf.compare_tokens("SentencePiece", gguf.convert(folder, "f16") / "model.gguf", texts, theirs.encode(texts))
+    gguf.compare_tokens(
+        "SentencePiece", gguf.convert(folder, "f16") / "model.gguf", texts, theirs.encode(texts)
+    )
 
 
 def main() -> int:

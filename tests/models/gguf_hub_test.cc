@@ -1,5 +1,6 @@
-// Finding GGUF files, on disk and on the Hub. None is parsed here, so any bytes will do.
+// Finding GGUF files, on disk and on the Hub. Only a large one is parsed here.
 #include "models/hub_fixture.h"
+#include "models/tiny_gguf.h"
 
 namespace collectives::detail {
 namespace {
@@ -50,6 +51,28 @@ TEST_F(GgufHub, TakesTheOnlyModelOfARepositoryOrFolderAndListsSeveral) {
   expect_refusal([&] { locate(source.path()); }, {"has 2 GGUF models", (source / "n.gguf").string()});
   ::setenv("HF_HUB_OFFLINE", "1", 1);
   EXPECT_EQ(locate(), first);
+}
+
+TEST_F(GgufHub, RefusesAnUnsupportedModelOnceItsHeaderHasCome) {
+  const Scratch original;
+  test::GgufContent good = test::convert_tiny_model(original.path(), {.layers = 1});
+  good.metadata["general.description"] = test::gguf_value(std::string(1'500'000, 'x'));
+  good.tensors["large"] = {{1'000'000}, 0, std::string(4'000'000, '\0')};
+  std::map<std::string, test::GgufContent> bad = {{"IQ4_XS", good}, {"gemma3", good}, {"chameleon", good}};
+  bad["IQ4_XS"].tensors["large"].type = 23;
+  bad["gemma3"].metadata["general.architecture"] = test::gguf_value("gemma3");
+  bad["chameleon"].metadata["tokenizer.ggml.pre"] = test::gguf_value("chameleon");
+  for (const auto& [cause, content] : bad) {
+    content.write(source / "m");
+    std::uint64_t reached = 0;
+    expect_refusal(
+        [&] { locate("owner/tiny/m.gguf", [&](const DownloadProgress& now) { reached = now.bytes; }); },
+        {"owner/tiny/m.gguf: ", cause});
+    EXPECT_LT(reached, 3'000'000U);
+    EXPECT_TRUE(fs::is_empty(repository / "blobs"));
+  }
+  good.write(source / "m", 2);
+  EXPECT_TRUE(fs::exists(locate("owner/tiny/m-00001-of-00002.gguf")));
 }
 
 TEST_F(GgufHub, PrefersSafetensorsEvenIfTheyCannotRun) {

@@ -32,22 +32,6 @@ void require_equal(const JsonField& field, std::size_t value, std::string_view w
     field.reject("only {}{} is supported", what, value);
 }
 
-void refuse_gguf_options(const GgufFile& file, ArchitectureKeys& keys) {
-  if (const JsonField type = file["general.type"]) type.choice({"model"});
-  if (const JsonField causal = keys["attention.causal"]; !causal.boolean_or(true)) {
-    causal.reject("only causal attention is supported");
-  }
-  for (const char* option :
-       {"expert_count", "attention.max_alibi_bias", "attention.clamp_kqv", "attention.scale",
-        "rope.scaling.alpha", "rope.scaling.yarn_log_multiplier", "attn_logit_softcapping",
-        "final_logit_softcapping", "logit_scale", "embedding_scale", "residual_scale"}) {
-    keys[option].require_off();
-  }
-  for (const char* option : {"rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"}) {
-    require_equal(keys[option], 1, "");
-  }
-}
-
 void read_gguf_sizes(const GgufFile& file, ArchitectureKeys& keys, ModelConfig& config) {
   config.layers = dimension(keys["block_count"]);
   config.hidden_size = dimension(keys["embedding_length"]);
@@ -136,9 +120,26 @@ GenerationConfig read_gguf_generation(const GgufFile& file) {
 
 }  // namespace
 
-ModelConfig read_gguf_config(const GgufFile& file, const WeightFiles& weights) {
+void check_gguf_architecture(const GgufFile& file) {
   ArchitectureKeys keys(file);
-  refuse_gguf_options(file, keys);
+  if (const JsonField type = file["general.type"]) type.choice({"model"});
+  if (const JsonField causal = keys["attention.causal"]; !causal.boolean_or(true)) {
+    causal.reject("only causal attention is supported");
+  }
+  for (const char* option :
+       {"expert_count", "attention.max_alibi_bias", "attention.clamp_kqv", "attention.scale",
+        "rope.scaling.alpha", "rope.scaling.yarn_log_multiplier", "attn_logit_softcapping",
+        "final_logit_softcapping", "logit_scale", "embedding_scale", "residual_scale"}) {
+    keys[option].require_off();
+  }
+  for (const char* option : {"rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"}) {
+    require_equal(keys[option], 1, "");
+  }
+}
+
+ModelConfig read_gguf_config(const GgufFile& file, const WeightFiles& weights) {
+  check_gguf_architecture(file);
+  ArchitectureKeys keys(file);
   ModelConfig config;
   config.path = file.path();
   config.context_source = "context_length";

@@ -157,7 +157,9 @@ std::filesystem::path locate_model(const std::string& model, const HubOptions& o
   const std::size_t end_of_name = model.find('/', model.find('/') + 1);
   const std::string name = model.substr(0, end_of_name);
   std::string file = end_of_name == std::string::npos ? "" : model.substr(end_of_name + 1);
-  if (model.ends_with(".gguf") && !(is_hub_name(name) && is_hub_gguf_path(file))) {
+  // A mistyped file in a folder that exists is not looked for on the Hub.
+  if (model.ends_with(".gguf") &&
+      (!is_hub_name(name) || !is_hub_gguf_path(file) || std::filesystem::is_directory(name, ignored))) {
     throw_invalid("the model {} is neither a file nor a Hugging Face name such as OWNER/NAME/FILE.gguf",
                   quote(model));
   }

@@ -1,5 +1,6 @@
 #include "models/files/hub_download.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,7 +10,7 @@
 #include "base/errors.h"
 #include "models/files/chat_config.h"
 #include "models/files/checksum.h"
-#include "models/files/gguf.h"
+#include "models/files/gguf_config.h"
 #include "models/files/model_config.h"
 #include "models/files/safetensors.h"
 #include "models/files/tokenizer.h"
@@ -27,6 +28,37 @@ std::uint64_t size_on_disk(const std::filesystem::path& path) {
   std::error_code error;
   const std::uint64_t size = std::filesystem::file_size(path, error);
   return error ? 0 : size;
+}
+
+/// The start of a file that is being downloaded, with the name and size of the whole.
+class ArrivingFile final : public InputFile {
+ public:
+  struct NotYetThere : std::exception {};
+
+  ArrivingFile(std::string name, const Fd& partial, std::uint64_t size, std::uint64_t arrived)
+      : InputFile(std::move(name), Fd(::fcntl(partial.get(), F_DUPFD_CLOEXEC, 0)), size, 0),
+        arrived_(arrived) {}
+
+  void read(std::uint64_t offset, MutableBytes out) const override {
+    if (offset + out.size() > arrived_) throw NotYetThere();
+    InputFile::read(offset, out);
+  }
+
+ private:
+  std::uint64_t arrived_;
+};
+
+/// Throws for a model that cannot run. Returns false if the header has not all come.
+bool check_gguf_header(const std::shared_ptr<ArrivingFile>& file) {
+  try {
+    const GgufFile header(file);
+    if (!header["split.no"].is_off()) return true;
+    check_gguf_architecture(header);
+    const Tokenizer checked(header);
+    return true;
+  } catch (const ArrivingFile::NotYetThere&) {
+    return false;
+  }
 }
 
 }  // namespace
@@ -175,9 +207,21 @@ void ModelDownload::download_blob(const RemoteFile& file) {
 /// Carries on after a broken connection, for as long as that gets further.
 void ModelDownload::fill(const RemoteFile& file, const Fd& output, const std::filesystem::path& partial) {
   std::uint64_t reached = size_on_disk(partial);
+  // A GGUF file's header is tried each time that twice as much has come.
+  std::uint64_t next_check = file.name.ends_with(".gguf") ? 1 << 20 : UINT64_MAX;
+  const auto check_header = [&] {
+    try {
+      const auto start = std::make_shared<ArrivingFile>(model_ + "/" + file.name, output, file.size, reached);
+      next_check = check_gguf_header(start) ? UINT64_MAX : 2 * reached;
+    } catch (const Error&) {
+      ::unlink(partial.c_str());  // an earlier run may have left it damaged
+      throw;
+    }
+  };
   const auto receive = [&](std::uint64_t offset, std::string_view bytes) {
     write_at(output, partial, offset, bytes);
     reached = std::max(reached, offset + bytes.size());
+    if (reached >= next_check) check_header();
     if (reached < file.size) report(file, reached);
   };
   for (Failures failures; reached < file.size;) {

@@ -213,6 +213,7 @@ void Tokenizer::Parts::encode_from(std::size_t first, std::string_view text,
 Tokenizer::Tokenizer(const std::filesystem::path& model)
     : parts_(is_gguf(model) ? std::make_unique<Parts>(GgufFile(open_input_file(model)))
                             : std::make_unique<Parts>(model)) {}
+Tokenizer::Tokenizer(const GgufFile& file) : parts_(std::make_unique<Parts>(file)) {}
 Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
 Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
 Tokenizer::~Tokenizer() = default;

@@ -11,6 +11,8 @@
 
 namespace collectives::detail {
 
+class GgufFile;
+
 enum class SpecialTokens { keep, skip };
 /// Where some tokens lie in their text. Llama 2's and Mistral's tokenizers put a space before a text, and
 /// take it off again only at the start.
@@ -22,6 +24,7 @@ class Tokenizer {
   /// Reads a GGUF file, or a folder's tokenizer.json and the settings beside it. Throws invalid_argument
   /// naming the file and the field.
   explicit Tokenizer(const std::filesystem::path& model);
+  explicit Tokenizer(const GgufFile& file);
   Tokenizer(Tokenizer&&) noexcept;
   Tokenizer& operator=(Tokenizer&&) noexcept;
   ~Tokenizer();
