@@ -1,6 +1,8 @@
 // Gives apps/generate the launcher.
 #include <algorithm>
+#include <limits>
 
+#include "base/text.h"
 #include "bootstrap/launcher_env.h"
 #include "command/program.h"
 #include "launch/cores.h"
@@ -9,8 +11,14 @@
 namespace collectives::tools {
 
 LaunchedRank launched_rank() {
-  const detail::LaunchInfo launch = detail::read_launch();
-  return {launch.rank, launch.size};
+  const bool is_newcomer = !detail::Config::from_environment().join.empty();
+  const detail::LaunchInfo launch = is_newcomer ? detail::read_newcomers_launch() : detail::read_launch();
+  LaunchedRank own{launch.rank >= 0 ? launch.rank : launch.local_rank.value_or(0), launch.size, is_newcomer};
+  if (const auto text = detail::environment_variable(detail::launcher_replacements_variable)) {
+    own.replacements = detail::parse_in_range(detail::launcher_replacements_variable, *text, 0,
+                                              std::numeric_limits<int>::max());
+  }
+  return own;
 }
 
 std::vector<std::vector<int>> physical_cores() { return detail::allowed_cores(); }
@@ -18,8 +26,12 @@ std::vector<std::vector<int>> physical_cores() { return detail::allowed_cores();
 int most_stages() noexcept { return detail::most_local_ranks; }
 
 std::optional<StagesFailure> run_stages(const std::vector<std::string>& arguments, int stages,
-                                        std::optional<int> threads) {
-  detail::JobSpec spec{.command = arguments, .ranks = stages, .forward_signals = true, .notify = say};
+                                        std::optional<int> threads, bool keeps_going) {
+  detail::JobSpec spec{.command = arguments,
+                       .ranks = stages,
+                       .forward_signals = true,
+                       .keep_going = keeps_going,
+                       .notify = say};
   spec.command.insert(spec.command.begin(), detail::this_program());
   spec.environment = [](int) { return detail::EnvironmentChanges{{"HF_HUB_OFFLINE", "1"}}; };
   const auto shares = detail::share_cores(detail::allowed_cores(), stages);

@@ -19,6 +19,9 @@ using EnvironmentChanges = std::map<std::string, std::optional<std::string>>;
 /// Far more than a host can use, so that a slip of the finger does not flood it with processes.
 inline constexpr int most_local_ranks = 4096;
 
+/// Tells a rank that the others may go on after a loss. It holds JobSpec::max_replacements.
+inline constexpr const char* launcher_replacements_variable = "COLLECTIVES_LAUNCHER_REPLACEMENTS";
+
 enum class OutputMode {
   inherit,  ///< Ranks write to the launcher's stdout and stderr themselves.
   prefix,   ///< Each line is passed on behind "[rank] ".

@@ -50,6 +50,8 @@ EnvironmentChanges RankSetup::variables(int local_rank) const {
   }
   variables["LOCAL_RANK"] = std::to_string(local_rank);
   variables["LOCAL_WORLD_SIZE"] = std::to_string(spec_.ranks);
+  variables[launcher_replacements_variable] =
+      spec_.keep_going ? std::optional(std::to_string(spec_.max_replacements)) : std::nullopt;
   if (!token_.empty()) variables["COLLECTIVES_TOKEN"] = token_;
   if (quota_ != 0) variables[launcher_cores_variable] = std::to_string(quota_);
   return variables;

@@ -1,7 +1,7 @@
 collectives_add_program(generate_tests
   allocations.cc chat_test.cc command_test.cc decoding_test.cc ending_test.cc generator_test.cc gpu_test.cc
-  jinja_test.cc parts_test.cc planning_test.cc slow_model.cc startup_test.cc tensor_parallel_test.cc
-  transfer_test.cc ../launch/process.cc ../models/mock_hub.cc)
+  jinja_test.cc parts_test.cc planning_test.cc recovery_test.cc slow_model.cc startup_test.cc
+  tensor_parallel_test.cc transfer_test.cc ../launch/process.cc ../models/mock_hub.cc)
 set_target_properties(generate_tests PROPERTIES
   UNITY_BUILD_BATCH_SIZE 0 RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 target_include_directories(generate_tests PRIVATE "${PROJECT_SOURCE_DIR}/tests")

@@ -43,7 +43,7 @@ inline Words generate_command(const test::SlowModel& model) {
   return {collectives_program(), "generate", "--model", model.folder(), "--threads", "1"};
 }
 
-/// Each rank runs `script` first.
+/// Each rank runs `script` first. The launcher stops none for another's failure, and does not tell them so.
 inline Words under_launcher(int ranks, const std::string& script = ":") {
   return {collectives_program(),
           "run",
@@ -54,7 +54,7 @@ inline Words under_launcher(int ranks, const std::string& script = ":") {
           "--",
           "sh",
           "-c",
-          script + R"(; exec "$@")",
+          script + R"(; unset COLLECTIVES_LAUNCHER_REPLACEMENTS; exec "$@")",
           "sh"};
 }
 

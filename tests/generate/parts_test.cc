@@ -139,5 +139,30 @@ TEST(Split, CountsTheOutputHeadAmongTheBytes) {
   EXPECT_EQ(plan_even_layers(model, 2).layers, (Layers{{4}, {4}}));
 }
 
+TEST(Split, CountsEachLayersOwnBytes) {
+  const test::SlowModel slow({.layers = 8});
+  LlamaFiles model(slow.folder());
+  for (const std::size_t layer : {0, 1}) model.decoders[layer].down.weights[0].rows *= 12;
+  EXPECT_EQ(plan_even_bytes(model, 2).layers, (std::vector<std::vector<int>>{{2}, {6}}));
+}
+
+TEST(Split, MovesLayersToWhereTheyFit) {
+  // The head weighs as much as four layers.
+  const test::SlowModel slow({.layers = 8, .vocabulary_size = 1728});
+  const LlamaFiles model(slow.folder());
+  const auto fit = [&](const std::array<std::size_t, 3>& layers, bool reserves_cache = false) {
+    std::vector<RankRoom> rooms;
+    for (const std::size_t count : layers)
+      rooms.push_back({count * model.decoders[0].matrix_bytes(), reserves_cache});
+    return fit_plan(model, plan_even_bytes(model, 3), rooms, {.slots = 1, .positions = 9}).layers;
+  };
+  using Layers = std::vector<std::vector<int>>;
+  EXPECT_EQ(fit({9, 9, 9}), (Layers{{4}, {3}, {1}}));
+  EXPECT_EQ(fit({1, 2, 9}), (Layers{{1}, {2}, {5}}));
+  EXPECT_EQ(fit({6, 1, 5}), (Layers{{6}, {1}, {1}}));
+  EXPECT_THROW(fit({5, 1, 5}), Error);
+  EXPECT_THROW(fit({6, 1, 5}, true), Error);
+}
+
 }  // namespace
 }  // namespace collectives::detail

@@ -18,7 +18,9 @@ void Conversation::add(const detail::NewToken& token) {
 }
 
 std::optional<detail::Tokens> Conversation::next_prompt(const std::function<bool()>& keep_waiting) {
-  if (!prompts_.empty()) keep_answer();
+  // A call that a lost rank has spoilt is made again.
+  if (refusal_) throw Error(*refusal_);
+  if (!messages_.empty() && messages_.back().role == "user") keep_answer();
   while (keep_waiting()) {
     if (is_interactive_) write_to_stderr("> ");
     const std::optional<std::string> line = lines_.next(keep_waiting);
@@ -31,8 +33,10 @@ std::optional<detail::Tokens> Conversation::next_prompt(const std::function<bool
       keep_message(*line);
       return prompts_.back();
     } catch (const Error& error) {
-      if (!is_interactive_)
-        detail::throw_error(error.code(), "message {}: {}", prompts_.size() + 1, error.what());
+      if (!is_interactive_) {
+        refusal_.emplace(error.code(), fmt::format("message {}: {}", prompts_.size() + 1, error.what()));
+        throw Error(*refusal_);
+      }
       say(fmt::format("that message is dropped: {}", error.what()));
     }
   }

@@ -31,6 +31,7 @@ class Conversation {
   std::vector<detail::ChatMessage> messages_;
   std::vector<detail::Tokens> prompts_;
   detail::Sequence answer_;
+  std::optional<Error> refusal_;
 };
 
 }  // namespace collectives::tools

@@ -187,12 +187,14 @@ void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
   add_value(command, "--device", "D[,D...]",
             "auto (the default), cpu, cuda or cuda:N, for all ranks or for each",
             [flags](const std::string& text) { flags->devices = parse_stage_devices(text); });
+  command.add_flag("--keep-going", flags->keep_going, "When a rank is lost, finish the text on the others");
 
   command.add_flag("--json", flags->json, "Print the tokens, the texts and the figures as JSON, at the end");
   command.add_option("--logits", flags->logits_file, "Write every new token's logits to a NumPy file")
       ->type_name("FILE");
 
   command.add_option("--transcript", flags->transcript)->group("");  // hidden
+  command.add_option("--relay", flags->relay)->group("");
 
   command.callback([flags] {
     flags->chat |= flags->system.has_value();

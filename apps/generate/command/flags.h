@@ -46,13 +46,15 @@ struct GenerateFlags {
   std::optional<int> threads;
   std::optional<int> micro_batches;
   std::string plan;
+  bool keep_going = false;
   /// One for all ranks, or one for each.
   std::vector<StageDevice> devices{1};
 
   bool json = false;
   std::string logits_file;
-  /// The descriptor of the Transcript, in the stages that the command has started.
+  /// The descriptors of the Transcript and the OutputRelay, in the ranks that the command has started.
   std::optional<int> transcript;
+  std::optional<int> relay;
   /// All but the prompts and their files, for starting the ranks.
   std::vector<std::string> arguments;
 

@@ -10,6 +10,7 @@
 #include "base/errors.h"
 #include "base/text.h"
 #include "base/thread.h"
+#include "command/relay.h"
 
 namespace collectives::tools {
 namespace {
@@ -100,7 +101,12 @@ void StandardOutput::write(std::string_view text) {
   const std::size_t skipped = std::min<std::uint64_t>(to_skip_, text.size());
   to_skip_ -= skipped;
   text.remove_prefix(skipped);
-  if (text.empty()) return;
+  if (text.empty() || error_ != 0) return;
+  if (relay_) {
+    error_ = send_to_relay(*relay_, printed_, text);
+    printed_ += text.size();
+    return;
+  }
   const detail::SigpipeGuard guard;
   while (!text.empty() && error_ == 0) {
     const ssize_t written = ::write(STDOUT_FILENO, std::to_address(text.begin()), text.size());
@@ -204,9 +210,10 @@ void BackgroundPrinter::print_all() {
   printer_.finish();
 }
 
-LogitsFile::LogitsFile(std::string path, std::size_t sequences, std::size_t tokens, std::size_t vocabulary)
+LogitsFile::LogitsFile(std::string path, std::size_t sequences, std::size_t tokens, std::size_t vocabulary,
+                       bool keeps_rows)
     : path_(std::move(path)),
-      file_(::open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)),
+      file_(::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | (keeps_rows ? 0 : O_TRUNC), 0666)),
       tokens_(tokens) {
   const std::size_t size = npy_header_bytes + sequences * tokens * vocabulary * sizeof(float);
   if (!file_ || ::ftruncate(file_.get(), static_cast<off_t>(size)) != 0) {
@@ -285,6 +292,7 @@ std::string format_generation_json(const detail::GenerationReport& report,
            {"micro_batches", report.micro_batches},
            {"stages", stages},
            {"step_seconds", report.step_seconds},
+           {"lost_ranks", report.lost_ranks},
            {"notes", slow_stage_notes(report)}};
   if (report.forecast) {
     all["predicted_step_seconds"] = report.forecast->step_seconds;

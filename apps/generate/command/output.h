@@ -1,4 +1,4 @@
-// What the first stage of `collectives generate` writes.
+// What the first rank of `collectives generate` writes.
 #pragma once
 
 #include <atomic>
@@ -19,18 +19,24 @@ namespace collectives::tools {
 /// Unbuffered. After a failure it drops what it is given, so that the job can end in good order.
 class StandardOutput {
  public:
-  /// The transcript counts the printed bytes. As many as it has counted already are skipped.
-  explicit StandardOutput(Transcript& transcript)
-      : transcript_(transcript), printed_(transcript.printed_bytes()), to_skip_(printed_) {}
+  /// The transcript counts the printed bytes. As many as it has counted already are skipped. With the
+  /// descriptor of an OutputRelay, that does both.
+  explicit StandardOutput(Transcript& transcript, std::optional<int> relay = {})
+      : transcript_(transcript),
+        relay_(relay),
+        printed_(relay ? 0 : transcript.printed_bytes()),
+        to_skip_(printed_) {}
 
   void write(std::string_view text);
 
+  int error() const noexcept { return error_; }
   bool has_failed() const noexcept { return error_ != 0; }
   /// Throws unless all was written, or the reader left, as `head` does.
   void check() const;
 
  private:
   Transcript& transcript_;
+  std::optional<int> relay_;
   std::uint64_t printed_;
   std::uint64_t to_skip_;
   std::atomic<int> error_ = 0;
@@ -104,7 +110,9 @@ class BackgroundPrinter {
 /// A NumPy array of float32, [sequences, tokens, vocabulary], which is zero past a sequence's end.
 class LogitsFile {
  public:
-  LogitsFile(std::string path, std::size_t sequences, std::size_t tokens, std::size_t vocabulary);
+  /// With `keeps_rows`, it goes on with the file that another has begun.
+  LogitsFile(std::string path, std::size_t sequences, std::size_t tokens, std::size_t vocabulary,
+             bool keeps_rows);
 
   void add(const detail::NewToken& token);
 

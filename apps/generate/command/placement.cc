@@ -1,6 +1,7 @@
 #include "command/placement.h"
 
 #include "base/errors.h"
+#include "base/text.h"
 #include "command/program.h"
 #include "models/split.h"
 #include "models/tensor_share.h"
@@ -48,6 +49,30 @@ pipeline::Plan first_plan(const GenerateFlags& flags, const detail::LlamaFiles& 
   }
   plan.micro_batches = flags.micro_batches.value_or(plan.micro_batches);
   return plan;
+}
+
+Placement place_on_survivors(const GenerateFlags& flags, const detail::LlamaFiles& model, int ranks) {
+  const int each = std::min(flags.tensor_parallel, ranks);
+  const int stages = std::min(ranks / each, static_cast<int>(model.config.layers));
+  pipeline::Plan plan =
+      flags.plan == "even" ? detail::plan_even_layers(model, stages) : detail::plan_even_bytes(model, stages);
+  plan.micro_batches = flags.micro_batches.value_or(plan.micro_batches);
+  return {plan, each};
+}
+
+std::string describe_recovery(const GenerateFlags& flags, const Placement& placement,
+                              const std::vector<int>& lost_ranks) {
+  std::vector<int> lost = lost_ranks;
+  std::ranges::sort(lost);
+  const std::size_t stages = placement.plan.layers.size();
+  std::string text = fmt::format("going on without {}, with {} stage{}", detail::format_ranks(lost), stages,
+                                 stages == 1 ? "" : "s");
+  if (placement.tensor_parallel != flags.tensor_parallel) {
+    text += fmt::format(
+        "; --tensor-parallel is now {}, which rounds differently and may change the rest of the text",
+        placement.tensor_parallel);
+  }
+  return text;
 }
 
 }  // namespace collectives::tools

@@ -16,6 +16,10 @@ void say(std::string_view text) noexcept;
 struct LaunchedRank {
   int rank = 0;
   int size = 1;
+  /// It joins a job that is running. One that takes no particular rank's place has its local rank.
+  bool is_newcomer = false;
+  /// Set if the launcher lets the others go on after a loss: the most newcomers that it starts.
+  std::optional<int> replacements{};
 };
 LaunchedRank launched_rank();
 
@@ -35,6 +39,6 @@ struct StagesFailure {
 /// Runs this program with `arguments` as the ranks of one job, which download nothing, and waits for them.
 /// Each is bound to its share of the cores, unless that has fewer CPUs than `threads`.
 std::optional<StagesFailure> run_stages(const std::vector<std::string>& arguments, int stages,
-                                        std::optional<int> threads);
+                                        std::optional<int> threads, bool keeps_going);
 
 }  // namespace collectives::tools

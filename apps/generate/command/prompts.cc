@@ -96,8 +96,9 @@ std::optional<std::string> InputLines::next(const std::function<bool()>& keep_wa
     }
     if (unread_.empty()) break;
     const std::string line = unread_.substr(0, end);
-    unread_.erase(0, line.size() + (unread_.compare(line.size(), 2, "\r\n") == 0 ? 2 : 1));
+    // A line that is refused stays, so that a later call refuses it too.
     refuse_zero_bytes(line, "a line of standard input");
+    unread_.erase(0, line.size() + (unread_.compare(line.size(), 2, "\r\n") == 0 ? 2 : 1));
     return std::string(detail::skip_byte_order_marks(line));
   }
   return std::nullopt;

@@ -1,28 +1,59 @@
 #include "command/transcript.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include <csignal>
 
 #include "base/errors.h"
 
 namespace collectives::tools {
 namespace {
 
-/// The file holds the count of printed bytes, and then one of these for each token.
+/// The file holds the count of printed bytes, a byte that is set once it is closed, and then one of these for
+/// each token.
 struct TranscriptEntry {
   std::uint32_t sequence;
   std::int32_t token;
   detail::Ending ending;
 };
 
-off_t offset_of_entry(std::size_t index) {
-  return static_cast<off_t>(sizeof(std::uint64_t) + index * sizeof(TranscriptEntry));
-}
+constexpr off_t closed_offset = sizeof(std::uint64_t);
+/// No entry then lies across two pages, so a writer that is killed leaves none in part.
+constexpr std::size_t entry_bytes = 16;
+static_assert(sizeof(TranscriptEntry) <= entry_bytes);
+
+off_t offset_of_entry(std::size_t index) { return static_cast<off_t>((1 + index) * entry_bytes); }
 
 }  // namespace
 
 Transcript::Transcript() : file_(::memfd_create("transcript", 0)) {
   if (!file_) detail::throw_errno("make a memory file for the text");
+}
+
+// The kernel lifts a lock when its process ends.
+Transcript::Transcript(int descriptor) : file_(descriptor) {
+  refuse_if_closed();
+  struct flock whole{};
+  whole.l_type = F_WRLCK;
+  struct flock held = whole;
+  if (::fcntl(descriptor, F_GETLK, &held) == 0 && held.l_type != F_UNLCK && held.l_pid > 0)
+    ::kill(held.l_pid, SIGKILL);
+  if (::fcntl(descriptor, F_SETLKW, &whole) != 0) detail::throw_errno("lock the memory file of the text");
+  refuse_if_closed();
+  added_ = tokens().size();
+}
+
+void Transcript::close() noexcept {
+  // After a failure here, another rank could at worst add to a text that has ended.
+  [[maybe_unused]] const ssize_t written = ::pwrite(file_.get(), "c", 1, closed_offset);
+}
+
+void Transcript::refuse_if_closed() const {
+  if (char mark = 0; ::pread(file_.get(), &mark, 1, closed_offset) == 1 && mark != 0) {
+    throw Error(ErrorCode::unavailable, "it cannot go on for the first rank, which has ended the output");
+  }
 }
 
 void Transcript::add(const detail::NewToken& token) {

@@ -8,6 +8,7 @@
 #include "base/wire.h"
 #include "models/leader.h"
 #include "models/memory_use.h"
+#include "models/split.h"
 #include "models/together.h"
 
 namespace collectives::detail {
@@ -90,6 +91,7 @@ struct SharedSettings {
   StageSettings stage{};
   pipeline::Plan plan{};
   bool is_conversation = false;
+  bool fits_plan = false;
   std::optional<PlanGoal> goal{};
 };
 
@@ -125,7 +127,7 @@ SharedSettings share_settings(GroupCoordinator& group, const SharedSettings& own
       encode_limits(own.stage.limits) + encode(std::bit_cast<SamplingWords>(own.stage.sampling)) +
           encode_rules(own.stage.rules) +
           encode(static_cast<char>(own.stage.returns_logits), own.plan.layers, own.plan.micro_batches,
-                 static_cast<char>(own.is_conversation)) +
+                 static_cast<char>(own.is_conversation), static_cast<char>(own.fits_plan)) +
           (own.goal ? encode(*own.goal) : ""),
       0);
   WireReader reader(message);
@@ -133,6 +135,7 @@ SharedSettings share_settings(GroupCoordinator& group, const SharedSettings& own
       {decode_limits(reader), std::bit_cast<Sampling>(reader.get<SamplingWords>()), decode_rules(reader),
        reader.get<char>() != 0},
       {.layers = reader.get<std::vector<std::vector<int>>>(), .micro_batches = reader.get<int>()},
+      reader.get<char>() != 0,
       reader.get<char>() != 0};
   if (!reader.done()) settings.goal = reader.get<PlanGoal>();
   return settings;
@@ -220,13 +223,17 @@ GenerationReport generate(GroupCoordinator& group, const LlamaFiles& model,
     BatchLimits limits = request.next_prompt ? conversation_limits(batching)
                                              : Batcher(request.prompts, batching, answers.sequences).limits();
     limits.cache_type = request.cache_type.value_or(default_cache_type(model));
-    settings = {
-        {limits, request.sampling, rules, request.returns_logits}, plan, request.next_prompt != nullptr};
+    settings = {{limits, request.sampling, rules, request.returns_logits},
+                plan,
+                request.next_prompt != nullptr,
+                request.fits_plan};
     if (std::ssize(plan.layers) == group.size()) settings.goal = choose_goal(request, plan, limits);
   });
   settings = share_settings(group, settings);
   check_same_files(group, model);
   pipeline::Plan& chosen = settings.plan;
+  if (settings.fits_plan)
+    chosen = fit_plan(model, chosen, gather_rooms(group, device.device()), settings.stage.limits);
   LlamaStage stage(group, group.size() / static_cast<int>(chosen.layers.size()), model, device,
                    settings.stage);
   stage.load(chosen);

@@ -50,6 +50,8 @@ struct GenerationRequest {
   /// float32 or float16. The default is float16 if a matrix is quantised.
   std::optional<DataType> cache_type{};
   Planning planning = Planning::never;
+  /// Whether to pass the plan through fit_plan() before anything is loaded.
+  bool fits_plan = false;
 
   /// See BatchingRules.
   std::function<bool(std::size_t sequence, std::int32_t token)> reaches_stop{};
@@ -124,6 +126,8 @@ struct GenerationReport {
 
   int micro_batches = 0;
   std::vector<StageReport> stages;
+  /// For the caller to fill in.
+  std::vector<int> lost_ranks;
 };
 
 /// Throws invalid_argument if a prompt is empty, longer than the context, or has a token beyond the model's.

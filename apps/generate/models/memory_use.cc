@@ -1,8 +1,11 @@
 #include "models/memory_use.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 #include "base/limits.h"
+#include "base/wire.h"
 #include "cuda/runtime.h"
 
 namespace collectives::detail {
@@ -33,6 +36,20 @@ std::size_t room_on(GroupCoordinator& group, Device device) {
   const std::string own = group.rank_info(group.rank()).host_name + gpu.uuid;
   const auto sharers = static_cast<std::size_t>(std::ranges::count(group.all_gather_bytes(own), own));
   return (device.is_cuda() ? gpu.memory_bytes : available_memory()) / sharers;
+}
+
+std::vector<RankRoom> gather_rooms(GroupCoordinator& group, Device device) {
+  // Layers that have been dropped count as available only once the kernel has their pages.
+  ::malloc_trim(0);
+  // A twentieth is left for the workspace.
+  const std::size_t own = room_on(group, device) / 20 * 19;
+  std::vector<RankRoom> rooms;
+  for (const std::string& message :
+       group.all_gather_bytes(encode(own, static_cast<char>(device.is_cuda())))) {
+    WireReader reader(message);
+    rooms.push_back({reader.get<std::size_t>(), reader.get<char>() != 0});
+  }
+  return rooms;
 }
 
 // getrusage() would also count what the process held before it executed this program.

@@ -28,6 +28,15 @@ IndexRange decoders_of_stage(const pipeline::Plan& plan, std::size_t stage);
 /// parts of it. A collective.
 std::size_t room_on(GroupCoordinator& group, Device device);
 
+struct RankRoom {
+  std::size_t bytes = 0;
+  /// A GPU reserves keys and values in full. A CPU's take memory only as they are written.
+  bool reserves_cache = false;
+};
+
+/// What each rank, holding no layer, has for its layers. A collective.
+std::vector<RankRoom> gather_rooms(GroupCoordinator& group, Device device);
+
 /// The most that this program has had resident so far, or 0 if the kernel does not say.
 std::size_t peak_resident_bytes();
 

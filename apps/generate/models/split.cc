@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/errors.h"
-#include "models/memory_use.h"
 
 namespace collectives::detail {
 namespace {
@@ -51,6 +50,43 @@ pipeline::Plan plan_even_bytes(const LlamaFiles& model, int stages) {
     stage = has_moved ? 1 : stage + 1;
   }
   return plan;
+}
+
+pipeline::Plan fit_plan(const LlamaFiles& model, pipeline::Plan plan, std::span<const RankRoom> rooms,
+                        const BatchLimits& limits) {
+  const std::size_t stages = plan.layers.size();
+  const std::size_t each = rooms.size() / stages;
+  const auto need_of = [&](std::size_t rank) {
+    const TensorShare share(model.config, static_cast<int>(rank % each), static_cast<int>(each));
+    return Footprint{model, share, rooms[rank].reserves_cache ? limits : BatchLimits()}.of_stage(plan,
+                                                                                                 rank / each);
+  };
+  const auto fits = [&](std::size_t stage) {
+    for (std::size_t rank = stage * each; rank < (stage + 1) * each; ++rank) {
+      if (need_of(rank) > rooms[rank].bytes) return false;
+    }
+    return true;
+  };
+  const auto shed = [&](std::size_t from, std::size_t to) {
+    for (int& layers = plan.layers[from].front(); layers > 1 && !fits(from); --layers)
+      ++plan.layers[to].front();
+  };
+  for (std::size_t stage = 0; stage + 1 < stages; ++stage) shed(stage, stage + 1);
+  for (std::size_t stage = stages - 1; stage > 0; --stage) shed(stage, stage - 1);
+
+  std::size_t needed = 0;
+  std::size_t room = 0;
+  bool all_fit = true;
+  for (std::size_t rank = 0; rank < rooms.size(); ++rank) {
+    needed += need_of(rank);
+    room += rooms[rank].bytes;
+    all_fit = all_fit && need_of(rank) <= rooms[rank].bytes;
+  }
+  if (all_fit) return plan;
+  throw_error(ErrorCode::unavailable,
+              "the model no longer fits: it takes {:.1f} MB in whole layers, and the ranks that are left "
+              "have {:.1f} MB",
+              static_cast<double>(needed) / 1e6, static_cast<double>(room) / 1e6);
 }
 
 pipeline::Plan plan_from_file(const LlamaFiles& model, const std::string& path,

@@ -76,8 +76,8 @@ void fail_together(GroupCoordinator& group, const std::function<void(Progress&)>
   const auto code = reader.get<ErrorCode>();
   const auto text = reader.get<std::string>();
   if (std::ranges::count(failures, *first) == group.size()) throw Error(code, text);
-  const auto rank = first - failures.begin();
-  throw Error(code, fmt::format("rank {}: {}", rank, text), {group.ranks()[rank]});
+  const int rank = group.ranks()[first - failures.begin()];
+  throw Error(code, fmt::format("rank {}: {}", rank, text), {rank});
 }
 
 }  // namespace collectives::detail
