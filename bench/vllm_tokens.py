@@ -77,7 +77,7 @@ def main() -> int:
     parser.add_argument("--hosts", type=int, choices=TARGETS, default=1, help="(default: 1)")
     parser.add_argument("--split", choices=("tensor", "pipeline"), default="tensor", help="(default: tensor)")
     parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16"), default="float32", help="(default: float32)"
+        "--dtype", choices=("float32", "bfloat16"), default="bfloat16", help="(default: bfloat16)"
     )
     parser.add_argument(
         "--compile", action="store_true", help="let vLLM compile the model, which takes minutes"

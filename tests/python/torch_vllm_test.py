@@ -114,6 +114,16 @@ class Watching(unittest.TestCase):
         self.assertEqual(codes, [-signal.SIGTERM, 0, -signal.SIGTERM])
         self.assertEqual(error, "Dead. The cause: world rank 1 has shut down")
 
+    def test_a_workers_own_error_outranks_its_shutdown(self) -> None:
+        def run_out_of_memory(watchdog: Watchdog) -> None:
+            with self.assertRaises(MemoryError), causes.recording_failure(1):
+                raise MemoryError("no room for the logits")
+            watchdog.stop()
+
+        codes, error = self.run_workers(run_out_of_memory)
+        self.assertEqual(codes, [-signal.SIGTERM, 0, -signal.SIGTERM])
+        self.assertEqual(error, "Dead. The cause: world rank 1 raised MemoryError: no room for the logits")
+
     @on_ranks(2, environment=lambda rank: {"COLLECTIVES_HOST_ID": str(rank)})
     def test_traffic_between_hosts_does_not_wake_the_watchdog(self, rank: int) -> None:
         def wakeups() -> int:

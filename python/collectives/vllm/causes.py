@@ -11,6 +11,7 @@ import os
 import socket
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,16 @@ def promise(rank: int) -> None:
 
 def record(cause: str) -> None:
     _append({"cause": cause})
+
+
+@contextlib.contextmanager
+def recording_failure(rank: int) -> Iterator[None]:
+    """For a worker's step. The watchdog sees only that a worker has ended, and the reply may overtake it."""
+    try:
+        yield
+    except Exception as error:
+        record(f"world rank {rank} raised {type(error).__name__}: {error}")
+        raise
 
 
 def _append(entry: dict[str, object]) -> None:

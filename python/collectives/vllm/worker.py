@@ -1,6 +1,5 @@
 """vLLM's CPU worker, which also says why it failed, and ends with the other workers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -8,15 +7,6 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from collectives.vllm import causes
 from collectives.vllm.watchdog import Watchdog
-
-
-def _recording_failure(step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """The reply with the error may overtake the watchdog, which moreover sees no timeout or mismatch."""
-    try:
-        return step(*arguments, **options)
-    except dist.DistBackendError as error:
-        causes.record(str(error))
-        raise
 
 
 class Worker(CPUWorker):
@@ -30,13 +20,16 @@ class Worker(CPUWorker):
             self._watchdog = Watchdog()
 
     def execute_model(self, *arguments: Any, **options: Any) -> Any:
-        return _recording_failure(super().execute_model, *arguments, **options)
+        with causes.recording_failure(dist.get_rank()):
+            return super().execute_model(*arguments, **options)
 
     def sample_tokens(self, *arguments: Any, **options: Any) -> Any:
-        return _recording_failure(super().sample_tokens, *arguments, **options)
+        with causes.recording_failure(dist.get_rank()):
+            return super().sample_tokens(*arguments, **options)
 
     def execute_dummy_batch(self, *arguments: Any, **options: Any) -> Any:
-        return _recording_failure(super().execute_dummy_batch, *arguments, **options)
+        with causes.recording_failure(dist.get_rank()):
+            return super().execute_dummy_batch(*arguments, **options)
 
     def shutdown(self) -> None:
         if self._watchdog is not None:
