@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 from comparison.machine import network, physical_cores
 from vllm_servers import GPT2, Server, download, engine_options, serve
@@ -31,7 +32,8 @@ def tokens_per_second(server: Server, batch: int) -> float:
 def start_servers(stack: ExitStack, arguments: argparse.Namespace) -> dict[str, Server]:
     common = engine_options(arguments.split, arguments.dtype, arguments.compile)
     contenders = {"plugin": ("1", common), "stock": ("0", common)}
-    if arguments.hosts == 1:
+    # This is built only for a CPU on which vLLM has no shared memory of its own.
+    if arguments.hosts == 1 and Path(sys.prefix, "lib/libvllm_shm.so").exists():
         contenders["stock with shared memory"] = (
             "0",
             common | {"worker_extension_cls": "vllm_shm.Extension"},
@@ -46,9 +48,8 @@ def start_servers(stack: ExitStack, arguments: argparse.Namespace) -> dict[str, 
         servers[name] = stack.enter_context(serve(download(GPT2), options, environments, hosts))
     for server in servers.values():
         server.wait_until_ready()
-    if (
-        shared := servers.get("stock with shared memory")
-    ) and "SHM communicator disabled" in shared.job.log():
+    shared = servers.get("stock with shared memory", servers["stock"])
+    if arguments.hosts == 1 and "SHM communicator disabled" in shared.job.log():
         raise RuntimeError("vLLM's communicator does not use its shared memory")
     return servers
 

@@ -27,6 +27,19 @@ vllm_source() {
   }' "$source/vllm/utils/cpu_triton_utils.py"
 }
 
+# Leaves out kernels that the tests' models do not reach, which are most of the compiler's work.
+vllm_trim() {
+  local source=$1/vllm-source
+  sed -i -E 's/^(HEAD_DIMS_32 =).*/\1 [64]/; s/^(HEAD_DIMS_16 =|ISA_FOR_FP8 =).*/\1 []/' \
+    "$source/csrc/cpu/generate_cpu_attn_dispatch.py"
+  echo "target_precompile_headers($(vllm_kernels_target) PRIVATE <torch/all.h>)" >>"$source/cmake/cpu_extension.cmake"
+  # Without AMX, only quantised, Mamba and DeepSeek models use the kernels that vLLM took from SGLang.
+  grep -qw amx_tile /proc/cpuinfo && return
+  # shellcheck disable=SC2016 # a variable of CMake's
+  sed -i '/SOURCES/s/ ${VLLM_EXT_SRC_SGL}//' "$source/cmake/cpu_extension.cmake"
+  sed -i '/^#if/s/defined(__AVX512BF16__)/0/' "$source/csrc/cpu/torch_bindings.cpp"
+}
+
 # Prints the one of vLLM's three x86 libraries that it loads on this CPU.
 vllm_kernels_target() {
   if grep -qw avx512_bf16 /proc/cpuinfo; then
@@ -76,7 +89,7 @@ install_vllm() {
     libnuma 'onednn=3.13=omp*') || { say "Cannot install from conda-forge, which takes micromamba" && return 1; }
   [[ $(cat "$vllm_prefix/vllm-version" 2>/dev/null) != "$vllm_version" ]] || return 0
   say "Building vLLM $vllm_version in $vllm_prefix, which takes some minutes"
-  for step in vllm_source vllm_package vllm_kernels; do "$step" "$vllm_prefix" >&2; done
+  for step in vllm_source vllm_trim vllm_package vllm_kernels; do "$step" "$vllm_prefix" >&2; done
   echo "$vllm_version" >"$vllm_prefix/vllm-version"
 }
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from collectives._groups import default_backend
 from collectives.vllm import causes
-from collectives.vllm.watchdog import Watchdog
+from collectives.vllm.watchdog import Watchdog, reporting_failure
 from torch_jobs import join, meet, on_ranks, same
 
 LOAD_AS_VLLM_DOES = """
@@ -114,15 +114,16 @@ class Watching(unittest.TestCase):
         self.assertEqual(codes, [-signal.SIGTERM, 0, -signal.SIGTERM])
         self.assertEqual(error, "Dead. The cause: world rank 1 has shut down")
 
-    def test_a_workers_own_error_outranks_its_shutdown(self) -> None:
+    def test_a_workers_own_error_ends_all_and_reaches_another_hosts_server(self) -> None:
         def run_out_of_memory(watchdog: Watchdog) -> None:
-            with self.assertRaises(MemoryError), causes.recording_failure(1):
-                raise MemoryError("no room for the logits")
-            watchdog.stop()
+            os.environ.clear()  # which loses the way to the server, as on another host
+            with self.assertRaises(MemoryError), reporting_failure(watchdog):
+                raise MemoryError("no room for " + "é" * 1000)
+            time.sleep(30)
 
         codes, error = self.run_workers(run_out_of_memory)
-        self.assertEqual(codes, [-signal.SIGTERM, 0, -signal.SIGTERM])
-        self.assertEqual(error, "Dead. The cause: world rank 1 raised MemoryError: no room for the logits")
+        self.assertEqual(codes, [-signal.SIGTERM] * 3)
+        self.assertRegex(error, r"^Dead\. The cause: world rank 1 raised MemoryError: no room for é+$")
 
     @on_ranks(2, environment=lambda rank: {"COLLECTIVES_HOST_ID": str(rank)})
     def test_traffic_between_hosts_does_not_wake_the_watchdog(self, rank: int) -> None:

@@ -95,10 +95,10 @@ class Refused(Checks):
 
 class Served(Checks):
     @contextmanager
-    def serving(self, case: Case, hosts: int) -> Iterator[Server]:
+    def serving(self, case: Case, hosts: int, **options: object) -> Iterator[Server]:
         """A server that has given stock vLLM's tokens."""
         expected = stock_tokens(SMALL if case is EXPERTS else case)
-        options = engine_options(case.split, case.dtype, compiled=False)
+        options |= engine_options(case.split, case.dtype, compiled=False)
         with (
             network(hosts, gigabits=None) as made,
             serve(case.model(), options, [PLUGIN] * hosts, made) as server,
@@ -152,6 +152,13 @@ class Served(Checks):
 
     def test_experts_across_hosts(self) -> None:
         self.check_kill(EXPERTS, hosts=2, rank=1)
+
+    def test_an_error_on_another_host(self) -> None:
+        with self.serving(SMALL, hosts=2, worker_cls="failing_worker.Worker") as server:
+            (server.job.folder / "fail").touch()
+            with self.assertRaisesRegex(openai.APIError, "world rank 1 raised MemoryError: no room"):
+                list(server.complete(PROMPTS[0], TOKENS, stream=True, timeout=60))
+            self.assertEqual(server.job.left_after(EXIT_SECONDS), {})
 
     def test_stopping_the_head_stops_the_other_host(self) -> None:
         with self.serving(SMALL, hosts=2) as server:

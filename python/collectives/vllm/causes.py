@@ -11,7 +11,6 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,16 +50,6 @@ def promise(rank: int) -> None:
 
 def record(cause: str) -> None:
     _append({"cause": cause})
-
-
-@contextlib.contextmanager
-def recording_failure(rank: int) -> Iterator[None]:
-    """For a worker's step. The watchdog sees only that a worker has ended, and the reply may overtake it."""
-    try:
-        yield
-    except Exception as error:
-        record(f"world rank {rank} raised {type(error).__name__}: {error}")
-        raise
 
 
 def _append(entry: dict[str, object]) -> None:

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from collectives.vllm import causes
-from collectives.vllm.watchdog import Watchdog
+from collectives.vllm.watchdog import Watchdog, reporting_failure
 
 
 class Worker(CPUWorker):
@@ -20,15 +20,15 @@ class Worker(CPUWorker):
             self._watchdog = Watchdog()
 
     def execute_model(self, *arguments: Any, **options: Any) -> Any:
-        with causes.recording_failure(dist.get_rank()):
+        with reporting_failure(self._watchdog):
             return super().execute_model(*arguments, **options)
 
     def sample_tokens(self, *arguments: Any, **options: Any) -> Any:
-        with causes.recording_failure(dist.get_rank()):
+        with reporting_failure(self._watchdog):
             return super().sample_tokens(*arguments, **options)
 
     def execute_dummy_batch(self, *arguments: Any, **options: Any) -> Any:
-        with causes.recording_failure(dist.get_rank()):
+        with reporting_failure(self._watchdog):
             return super().execute_dummy_batch(*arguments, **options)
 
     def shutdown(self) -> None:
