@@ -33,10 +33,10 @@ vllm_trim() {
   sed -i -E 's/^(HEAD_DIMS_32 =).*/\1 [64]/; s/^(HEAD_DIMS_16 =|ISA_FOR_FP8 =).*/\1 []/' \
     "$source/csrc/cpu/generate_cpu_attn_dispatch.py"
   echo "target_precompile_headers($(vllm_kernels_target) PRIVATE <torch/all.h>)" >>"$source/cmake/cpu_extension.cmake"
-  # Without AMX, only quantised, Mamba and DeepSeek models use the kernels that vLLM took from SGLang.
+  # Without AMX, these models use none of the kernels from SGLang. The bindings of one have a condition of their own.
   grep -qw amx_tile /proc/cpuinfo && return
   # shellcheck disable=SC2016 # a variable of CMake's
-  sed -i '/SOURCES/s/ ${VLLM_EXT_SRC_SGL}//' "$source/cmake/cpu_extension.cmake"
+  sed -i '/SOURCES/s|${VLLM_EXT_SRC_SGL}|csrc/cpu/sgl-kernels/conv.cpp|' "$source/cmake/cpu_extension.cmake"
   sed -i '/^#if/s/defined(__AVX512BF16__)/0/' "$source/csrc/cpu/torch_bindings.cpp"
 }
 
