@@ -80,7 +80,7 @@ class Watchdog:
 
 @contextlib.contextmanager
 def reporting_failure(watchdog: Watchdog | None) -> Iterator[None]:
-    """For a worker's step. vLLM hears errors from one rank only, and lets any other go on to the next step."""
+    """For a worker's step. vLLM hears errors from one rank only, and lets any other carry on."""
     try:
         yield
     except dist.DistBackendError as error:
