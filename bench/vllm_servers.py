@@ -127,6 +127,8 @@ def start(
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
             "TMPDIR": name,
+            # vLLM compiles a few functions even for an eager model, which takes longer than all else.
+            "TORCHINDUCTOR_CACHE_DIR": f"{sys.prefix}/inductor-cache",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_NO_USAGE_STATS": "1",
         }
