@@ -1,4 +1,4 @@
-"""Compares GGUF files from llama.cpp's converter with their originals. `scripts/check-model --gguf` runs it."""
+"""Compares GGUF files from llama.cpp's converter with their originals, for `check-model --gguf`."""
 
 import importlib
 import json
@@ -58,9 +58,9 @@ class GgufChecker:
         their_logits = numpy.load(logits)
         ours, logits = self.checker.sequences(converted, prompts, 16, stages=2)
         error = abs(numpy.load(logits) - their_logits).max() / abs(their_logits).max()
+        tokens = "the same tokens" if ours == theirs else "other tokens"
         self.checker.report(
-            ours == theirs and error <= most_error,
-            f"{name}: the tokens are {'the same' if ours == theirs else 'others'}; the logits differ by {error:.1e}",
+            ours == theirs and error <= most_error, f"{name}: {tokens}, and logits that differ by {error:.1e}"
         )
 
 

@@ -69,8 +69,8 @@ std::vector<double> llama3_divisors(std::size_t head_size) {
 
 void add_gguf_tokenizer(const std::filesystem::path& folder, const TinyModel& model, GgufContent& content) {
   const auto tokenizer = nlohmann::json::parse(read_file(folder / "tokenizer.json"));
-  std::vector<std::string> tokens;
-  for (std::size_t id = 0; id < model.vocabulary_size; ++id) tokens.push_back(fmt::format("[PAD{}]", id));
+  std::vector<std::string> tokens(model.vocabulary_size);
+  for (std::size_t id = 0; id < tokens.size(); ++id) tokens[id] = fmt::format("[PAD{}]", id);
   std::vector<std::uint32_t> kinds(tokens.size(), 5);
   for (const auto& entry : tokenizer["model"]["vocab"].items()) {
     tokens[entry.value()] = entry.key();

@@ -150,8 +150,8 @@ void add_generate_command(CLI::App& app, std::vector<std::string>& arguments) {
 
   CLI::App& command =
       *app.add_subcommand("generate", "Continue prompts with a language model split over stages");
-  command.add_option("--model", flags->model, "A Hugging Face folder, or a name on the Hub to download")
-      ->type_name("DIR_OR_HUB_NAME")
+  command.add_option("--model", flags->model, "A Hugging Face folder, a GGUF file, or a name on the Hub")
+      ->type_name("PATH_OR_HUB_NAME")
       ->required();
   command.add_option("--prompt", "The texts to continue, or with --chat the messages to answer")
       ->type_name("TEXT...");

@@ -116,12 +116,11 @@ std::optional<LlamaFiles> open_from_hub_cache(const std::string& name, const Man
     options.offline = true;
     options.logger.level = LogLevel::off;
     const std::filesystem::path path = locate_model(name, options);
-    if (manifest.path.ends_with("/" + path.lexically_relative(options.cache).string()))
-      return LlamaFiles(path);
+    if (!manifest.path.ends_with("/" + path.lexically_relative(options.cache).string())) return std::nullopt;
+    return LlamaFiles(path);
   } catch (const Error&) {
-    // The first rank has what this cache lacks.
+    return std::nullopt;  // the first rank has what this cache lacks
   }
-  return std::nullopt;
 }
 
 /// Nothing if files are missing. One that is there and damaged is an error.

@@ -128,8 +128,9 @@ std::vector<std::string> known_files(const std::string& model, const HubCache& c
                                      const HubOptions& options, bool is_reachable) {
   try {
     if (is_reachable) return ModelDownload(model, options, cache).list_files();
-  } catch (const Error&) {
+  } catch (const Error& error) {
     // The failure that led here says more.
+    options.logger.write(LogLevel::info, error.what());
   }
   const std::optional<std::string> commit = cache.main_commit();
   return commit ? files_in(cache.snapshot(*commit)) : std::vector<std::string>();
