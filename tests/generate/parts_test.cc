@@ -152,6 +152,7 @@ TEST(Split, MovesLayersToWhereTheyFit) {
   const LlamaFiles model(slow.folder());
   const auto fit = [&](const std::array<std::size_t, 3>& layers, bool reserves_cache = false) {
     std::vector<RankRoom> rooms;
+    rooms.reserve(layers.size());
     for (const std::size_t count : layers)
       rooms.push_back({count * model.decoders[0].matrix_bytes(), reserves_cache});
     return fit_plan(model, plan_even_bytes(model, 3), rooms, {.slots = 1, .positions = 9}).layers;
