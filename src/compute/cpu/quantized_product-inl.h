@@ -146,11 +146,12 @@ HWY_NOINLINE void unpack_groups(const void* panel, std::size_t first, std::size_
   }
 }
 
-HWY_INLINE void prefetch_ahead_of(const void* start, std::size_t offset, std::size_t bytes) {
-  const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(start) + offset + prefetch_bytes;
+/// Into the L2 cache, which on Zen 4 was about 5% faster than into the L1.
+HWY_INLINE void prefetch_from(const void* start, std::size_t offset, std::size_t bytes) {
+  const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(start) + offset;
 #pragma GCC unroll 20
   for (std::size_t at = 0; at < bytes; at += 64)
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + at), 0, 2);
 }
 
 /// sums[row][output] += left[group][row] x the panel's group, for each group below `groups`.
@@ -217,7 +218,7 @@ HWY_NOINLINE void multiply_row(const GroupProduct& product) {
   constexpr std::size_t vectors = std::min<std::size_t>(panel_width / float_lanes, 2);
   for (std::size_t index = 0; index < product.groups; ++index) {
     const Group group(product.panel, index);
-    prefetch_ahead_of(product.panel, index * Group::bytes, Group::bytes);
+    prefetch_from(product.panel, index * Group::bytes + prefetch_bytes / 2, Group::bytes);
 #pragma GCC unroll 1
     for (std::size_t output = 0; output < panel_width; output += vectors * float_lanes) {
       FloatVector sums[vectors];
@@ -246,7 +247,8 @@ HWY_NOINLINE void multiply_rows(const GroupProduct& product, const void* packed,
 #pragma GCC unroll 16
     for (std::size_t at = 0; at < count; ++at) sums[at] = hn::Load(Floats(), place(at));
     for (std::size_t index = 0; index < product.groups; ++index) {
-      if (output == 0 && packed_bytes > 0) prefetch_ahead_of(packed, index * packed_bytes, packed_bytes);
+      if (output == 0 && packed_bytes > 0)
+        prefetch_from(packed, index * packed_bytes + prefetch_bytes, packed_bytes);
       add_group<Dot, quantized_tile_rows, vectors>(product.left + index * product.left_stride,
                                                    Group(product.panel, index), output, sums);
     }
