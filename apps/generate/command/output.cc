@@ -66,7 +66,7 @@ Json describe_sequences(const std::vector<detail::Sequence>& sequences,
   return list;
 }
 
-Json describe_rank(const detail::RankReport& rank) {
+Json describe_rank(const detail::RankUsage& rank) {
   return {{"device", rank.device},
           {"weight_bytes", rank.weight_bytes},
           {"idle_memory_bytes", rank.idle_memory_bytes},
@@ -75,8 +75,8 @@ Json describe_rank(const detail::RankReport& rank) {
 
 Json describe_stage(const detail::StageReport& stage) {
   Json ranks = Json::array();
-  detail::RankReport sum{stage.ranks.front().device};
-  for (const detail::RankReport& rank : stage.ranks) {
+  detail::RankUsage sum{stage.ranks.front().device};
+  for (const detail::RankUsage& rank : stage.ranks) {
     ranks.push_back(describe_rank(rank));
     sum.weight_bytes += rank.weight_bytes;
     sum.idle_memory_bytes += rank.idle_memory_bytes;
@@ -263,7 +263,7 @@ std::string format_generation_table(const detail::GenerationReport& report) {
     std::string start = fmt::format("{:5}  {:6}  {:8.3f}  {:9.3f}  {:10.3f}", index++, stage.layers,
                                     in_seconds(stage.times.busy), in_seconds(stage.times.waiting),
                                     in_seconds(stage.times.transfer));
-    for (const detail::RankReport& rank : stage.ranks) {
+    for (const detail::RankUsage& rank : stage.ranks) {
       table += fmt::format("{}  {:7.1f}  {}\n", start, in_megabytes(rank.peak_memory_bytes), rank.device);
       start.assign(start.size(), ' ');
     }

@@ -172,7 +172,7 @@ std::vector<StageReport> gather_stages(GroupCoordinator& group, const LlamaFiles
                                        const pipeline::Plan& plan, std::size_t idle_memory_bytes) {
   const std::size_t stage_ranks = group.size() / plan.layers.size();
   const Workspace& space = stage.workspace();
-  const std::size_t weight_bytes = Footprint{model, space.share}.of_stage(plan, group.rank() / stage_ranks);
+  const std::size_t weight_bytes = MemoryUse{model, space.share}.of_stage(plan, group.rank() / stage_ranks);
   const std::string own = encode(stage.statistics(), space.device.description(), weight_bytes,
                                  idle_memory_bytes, peak_resident_bytes());
   std::vector<StageReport> stages;

@@ -82,7 +82,7 @@ struct PhaseReport {
   }
 };
 
-struct RankReport {
+struct RankUsage {
   std::string device;
   /// Of the matrices, all of which a decode step reads.
   std::size_t weight_bytes = 0;
@@ -95,7 +95,7 @@ struct StageReport {
   int layers = 0;
   /// Of its leading rank, which is busy in the stage's own collectives too.
   pipeline::StageStatistics times{};
-  std::vector<RankReport> ranks{};
+  std::vector<RankUsage> ranks{};
 };
 
 /// What the first rank has made so far. A generate() that throws leaves it fit for another to go on from.

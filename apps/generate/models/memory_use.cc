@@ -10,12 +10,12 @@
 
 namespace collectives::detail {
 
-std::size_t Footprint::of_decoder(std::size_t layer) const {
+std::size_t MemoryUse::of_decoder(std::size_t layer) const {
   const std::size_t row = 2 * share.kv_heads.count * model.config.head_size * size_of(limits.cache_type);
   return share.matrix_bytes(model.decoders[layer]) + limits.slots * limits.positions * row;
 }
 
-std::size_t Footprint::of_stage(const pipeline::Plan& plan, std::size_t stage) const {
+std::size_t MemoryUse::of_stage(const pipeline::Plan& plan, std::size_t stage) const {
   std::size_t bytes =
       stage + 1 == plan.layers.size() ? matrix_bytes(model.output_head, share.output_head) : 0;
   const IndexRange layers = decoders_of_stage(plan, stage);

@@ -12,7 +12,7 @@
 namespace collectives::detail {
 
 /// The bytes of one rank's matrices, and of its keys and values within `limits`.
-struct Footprint {
+struct MemoryUse {
   const LlamaFiles& model;
   TensorShare share;
   BatchLimits limits{};

@@ -127,11 +127,11 @@ MeasuredPlan plan_from_profiles(const LlamaFiles& model, const BatchLimits& limi
   const double quickest = in_milliseconds(std::ranges::min(profiles, {}, &StageProfile::decoder).decoder);
   MeasuredPlan measured{current, {}};
   std::vector<double>& speeds = measured.forecast.speeds;
-  const Footprint footprint{model, {model.config, 0, 1}, limits};
+  const MemoryUse use{model, {model.config, 0, 1}, limits};
   double largest = 0;
   for (std::size_t stage = 0; stage < profiles.size(); ++stage) {
     speeds.push_back(quickest / in_milliseconds(profiles[stage].decoder));
-    largest = std::max(largest, in_mb(footprint.of_stage(current, stage)));
+    largest = std::max(largest, in_mb(use.of_stage(current, stage)));
   }
   const bool fills_memory = goal.may_fill_memory != 0 && std::ranges::min(speeds) * much_slower <= 1;
 
@@ -140,7 +140,7 @@ MeasuredPlan plan_from_profiles(const LlamaFiles& model, const BatchLimits& limi
     double limit = in_mb(profiles[stage].room_bytes);
     if (!fills_memory) limit = std::min(limit, most_growth * largest);
     // What it holds now fits, whatever the rounding.
-    limit = std::max(limit, in_mb(footprint.of_stage(current, stage) + 1));
+    limit = std::max(limit, in_mb(use.of_stage(current, stage) + 1));
     request.stages.push_back({.speed = speeds[stage],
                               .memory_limit = limit,
                               .link_latency = in_milliseconds(profiles[stage].latency)});
@@ -153,7 +153,7 @@ MeasuredPlan plan_from_profiles(const LlamaFiles& model, const BatchLimits& limi
   for (std::size_t layer = 0; layer < model.decoders.size(); ++layer) {
     costs.layers.push_back({.name = fmt::format("decoder {}", layer),
                             .forward_time = quickest,
-                            .parameter_memory = in_mb(footprint.of_decoder(layer))});
+                            .parameter_memory = in_mb(use.of_decoder(layer))});
   }
   costs.layers.push_back({.name = "output",
                           .kind = pipeline::LayerKind::tail,
@@ -177,7 +177,7 @@ MeasuredPlan profile_and_plan(GroupCoordinator& group, const LlamaFiles& model, 
   const Device device = space.device.device();
   // A GPU's room is its whole memory, of which the layers that it holds are a part.
   const std::size_t held =
-      device.is_cuda() ? 0 : Footprint{model, space.share, limits}.of_stage(current, group.rank());
+      device.is_cuda() ? 0 : MemoryUse{model, space.share, limits}.of_stage(current, group.rank());
   StageProfile own{.latency = group.size() == 1 ? nanoseconds() : measure_latency(group),
                    .room_bytes = held + static_cast<std::size_t>(
                                             usable_share * static_cast<double>(room_on(group, device)))};

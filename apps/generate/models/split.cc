@@ -8,12 +8,12 @@ namespace collectives::detail {
 namespace {
 
 /// Passes one layer on to a neighbouring stage, if that makes the larger of the two smaller.
-bool pass_layer(const Footprint& footprint, pipeline::Plan& plan, std::size_t from, std::size_t to) {
+bool pass_layer(const MemoryUse& use, pipeline::Plan& plan, std::size_t from, std::size_t to) {
   if (plan.layers[from].front() == 1) return false;
   pipeline::Plan moved = plan;
   --moved.layers[from].front();
   ++moved.layers[to].front();
-  if (footprint.of_stage(moved, to) >= footprint.of_stage(plan, from)) return false;
+  if (use.of_stage(moved, to) >= use.of_stage(plan, from)) return false;
   plan = std::move(moved);
   return true;
 }
@@ -43,10 +43,9 @@ pipeline::Plan plan_even_bytes(const LlamaFiles& model, int stages) {
     ++plan.layers[lightest - bytes.begin()].front();
   }
   // That took each layer for a mean one, but the layers of a quantised model differ.
-  const Footprint footprint{model, {model.config, 0, 1}};
+  const MemoryUse use{model, {model.config, 0, 1}};
   for (std::size_t stage = 1; stage < bytes.size();) {
-    const bool has_moved =
-        pass_layer(footprint, plan, stage - 1, stage) || pass_layer(footprint, plan, stage, stage - 1);
+    const bool has_moved = pass_layer(use, plan, stage - 1, stage) || pass_layer(use, plan, stage, stage - 1);
     stage = has_moved ? 1 : stage + 1;
   }
   return plan;
@@ -58,7 +57,7 @@ pipeline::Plan fit_plan(const LlamaFiles& model, pipeline::Plan plan, std::span<
   const std::size_t each = rooms.size() / stages;
   const auto need_of = [&](std::size_t rank) {
     const TensorShare share(model.config, static_cast<int>(rank % each), static_cast<int>(each));
-    return Footprint{model, share, rooms[rank].reserves_cache ? limits : BatchLimits()}.of_stage(plan,
+    return MemoryUse{model, share, rooms[rank].reserves_cache ? limits : BatchLimits()}.of_stage(plan,
                                                                                                  rank / each);
   };
   const auto fits = [&](std::size_t stage) {
