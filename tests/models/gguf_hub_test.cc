@@ -50,7 +50,27 @@ TEST_F(GgufHub, TakesTheOnlyModelOfARepositoryOrFolderAndListsSeveral) {
                  {"has 2 GGUF models", "\n  owner/tiny/m-00001-of-00002.gguf\n  owner/tiny/n.gguf"});
   expect_refusal([&] { locate(source.path()); }, {"has 2 GGUF models", (source / "n.gguf").string()});
   ::setenv("HF_HUB_OFFLINE", "1", 1);
-  EXPECT_EQ(locate(), first);
+  expect_refusal([] { locate(); }, {"HF_HUB_OFFLINE is set"}, ErrorCode::unavailable);
+}
+
+TEST_F(GgufHub, TakesOfflineOnlyWhatTheNameStoodForOnline) {
+  publish({"m.gguf"});
+  locate("owner/tiny/m.gguf");
+  ::setenv("HF_HUB_OFFLINE", "1", 1);
+  expect_refusal([] { locate(); }, {"lacks its config.json"}, ErrorCode::unavailable);
+
+  ::unsetenv("HF_HUB_OFFLINE");
+  fs::remove(source / "m.gguf");
+  publish({"Q4/n.gguf"});
+  server.meddle([](const MockRequest& request, MockReply& reply) {
+    if (request.file == mock_listing) reply.body = R"({"siblings": [{"rfilename": "Q4/n.gguf"}]})";
+  });
+  const fs::path chosen = repository / "snapshots" / mock_commit / "Q4/n.gguf";
+  EXPECT_EQ(locate(), chosen);
+  server.meddle([](const MockRequest&, MockReply& reply) { reply.status = 503; });
+  EXPECT_EQ(locate(), chosen);
+  ::setenv("HF_HUB_OFFLINE", "1", 1);
+  EXPECT_EQ(locate(), chosen);
 }
 
 TEST_F(GgufHub, RefusesAnUnsupportedModelOnceItsHeaderHasCome) {

@@ -122,18 +122,30 @@ std::filesystem::path locate_snapshot(const std::string& model, const std::strin
   return download->complete(found);
 }
 
-/// The files of a repository that gave no safetensors model: from the Hub if that answers, else from the
-/// cache.
-std::vector<std::string> known_files(const std::string& model, const HubCache& cache,
-                                     const HubOptions& options, bool is_reachable) {
+/// The GGUF file that the name of a repository stands for, or empty. Only the Hub's list can tell, since a
+/// cache holds just the files that were asked for.
+std::string default_gguf(const std::string& model, const HubCache& cache, const HubOptions& options,
+                         bool is_reachable) {
+  std::optional<std::vector<std::string>> files;
   try {
-    if (is_reachable) return ModelDownload(model, options, cache).list_files();
+    if (is_reachable) files = ModelDownload(model, options, cache).list_files();
   } catch (const Error& error) {
     // The failure that led here says more.
     options.logger.write(LogLevel::info, error.what());
   }
-  const std::optional<std::string> commit = cache.main_commit();
-  return commit ? files_in(cache.snapshot(*commit)) : std::vector<std::string>();
+  if (!files) {
+    const std::string recorded = cache.default_file();
+    return is_hub_gguf_path(recorded) ? recorded : "";
+  }
+  std::string file;
+  try {
+    file = choose_gguf(model, std::move(*files));
+  } catch (const Error&) {
+    cache.set_default_file("");
+    throw;
+  }
+  cache.set_default_file(file);
+  return file;
 }
 
 std::filesystem::path locate_on_disk(const std::filesystem::path& path) {
@@ -176,7 +188,7 @@ std::filesystem::path locate_model(const std::string& model, const HubOptions& o
   } catch (const Error& error) {
     // Many repositories of GGUF files have a config.json too, so any file may be the first that is missing.
     const bool is_reachable = error.code() == ErrorCode::invalid_argument;
-    file = choose_gguf(name, known_files(name, cache, options, is_reachable));
+    file = default_gguf(name, cache, options, is_reachable);
     if (file.empty()) throw;
   }
   const std::string first = gguf_part_names(file).front();

@@ -14,6 +14,8 @@
 namespace collectives::detail {
 namespace {
 
+constexpr const char* default_file_record = ".collectives-default-v1";
+
 std::string cache_folder_name(std::string model) {
   if (const std::size_t slash = model.find('/'); slash != std::string::npos) model.replace(slash, 1, "--");
   return "models--" + model;
@@ -76,6 +78,22 @@ void HubCache::set_main_commit(const std::string& commit) const {
   if (main_commit() == commit) return;  // so that a read-only cache works
   replace_atomically(folder_ / "refs/main", folder_,
                      [&](const auto& draft) { write_at(open_for_update(draft), draft, 0, commit); });
+}
+
+std::string HubCache::default_file() const {
+  if (!is_present(folder_ / default_file_record)) return {};
+  const InputFile file(folder_ / default_file_record);
+  return file.read_text(0, std::min<std::uint64_t>(file.size(), 4096));
+}
+
+void HubCache::set_default_file(const std::string& name) const {
+  try {
+    if (default_file() == name) return;
+    replace_atomically(folder_ / default_file_record, folder_,
+                       [&](const auto& draft) { write_at(open_for_update(draft), draft, 0, name); });
+  } catch (const Error&) {
+    // The model's files may all be there already.
+  }
 }
 
 bool HubCache::holds(const std::string& commit, const std::string& name) const {

@@ -1,10 +1,12 @@
 // One model's part of the Hugging Face cache, laid out and locked as huggingface_hub does it:
 //
 //   models--OWNER--NAME/blobs/CHECKSUM           a whole, verified file
-//   models--OWNER--NAME/snapshots/COMMIT/FILE    a link to its blob, or the file itself on a disk without
-//   links models--OWNER--NAME/.no_exist/COMMIT/FILE    says that the commit has no such file
+//   models--OWNER--NAME/snapshots/COMMIT/FILE    a link to its blob, or the file on a disk without links
+//   models--OWNER--NAME/.no_exist/COMMIT/FILE    says that the commit has no such file
 //   models--OWNER--NAME/refs/main                the last commit seen
 //   .locks/models--OWNER--NAME/CHECKSUM.lock
+//
+// models--OWNER--NAME/.collectives-default-v1 is our own, and holds the path of a file.
 #pragma once
 
 #include <filesystem>
@@ -22,6 +24,11 @@ class HubCache {
 
   std::optional<std::string> main_commit() const;
   void set_main_commit(const std::string& commit) const;
+
+  /// The file that the model's bare name stood for when the Hub last listed them, or empty.
+  std::string default_file() const;
+  /// Does nothing in a read-only cache.
+  void set_default_file(const std::string& name) const;
 
   std::filesystem::path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
   bool holds(const std::string& commit, const std::string& name) const;
