@@ -1,6 +1,7 @@
 // Ranks whose hosts lack the model.
 #include <collectives/testing.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <csignal>
 
@@ -87,6 +88,18 @@ TEST_F(SeparateHosts, GetTheirOwnLayersOnceInEitherFormat) {
   using std::filesystem::perms;
   EXPECT_EQ(std::filesystem::status(hosts / "host1/cache/collectives/models-v1").permissions(),
             perms::owner_all);
+}
+
+TEST_F(SeparateHosts, KeepTheirLayersInAHuggingFaceCacheThatIsNamed) {
+  test::write_tiny_model(first_host / "model", {.layers = 3});
+  run(command(
+      "model", 3,
+      R"(unset XDG_CACHE_HOME; export HOME="$PWD" HF_HOME="$PWD/hf"; [ $RANK = 1 ] || export HF_HUB_CACHE="$PWD/hub")"));
+  for (const std::string cache : {"host1/hf", "host2/hub"}) {
+    EXPECT_TRUE(
+        std::filesystem::exists(hosts / fmt::format("{}/.collectives-models-v1-{}", cache, ::geteuid())));
+  }
+  EXPECT_FALSE(std::filesystem::exists(hosts / "host1/.cache"));
 }
 
 TEST_F(SeparateHosts, GetOnlyTheirRowsWithTensorParallelism) {

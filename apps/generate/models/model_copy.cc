@@ -61,10 +61,8 @@ std::string sharing_host(const std::filesystem::path& folder) {
 }
 
 std::filesystem::path make_copy_folder(const Manifest& manifest) {
-  const std::filesystem::path cache = user_cache_folder();
-  if (cache.empty())
-    throw_invalid("there is no cache to hold this rank's layers: set HOME or XDG_CACHE_HOME");
-  const std::filesystem::path root = cache / "collectives/models-v1";
+  const std::filesystem::path root = model_copies_folder();
+  if (root.empty()) throw_invalid("there is no cache to hold this rank's layers: set HOME or XDG_CACHE_HOME");
   std::error_code ignored;
   std::filesystem::create_directories(root.parent_path(), ignored);  // the next line reports a failure
   make_private_folder(root);

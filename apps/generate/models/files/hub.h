@@ -22,8 +22,8 @@ using ProgressCallback = std::function<void(const DownloadProgress&)>;
 /// Draws a bar on a terminal; anywhere else it writes a line for each quarter of a file.
 ProgressCallback progress_bar(int fd = 2);
 
-/// XDG_CACHE_HOME, or .cache in the home folder. Empty if neither is known.
-std::filesystem::path user_cache_folder();
+/// Where this user keeps the layers that other hosts have sent. Empty if no variable names a cache.
+std::filesystem::path model_copies_folder();
 
 struct HubOptions {
   std::string endpoint;

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 
@@ -41,6 +43,12 @@ void read_timeout_variable(const char* name, Milliseconds& timeout) {
   timeout = std::chrono::seconds(std::min(parse_in_range(name, *value, 1, INT64_MAX), day));
 }
 
+std::filesystem::path user_cache_folder() {
+  if (auto caches = path_variable({"XDG_CACHE_HOME"}); !caches.empty()) return caches;
+  const auto home = path_variable({"HOME"});
+  return home.empty() ? home : home / ".cache";
+}
+
 std::filesystem::path hub_home() {
   if (auto home = path_variable({"HF_HOME"}); !home.empty()) return home;
   const std::filesystem::path caches = user_cache_folder();
@@ -62,10 +70,13 @@ std::string hub_token(const std::filesystem::path& home) {
 
 }  // namespace
 
-std::filesystem::path user_cache_folder() {
-  if (auto caches = path_variable({"XDG_CACHE_HOME"}); !caches.empty()) return caches;
-  const auto home = path_variable({"HOME"});
-  return home.empty() ? home : home / ".cache";
+std::filesystem::path model_copies_folder() {
+  const auto hub = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME"});
+  // Users often share that cache, and a copy is private.
+  if (!hub.empty() && !environment_variable("XDG_CACHE_HOME"))
+    return hub / fmt::format(".collectives-models-v1-{}", ::geteuid());
+  const std::filesystem::path caches = user_cache_folder();
+  return caches.empty() ? caches : caches / "collectives/models-v1";
 }
 
 HubOptions HubOptions::from_environment() {
