@@ -17,6 +17,8 @@ LaunchedRank launched_rank() {
   if (const auto text = detail::environment_variable(detail::launcher_replacements_variable)) {
     own.replacements = detail::parse_in_range(detail::launcher_replacements_variable, *text, 0,
                                               std::numeric_limits<int>::max());
+  } else if (const auto port = detail::environment_variable("COLLECTIVES_LAUNCHER_STORE")) {
+    own.stops_survivors = port == detail::environment_variable("MASTER_PORT");
   }
   return own;
 }

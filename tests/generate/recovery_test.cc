@@ -167,9 +167,31 @@ TEST(Recovery, SurvivesTheLossOfOneStageAfterAnother) {
 TEST(Recovery, TakesInAReplacementWhileThereIsOne) {
   DisturbedJob job(launcher_with(2, {"--max-replacements", "1"}), {"--seed", "4"}, {});
   job.lose(1, "going on without rank 1, with 2 stages");
+  EXPECT_TRUE(has_text(job.process.err(), "waiting for the launcher to replace rank 1\n"));
   job.lose(1, "with 1 stage");
   job.interrupt();
   job.expect_unchanged();
+}
+
+TEST(Recovery, DoesNotWaitForTooManyReplacementsOrForThoseOfALostHost) {
+  const Words two_hosts{"sh", "-c", R"(COLLECTIVES_HOST_ID=$((RANK > 0)) exec "$@")", "sh"};
+  for (const Words& launcher : {launcher_with(3, {"--max-replacements", "1"}),
+                                launcher_with(3, {"--max-replacements", "2"}) + two_hosts}) {
+    DisturbedJob job(launcher, {}, {});
+    // Otherwise it could take part in the recovery from the other's loss.
+    signal_rank(job.process, 2, SIGSTOP);
+    signal_rank(job.process, 1);
+    job.lose(2, "without ranks 1, 2, with 1 stage");
+    job.interrupt();
+    job.expect_unchanged();
+  }
+}
+
+TEST(Recovery, IsRefusedUnderALauncherThatStopsTheSurvivors) {
+  const test::SlowModel model({.layers = 2});
+  Process job(launcher_with(2, {}) + generate_command(model) + Words{"--prompt", "a", "--keep-going"});
+  EXPECT_EQ(job.wait(), 1);
+  EXPECT_TRUE(has_text(job.err(), "use `collectives run --keep-going`")) << job.err();
 }
 
 TEST(Recovery, SurvivesTheFirstRankIfTheCommandStartedIt) {

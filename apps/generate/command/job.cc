@@ -154,8 +154,11 @@ void start_stages(const GenerateFlags& flags, bool keeps_going, const GenerateIn
 
   const std::optional<StagesFailure> failure = run_stages(
       arguments, Placement{inputs.plan, flags.tensor_parallel}.ranks(), flags.threads, keeps_going);
-  relay.reset();
-  if (!failure) return;
+  if (relay) relay->finish();
+  if (!failure) {
+    if (relay) relay->check();
+    return;
+  }
   if (failure->first_stage_was_killed)
     print_rest(flags, inputs, inputs.prompts, transcript, failure->message);
   if (failure->is_bad_input) detail::throw_invalid("{}", failure->message);
@@ -168,6 +171,11 @@ void run_generate(const GenerateFlags& flags) {
   // The next file or socket to be opened would get the text.
   if (::fcntl(STDOUT_FILENO, F_GETFD) < 0) detail::throw_errno("write to standard output");
   const LaunchedRank launch = launched_rank();
+  if (flags.keep_going && launch.stops_survivors && launch.size > 1) {
+    detail::throw_invalid(
+        "--keep-going cannot work, since the launcher stops all ranks when one is lost; use `collectives run "
+        "--keep-going`");
+  }
   if (flags.is_conversation() && launch.rank == 0 && ::fcntl(STDIN_FILENO, F_GETFD) < 0) {
     detail::throw_errno("read standard input");
   }

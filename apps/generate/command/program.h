@@ -20,6 +20,8 @@ struct LaunchedRank {
   bool is_newcomer = false;
   /// Set if the launcher lets the others go on after a loss: the most newcomers that it starts.
   std::optional<int> replacements{};
+  /// The launcher is `collectives run`, and ends the job at the first loss.
+  bool stops_survivors = false;
 };
 LaunchedRank launched_rank();
 

@@ -4,6 +4,7 @@
 #include <collectives/group.h>
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "command/flags.h"
@@ -28,9 +29,14 @@ class Recovery {
 
  private:
   bool can_recover_from(const Error& error) const;
-  GroupCoordinator successor();
+  int replacements_left() const;
+  bool expects_newcomers();
+  GroupCoordinator successor(const Error& cause);
 
   GroupCoordinator& world_;
+  /// A copy of the world, while replacements are left. Shrinking it shows who is lost, and leaves the world
+  /// free to be repaired.
+  std::optional<GroupCoordinator> census_;
   int full_size_;
   /// How many newcomers the launcher starts in all, or -1 if a loss ends the job.
   int replacements_;

@@ -46,7 +46,8 @@ OutputRelay::OutputRelay(Transcript& transcript) : output_(transcript) {
   thread_ = detail::start_thread("coll-relay", [this] { print_all(); });
 }
 
-OutputRelay::~OutputRelay() {
+void OutputRelay::finish() {
+  if (!thread_.joinable()) return;
   ::shutdown(ranks_end_.get(), SHUT_WR);
   thread_.join();
 }

@@ -17,8 +17,13 @@ class OutputRelay {
   explicit OutputRelay(Transcript& transcript);
   OutputRelay(const OutputRelay&) = delete;
   OutputRelay& operator=(const OutputRelay&) = delete;
+  ~OutputRelay() { finish(); }
+
   /// Waits until what has been sent is printed.
-  ~OutputRelay();
+  void finish();
+  /// After finish(). A rank may have missed the last failure, since a successor can get the reply that its
+  /// predecessor left unread.
+  void check() const { output_.check(); }
 
   /// Child processes inherit it.
   int descriptor() const noexcept { return ranks_end_.get(); }
