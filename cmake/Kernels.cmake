@@ -13,14 +13,14 @@ else()
   message(STATUS "Building without CUDA kernels, which need nvcc 12.8 or later")
 endif()
 
-# collectives_add_kernels(target symbol file.cu): compiles the file for sm_80, sm_90, sm_100, sm_120 and, as PTX,
+# collectives_add_kernels(target symbol file.cu [flag...]): compiles the file for sm_80, sm_90, sm_100, sm_120 and, as PTX,
 # other GPUs, and puts the result in the target as `extern "C" const unsigned char symbol[]`. Every nvcc since 12.8
 # knows those four. They are all assembled from the one PTX, so the C++ is compiled only once.
 function(collectives_add_kernels target symbol source)
   cmake_path(ABSOLUTE_PATH source)
   set(image "${CMAKE_CURRENT_BINARY_DIR}/${symbol}.fatbin")
   add_custom_command(OUTPUT "${image}" DEPENDS "${source}" DEPFILE "${image}.d"
-    COMMAND "${COLLECTIVES_NVCC}" --fatbin -std=c++20 -I "${PROJECT_SOURCE_DIR}/src"
+    COMMAND "${COLLECTIVES_NVCC}" --fatbin -std=c++20 -I "${PROJECT_SOURCE_DIR}/src" ${ARGN}
             -arch=compute_80 -code=sm_80,sm_90,sm_100,sm_120,compute_80 -Wno-deprecated-gpu-targets
             "$<$<BOOL:${COLLECTIVES_WERROR}>:--Werror=all-warnings>" -MD -MF "${image}.d" -o "${image}" "${source}"
     COMMENT "Compiling the kernels of ${target}" COMMAND_EXPAND_LISTS VERBATIM)

@@ -36,6 +36,10 @@ UPPER = {
     "apps/generate/jinja": ["jinja", "models/files"],
     "apps/generate/models": ["jinja", "models"],
     "apps/generate/command": ["models", "command"],
+    "apps/blob_encoder/bn254": ["bn254"],
+    "apps/blob_encoder/devices": ["bn254", "devices"],
+    "apps/blob_encoder/codec": ["bn254", "devices", "codec"],
+    "apps/blob_encoder/command": ["bn254", "devices", "codec", "command"],
 }
 HELPERS = ["base", "call", "cuda", "algorithms/reduce"]
 
