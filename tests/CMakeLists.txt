@@ -19,6 +19,9 @@ add_subdirectory(planner)
 add_subdirectory(models)
 add_subdirectory(generate)
 add_subdirectory(checkpoint)
+if(TARGET blob_encoder)
+  add_subdirectory(blob_encoder)
+endif()
 add_subdirectory(python)
 add_subdirectory(c_api) # after python, whose interpreter has NumPy
 

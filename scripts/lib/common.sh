@@ -11,7 +11,8 @@ build_packages=(g++ cmake ninja-build ccache 'libboost1.81-dev|libboost-dev' lib
   libfabric-dev libgloo-dev libhwy-dev libisal-dev nlohmann-json3-dev
   pkgconf libcurl4-openssl-dev libonig-dev libssl-dev libutf8proc-dev libsimdjson-dev zlib1g-dev)
 # shellcheck disable=SC2034 # read by the scripts that source this file
-test_packages=("${build_packages[@]}" 'libboost-context1.81-dev|libboost-context-dev' libgmock-dev libgtest-dev python3)
+test_packages=("${build_packages[@]}" 'libboost-context1.81-dev|libboost-context-dev' libgmock-dev libgmp-dev
+  libgtest-dev python3)
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -111,6 +112,9 @@ conda_environment() {
 
 # The oldest PyTorch that the backend supports, which CI tests it with.
 pytorch_environment() { conda_environment pytorch python=3.11 pytorch-cpu=2.13; }
+
+# arkworks, which blob_encoder is checked and timed against.
+zksnake_environment() { python_environment zksnake zksnake==0.1.0; }
 
 # build_programs [-DNAME=VALUE...] TARGET...: builds them in build/. A new tree is configured without the
 # tests, so that it needs no GoogleTest; turning them on later changes no compiler flag.
