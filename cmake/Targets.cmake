@@ -89,7 +89,8 @@ endif()
 # Vector kernels are unusably slow without inlining, so they are optimised even where the sanitizers' presets are not.
 set(collectives_kernel_optimisation "")
 if(COLLECTIVES_SANITIZE)
-  set(collectives_kernel_optimisation -O1)
+  # Tracking the scope of each vector keeps it out of registers, which triples the time to compile.
+  set(collectives_kernel_optimisation -O1 -fno-sanitize-address-use-after-scope)
 endif()
 
 # Each of Highway's targets costs compile time. The kernels use nothing that the targets beyond AVX3 add, and those
