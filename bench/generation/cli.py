@@ -5,7 +5,7 @@ import json
 import sys
 import tempfile
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -83,7 +83,8 @@ def run(arguments: argparse.Namespace, scratch: Path) -> None:
         for name, value in taken:
             samples[name].append(value)
 
-    with network(2, gigabits=None) if "ranks" in suites else nullcontext([]) as hosts:
+    with ExitStack() as stack:
+        hosts = stack.enter_context(network(2, gigabits=None)) if "ranks" in suites else []
         for number in range(1, arguments.rounds + 1):
             say(f"Round {number} of {arguments.rounds}")
             for case in cases:

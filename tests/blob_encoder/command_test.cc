@@ -56,8 +56,8 @@ class BlobCommand : public testing::Test {
 TEST_F(BlobCommand, EncodesAndDecodesInEitherForm) {
   for (const std::string form : {" --form evaluations", ""}) {
     ASSERT_EQ(run(encode_ + " --output frames --json" + form), 0) << err_;
-    const std::string check = " --g1 g1 --commitment " + field("commitment");
-    ASSERT_EQ(run("decode frames --frames 8 --use 1-2,5,7 --output back" + form + check), 0) << err_;
+    const std::string check = " --g1 g1 --commitment " + field("commitment").append(form);
+    ASSERT_EQ(run("decode frames --frames 8 --use 1-2,5,7 --output back" + check), 0) << err_;
     EXPECT_EQ(folder_.read("back"), payload_);
   }
   EXPECT_EQ(folder_.read("frames"), encode_slowly(payload_, {8, 2}).frames);

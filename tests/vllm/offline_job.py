@@ -1,13 +1,14 @@
 """Generates with vLLM's Python interface.
 
-Usage: generate.py OPTIONS_JSON PROMPTS_JSON TOKENS RESULT_FILE
+Usage: offline_job.py OPTIONS_JSON PROMPTS_JSON TOKENS RESULT_FILE
 """
 
 import json
 import sys
 from pathlib import Path
 
-from vllm import LLM, SamplingParams
+from vllm.entrypoints.llm import LLM
+from vllm.sampling_params import SamplingParams
 
 
 def main() -> None:

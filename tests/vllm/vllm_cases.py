@@ -70,11 +70,11 @@ def generate(
     options = engine_options(case.split, case.dtype, compiled) | {"model": case.model()}
     result = Path(SCRATCH.name, "tokens.json")
     result.unlink(missing_ok=True)
-    program = str(Path(__file__).with_name("generate.py"))
+    program = str(Path(__file__).with_name("offline_job.py"))
     command = [sys.executable, program, json.dumps(options), json.dumps(PROMPTS), str(TOKENS), str(result)]
     with network(1, gigabits=None) as hosts, start([command], [environment], hosts) as job:
         if status := job.programs[0].wait(START_SECONDS):
-            raise RuntimeError(f"generate.py ended with {status}")
+            raise RuntimeError(f"offline_job.py ended with {status}")
         yield job, json.loads(result.read_text())
 
 
