@@ -101,7 +101,8 @@ TEST_F(BlobCommand, RefusesWhatItCannotEncode) {
   expect_refused(encode_ + " --g2 outside", "outside the group G2");
   expect_refused("encode nothing --g1 g1" + shape, "nothing: cannot open it");
   expect_refused("encode /proc/version --g1 g1" + shape, "more than the 0 bytes");
-  expect_refused(encode_ + " short", "out: cannot make it a folder");
+  folder_.write("second", "text");
+  expect_refused(encode_ + " second", "out: cannot make it a folder");
   expect_refused(encode_ + " -xy", "there is no option -x");
   expect_refused("encode out --g1 g1" + shape, "both an input and an output");
   expect_refused("encode payload --g1 g1 --frames 6 --frame-length 2",
@@ -137,10 +138,12 @@ TEST_F(BlobCommand, AWriteThatFailsLeavesTheOldFileAndNoOther) {
     return std::distance(std::filesystem::directory_iterator(folder_.path()), {});
   };
   const auto files = count_files();
-  folder_.write("frames", encode_slowly(payload_, {8, 2}).frames);
-  EXPECT_EQ(run("decode frames --frames 8 --use 0-3 --output out", {"prlimit", "--fsize=150"}), 1);
+  // The limit leaves room for the group's shared memory.
+  EXPECT_EQ(run("encode payload --g1 g1 --frames 512 --frame-length 256 --output out",
+                {"prlimit", "--fsize=4000000"}),
+            1);
   EXPECT_THAT(err_, testing::HasSubstr("cannot write out"));
-  EXPECT_TRUE(folder_.read("out") == old && count_files() == files + 1);
+  EXPECT_TRUE(folder_.read("out") == old && count_files() == files);
 }
 
 TEST_F(BlobCommand, WritesToStandardOutputAfterWhatIsThereAndOnlyOnce) {
