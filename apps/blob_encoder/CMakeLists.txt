@@ -3,8 +3,12 @@ collectives_add_layer(blob_codec
   codec/batch_job.cc codec/decoder.cc codec/encoder.cc codec/files.cc codec/payload.cc codec/setup.cc codec/shared_work.cc)
 set_target_properties(blob_codec PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(blob_codec PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
-# The arithmetic is unusably slow without inlining. Vectors made of limbs just written one by one stall the CPU.
-target_compile_options(blob_codec PRIVATE $<$<BOOL:${COLLECTIVES_SANITIZE}>:-O1> -fno-tree-vectorize)
+# Vectors that are made of limbs just written one by one stall the CPU.
+target_compile_options(blob_codec PRIVATE -fno-tree-vectorize)
+if(COLLECTIVES_SANITIZE)
+  # The arithmetic is unusably slow without inlining.
+  target_compile_options(blob_codec PRIVATE -O1)
+endif()
 target_link_libraries(blob_codec PUBLIC collectives::collectives collectives::compute PRIVATE OpenSSL::Crypto)
 
 include("${PROJECT_SOURCE_DIR}/cmake/Kernels.cmake")

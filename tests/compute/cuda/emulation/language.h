@@ -70,8 +70,8 @@ template <class... Parameters>
 bool emulate(const char* name, void (*kernel)(Parameters...)) {
   add_kernel(name, [kernel](void** addresses) {
     std::tuple<Parameters...> arguments;
-    std::apply([&](auto&... each) { (std::memcpy(&each, *addresses++, sizeof(Parameters)), ...); },
-               arguments);
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): an argument may be a pointer
+    std::apply([&](auto&... each) { (std::memcpy(&each, *addresses++, sizeof each), ...); }, arguments);
     return [kernel, arguments](int device, dim3 blocks, unsigned threads) {
       const auto seen =
           std::apply([&](auto... each) { return std::tuple(as_kernel_sees(each, device)...); }, arguments);
