@@ -8,7 +8,7 @@
 
 #include "algorithms/reduce/targets.h"
 #include "base/pages.h"
-#include "compute/cpu/kernels.h"
+#include "compute/cpu/quantized_panels.h"
 #include "compute/operands.h"
 #include "compute/suite.h"
 
@@ -113,6 +113,47 @@ TEST(CpuCompute, AQuantizedProductsBitsDependOnNeitherTheBatchNorTheThreads) {
       for (std::size_t row = 0; row < rows; ++row)
         one.multiply(in.row_range(row, 1), weights, Matrix(alone, rows, outputs).row_range(row, 1));
       expect_same_bits(alone, together);
+    }
+  }
+}
+
+/// The suite reaches only the kernels with the dot instructions that this CPU has.
+TEST(CpuCompute, AQuantizedProductHasTheSameBitsWithoutDotInstructions) {
+  Random random(34);
+  constexpr std::size_t rows = 9;
+  constexpr std::size_t outputs = detail::panel_width;
+  constexpr std::size_t inputs = 512;
+  // The first row and the last make the largest sums, in a tile and alone.
+  Floats x = random_floats(random, rows * inputs);
+  std::fill_n(x.begin(), inputs, 1);
+  std::fill_n(x.rbegin(), inputs, -1);
+  const ConstMatrix in(x, rows, inputs);
+  const std::shared_ptr<detail::Engine> engine = detail::make_cpu_engine(1);
+
+  const auto product = [&](const Quantized& stored, detail::DotInstructions dots) {
+    const detail::WeightShape shape{outputs, inputs, DataType::uint8, stored.format};
+    const std::shared_ptr<detail::WeightStore> weights = engine->make_weights(shape);
+    static_cast<detail::WeightShape&>(*weights) = shape;
+    engine->write_rows(*weights, 0, stored.blocks);
+    const detail::CpuKernels kernels = detail::choose_cpu_kernels(dots);
+    std::vector<detail::ActivationGroup> rounded(x.size() / detail::group_weights);
+    kernels.round_activations(in, detail::block_format(stored.format), rounded.data());
+    Floats out(rows * outputs);
+    kernels.multiply_quantized({in, static_cast<const detail::PackedWeights&>(*weights), 0, 1, nullptr, false,
+                                Matrix(out, rows, outputs)},
+                               rounded.data());
+    return out;
+  };
+  for (const Quantization format : quantizations) {
+    for (const std::optional<std::uint8_t> byte : {std::optional<std::uint8_t>(), {0x80}, {0xFF}}) {
+      const Quantized stored(random, outputs * inputs, format, byte);
+      for (const detail::SimdTarget& target : detail::simd_targets()) {
+        SCOPED_TRACE(::testing::Message() << to_string(format) << " " << target.name);
+        hwy::SetSupportedTargetsForTest(target.bit);
+        expect_same_bits(product(stored, detail::DotInstructions::never),
+                         product(stored, detail::DotInstructions::where_present));
+        hwy::SetSupportedTargetsForTest(0);
+      }
     }
   }
 }

@@ -29,7 +29,7 @@ HWY_INLINE IntegerVector in_each_byte(std::uint8_t byte) {
 // Dot<bits, true> uses an instruction that the caller must have found on this CPU. That is in assembly,
 // because Highway's targets do not set such CPUs apart.
 
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
 
 struct VnniDot {
   static constexpr std::size_t run = 1;
@@ -37,11 +37,20 @@ struct VnniDot {
 
   static HWY_INLINE IntegerVector add(IntegerVector sums, const IntegerVector* codes,
                                       const IntegerVector* quads) {
-    __m512i raw = sums.raw;
+    auto raw = sums.raw;
+#if HWY_TARGET == HWY_AVX2
+    // Without the prefix, the assembler would choose AVX-512's encoding.
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(raw) : "x"(codes->raw), "x"(quads->raw));
+#else
     asm("vpdpbusd %2, %1, %0" : "+v"(raw) : "v"(codes->raw), "v"(quads->raw));
+#endif
     return IntegerVector{raw};
   }
 };
+
+#endif
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
 
 template <int bits, bool has_instruction>
 using Dot = VnniDot;
@@ -80,10 +89,15 @@ struct PairDot {
 
 #undef COLLECTIVES_X86
 
+constexpr std::size_t longest_run(int bits) { return bits == 8 ? 1 : bits == 6 ? 2 : 4; }
+
+#if HWY_TARGET == HWY_AVX2
 template <int bits, bool has_instruction>
-using Dot = PairDot<bits == 8   ? 1
-                    : bits == 6 ? 2
-                                : 4>;
+using Dot = std::conditional_t<has_instruction, VnniDot, PairDot<longest_run(bits)> >;
+#else
+template <int bits, bool has_instruction>
+using Dot = PairDot<longest_run(bits)>;
+#endif
 
 #elif HWY_ARCH_ARM_A64 && HWY_TARGET < HWY_EMU128
 

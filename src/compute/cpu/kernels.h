@@ -106,7 +106,10 @@ struct CpuKernels {
   std::size_t (*arg_max)(const float* in, std::size_t count);
 };
 
+/// Whether quantised products use VNNI or Arm's dot products. Tests take `never` for the other CPUs' code.
+enum class DotInstructions : std::uint8_t { where_present, never };
+
 /// The kernels of the best target that this CPU runs.
-CpuKernels choose_cpu_kernels();
+CpuKernels choose_cpu_kernels(DotInstructions dots = DotInstructions::where_present);
 
 }  // namespace collectives::detail
