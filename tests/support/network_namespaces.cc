@@ -218,7 +218,8 @@ std::map<std::string, std::string> NetworkNamespaces::environment(int host) cons
 
 std::string NetworkNamespaces::obstacle_to_filters() const {
   if (!obstacle_.empty()) return obstacle_;
-  const Outcome outcome = run(0, {"nft", "add table inet cut"});
+  const std::vector<std::string> command{"nft", "add table inet cut"};
+  const Outcome outcome = run(0, command);
   return outcome.status == 0 ? "" : "nftables cannot be used here: " + outcome.output;
 }
 

@@ -32,7 +32,7 @@ unsigned next_slot();
 /// Returns the value of each lane of the warp, valid until the next barrier. Two slots take turns, so that a
 /// lane that is ahead overwrites nothing unread.
 template <class T>
-const std::array<T, lanes>& gather(const T& value) {
+const std::array<T, lanes>& gather(T value) {
   static std::array<std::array<T, lanes>, 2> slots;
   std::array<T, lanes>& slot = slots[next_slot()];
   slot[threadIdx.x % lanes] = value;
