@@ -144,8 +144,8 @@ TEST_F(Hub, WaitsForAsLongAsTheServerAsks) {
   expect_whole(locate());
   limit(R"(RateLimit: "resolvers";r=0;t=1)", gets_weights);
   expect_whole(locate("owner/other"));
-  limit("Retry-After: 86400", any);
-  expect_refusal([] { locate("owner/third"); }, {"HTTP 429", "86400 s"}, ErrorCode::unavailable);
+  limit("Retry-After: 7200", any);  // later libcurls cut a pause to 6 hours
+  expect_refusal([] { locate("owner/third"); }, {"HTTP 429", "7200 s"}, ErrorCode::unavailable);
 }
 
 TEST_F(Hub, GetsAPublicModelDespiteAnExpiredToken) {
