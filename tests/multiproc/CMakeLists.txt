@@ -9,5 +9,6 @@ collectives_add_test(cpu_conformance_test SOURCES cpu_conformance_test.cc
                      LIBRARIES collectives_conformance LABELS multiproc)
 collectives_add_test(network_conformance_test SOURCES network_conformance_test.cc
                      LIBRARIES collectives_conformance collectives_test_network LABELS multiproc)
-collectives_add_test(backlog_test SOURCES backlog_test.cc LIBRARIES collectives::testing LABELS multiproc)
+collectives_add_test(matcher_test SOURCES backlog_test.cc hang_up_test.cc
+                     LIBRARIES collectives::testing LABELS multiproc)
 collectives_add_test(traffic_test SOURCES cache_lines_test.cc traffic_test.cc LIBRARIES collectives::testing)

@@ -125,7 +125,14 @@ bool Matcher::step() {
   try {
     moved |= write();
     moved |= read_data();
-    moved |= read();
+    try {
+      moved |= read();
+    } catch (const BrokenChannel&) {
+      // Since those two looked, the peer may have finished the transfers and left. If a request still needs
+      // the peer after that, a later step meets the same error.
+      if (!write() && !read_data()) throw;
+      moved = true;
+    }
   } catch (const std::exception&) {
     note_error();
   }
