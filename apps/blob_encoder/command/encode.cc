@@ -1,10 +1,10 @@
 #include <collectives/init.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/config.h"
 #include "base/errors.h"
 #include "codec/batch_job.h"
 #include "command/commands.h"
@@ -27,11 +27,10 @@ std::vector<fs::path> outputs_of(const Options& options) {
 }
 
 fs::path cache_folder() {
-  const auto variable = [](const char* name) {
-    return std::getenv(name) != nullptr ? std::getenv(name) : "";
-  };
-  const fs::path chosen = variable("XDG_CACHE_HOME");
-  return (chosen.empty() ? fs::path(variable("HOME")) / ".cache" : chosen) / "collectives/blob_encoder";
+  using collectives::detail::environment_variable;
+  const fs::path home = environment_variable("HOME").value_or("");
+  return fs::path(environment_variable("XDG_CACHE_HOME").value_or(home / ".cache")) /
+         "collectives/blob_encoder";
 }
 
 std::string format_report(const BatchJob& job, const std::vector<Commitments>& all, bool as_json) {
